@@ -3,7 +3,8 @@
 JOBS=${LAYERTAP_JOBS:-$(env -u OMP_NUM_THREADS nproc)}
 
 # Most objects of an emulated build are those of a plain or sanitized one, but for their folder.
-export CCACHE_NOHASHDIR=1
+# So are those of another checkout.
+export CCACHE_NOHASHDIR=1 CCACHE_BASEDIR=$PWD
 
 declare -A KIND_OPTIONS=(
     [plain]=""
@@ -34,7 +35,7 @@ configure() {
     [[ $1 != fuzz ]] || groups+=(test fuzz)
     need "${groups[@]}"
     if has_criterion; then tests=ON; fi
-    if has ccache; then options+=(-DCMAKE_C_COMPILER_LAUNCHER=ccache); fi
+    if has ccache; then options+=(-DCMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache); fi
     [[ -f $folder/CMakeCache.txt ]] || options+=(-G Ninja)
     quietly cmake -S . -B "$folder" -DLAYERTAP_TESTS=$tests "${options[@]}" ||
         die "CMake could not configure $folder/; if it was made elsewhere, remove it"
