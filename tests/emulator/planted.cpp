@@ -236,3 +236,37 @@ Test(emulator, refuses_a_copy_from_pageable_memory) {
     cr_expect_eq(cudaMemcpyAsync(device, &pageable, 4, cudaMemcpyHostToDevice, stream),
                  cudaErrorInvalidValue);
 }
+
+Test(emulator, catches_a_busy_wait) {
+    for (unsigned flags : {0U, (unsigned)cudaEventBlockingSync}) {
+        cudaEvent_t event;
+        cudaEventCreateWithFlags(&event, flags);
+        cudaEventRecord(event, stream);
+        cr_expect_eq(cudaEventSynchronize(event), flags ? cudaSuccess : cudaErrorInvalidValue);
+        cudaEventDestroy(event);
+    }
+}
+
+Test(emulator, keeps_a_ledger_of_what_reaches_the_driver) {
+    char path[] = "/tmp/layertap-ledger-XXXXXX";
+    int file = mkstemp(path);
+    setenv("LAYERTAP_EMULATOR_LEDGER", path, 1);
+    cudaGraph_t graph;
+    cudaGraphExec_t runnable;
+    void *more;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    emulator::launch(count, 1, COUNT, 0, stream, device, false);
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiateWithFlags(&runnable, graph, 0);
+    cudaGraphLaunch(runnable, stream);
+    cudaMalloc(&more, 8);
+    run(count, false);
+    char text[256] = {};
+    cr_expect_gt(read(file, text, sizeof text - 1), 0);
+    cr_expect_str_eq(text,
+                     "graph replay\nallocate device\nlaunch kernel\nlaunch copy\nwait stream\n");
+    cudaGraphExecDestroy(runnable);
+    cudaGraphDestroy(graph);
+    close(file);
+    unlink(path);
+}

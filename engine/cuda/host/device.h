@@ -44,6 +44,9 @@ static inline lt_cuda_device *lt_cuda_device_of(lt_backend *backend) {
     return (lt_cuda_device *)backend;
 }
 
+// The flags of an event that the host waits for. Without the second, the driver spins meanwhile.
+enum { LT_CUDA_AWAITED_EVENT = cudaEventDisableTiming | cudaEventBlockingSync };
+
 // errors.c. Running out of memory is LT_RESOURCE_EXHAUSTED; any other failure loses the device.
 lt_code lt_cuda_check(lt_cuda_device *device, cudaError_t result, const char *call, lt_error *err);
 lt_code lt_cuda_check_blas(lt_cuda_device *device, cublasStatus_t result, const char *call,

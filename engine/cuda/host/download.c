@@ -173,11 +173,10 @@ lt_code lt_cuda_downloads_open(lt_cuda_device *device, lt_error *err) {
         LT_CUDA_TRY(device, err, cudaMalloc, (void **)&each->staged, CHUNK_BYTES);
         LT_CUDA_TRY(device, err, cudaMallocHost, (void **)&each->pinned, CHUNK_BYTES);
         LT_CUDA_TRY(device, err, cudaEventCreateWithFlags, &each->filled, cudaEventDisableTiming);
-        LT_CUDA_TRY(device, err, cudaEventCreateWithFlags, &each->arrived, cudaEventDisableTiming);
+        LT_CUDA_TRY(device, err, cudaEventCreateWithFlags, &each->arrived, LT_CUDA_AWAITED_EVENT);
     }
     for (int i = 0; i < FENCES; i++)
-        LT_CUDA_TRY(device, err, cudaEventCreateWithFlags, &ring->fences[i],
-                    cudaEventDisableTiming);
+        LT_CUDA_TRY(device, err, cudaEventCreateWithFlags, &ring->fences[i], LT_CUDA_AWAITED_EVENT);
     return LT_OK;
 }
 

@@ -146,7 +146,7 @@ lt_code lt_cuda_uploads_open(lt_cuda_device *device, lt_error *err) {
     LT_CUDA_TRY(device, err, cudaMallocHost, (void **)&ring->pinned, (size_t)CHUNKS * CHUNK_BYTES);
     for (int i = 0; i < CHUNKS; i++)
         LT_CUDA_TRY(device, err, cudaEventCreateWithFlags, &ring->emptied[i],
-                    cudaEventDisableTiming);
+                    LT_CUDA_AWAITED_EVENT);
     return LT_OK;
 }
 

@@ -119,10 +119,11 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
             return cudaErrorInvalidValue;
         if (!handle->workspace && spoils_recording()) // It would allocate one.
             return cudaErrorStreamCaptureUnsupported;
-        queue(handle->stream, [=, alpha = *(const float *)alpha, beta = *(const float *)beta] {
-            for (int batch = 0; batch < batches; batch++)
-                multiply(left, right, out, batch, alpha, beta);
-        });
+        queue_launch(handle->stream, "cuBLAS",
+                     [=, alpha = *(const float *)alpha, beta = *(const float *)beta] {
+                         for (int batch = 0; batch < batches; batch++)
+                             multiply(left, right, out, batch, alpha, beta);
+                     });
         return cudaSuccess;
     });
     return result == cudaSuccess             ? CUBLAS_STATUS_SUCCESS

@@ -65,8 +65,9 @@ void queue_kernel(const void *kernel, unsigned blocks, unsigned threads, size_t 
             return cudaErrorInvalidConfiguration;
         if (shared_bytes > DEFAULT_SHARED_BYTES && shared_bytes > shared_limits[kernel])
             return cudaErrorInvalidValue;
-        queue(stream,
-              [=, thread = std::move(thread)] { run_grid(blocks, threads, shared_bytes, thread); });
+        queue_launch(stream, "kernel", [=, thread = std::move(thread)] {
+            run_grid(blocks, threads, shared_bytes, thread);
+        });
         return cudaSuccess;
     });
 }

@@ -20,8 +20,13 @@ cudaError_t cleanup_call(const std::function<void()> &body);
 void lose_card(const char *why);
 bool is_lost();
 
+// ledger.cpp. `kind` is launch, graph, allocate or wait.
+void write_ledger(const char *kind, const char *what);
+
 // streams.cpp. Work runs as late as it can: when the host waits for it.
 void queue(cudaStream_t stream, std::function<void()> work);
+// The same for a kernel, a copy or a library's call, which the ledger counts outside a recording.
+void queue_launch(cudaStream_t stream, const char *what, std::function<void()> work);
 void finish_all_streams();
 // Whether this thread is recording a graph, which a call that cannot be recorded then spoils.
 bool spoils_recording();

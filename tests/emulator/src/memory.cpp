@@ -114,6 +114,7 @@ void in_order(cudaStream_t stream, const std::function<void()> &work) {
 cudaError_t allocate(void **result, size_t bytes, cudaStream_t stream) {
     if (spoils_recording())
         return cudaErrorStreamCaptureUnsupported;
+    write_ledger("allocate", stream ? "pool" : "device");
     if (bytes > memory().capacity - memory().used)
         return cudaErrorMemoryAllocation;
     char *first = take_gap(footprint(bytes));
@@ -210,6 +211,7 @@ cudaError_t cudaFreeAsync(void *data, cudaStream_t stream) {
 
 cudaError_t cudaMallocHost(void **data, size_t bytes) {
     return api_call([&] {
+        write_ledger("allocate", "host");
         if (!(*data = malloc(bytes)))
             return cudaErrorMemoryAllocation;
         memory().pinned[(char *)*data] = bytes;
@@ -262,7 +264,7 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stre
     return api_call([&] {
         if (!is_device_range(to, bytes))
             return cudaErrorInvalidValue;
-        queue(stream, [=] { memset(to, value, bytes); });
+        queue_launch(stream, "memset", [=] { memset(to, value, bytes); });
         return cudaSuccess;
     });
 }
@@ -277,7 +279,7 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_
             !holds_to(to, (height - 1) * to_pitch + width) ||
             !holds_from(from, (height - 1) * from_pitch + width))
             return cudaErrorInvalidValue;
-        queue(stream, [=] {
+        queue_launch(stream, "copy", [=] {
             for (size_t row = 0; row < height; row++)
                 memcpy((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width);
         });

@@ -34,6 +34,7 @@ struct emulated_stream {
 
 struct emulated_event {
     mark at;
+    bool blocking;
 };
 
 struct emulated_graph {
@@ -85,6 +86,12 @@ void queue(cudaStream_t stream, std::function<void()> work) {
         stream->queue->pending.push_back(std::move(work));
 }
 
+void queue_launch(cudaStream_t stream, const char *what, std::function<void()> work) {
+    if (!stream->recording)
+        write_ledger("launch", what);
+    queue(stream, std::move(work));
+}
+
 void finish_all_streams() {
     for (cudaStream_t stream : streams)
         run_up_to(end_of(stream));
@@ -114,15 +121,20 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-    return unrecorded_call([&] { run_up_to(end_of(stream)); });
+    return unrecorded_call([&] {
+        write_ledger("wait", "stream");
+        run_up_to(end_of(stream));
+    });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
     return unrecorded_call([&] { queue(stream, [at = event->at] { run_up_to(at); }); });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
-    return unrecorded_call([&] { *event = new emulated_event; });
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+    return unrecorded_call([&] {
+        *event = new emulated_event{{}, (flags & cudaEventBlockingSync) != 0};
+    });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -133,8 +145,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return unrecorded_call([&] { event->at = end_of(stream); });
 }
 
+// Without cudaEventBlockingSync a card's driver spins while it waits, so the emulator refuses.
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    return unrecorded_call([&] { run_up_to(event->at); });
+    if (!event->blocking)
+        return api_call([] { return cudaErrorInvalidValue; });
+    return unrecorded_call([&] {
+        write_ledger("wait", "event");
+        run_up_to(event->at);
+    });
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
@@ -165,6 +183,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
     return unrecorded_call([&] {
+        write_ledger("graph", "replay");
         queue(stream, [work = runnable->work] {
             for (size_t i = 0; i < work->size() && !is_lost(); i++)
                 (*work)[i]();
