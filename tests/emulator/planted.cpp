@@ -1,6 +1,8 @@
 // Each defect is planted in a small kernel or host sequence. Its twin without the defect passes.
 #include "cuda/kernels/fragments.cuh"
+#include "cuda/kernels/tensor_cores.cuh"
 
+#include <algorithm>
 #include <criterion/criterion.h>
 #include <criterion/redirect.h>
 #include <csignal>
@@ -144,6 +146,50 @@ __global__ void misalign_fragment(float *out, bool misaligned) {
     wmma::load_matrix_sync(matrix, out + (misaligned ? 4 : 0), 8, wmma::mem_row_major);
 }
 
+struct alignas(16) quads {
+    float at[COUNT][4];
+};
+
+// Copies a thread's own number through shared memory, in the last group but one.
+template <int PENDING> DEVICE void copy_own(float *out, bool commit) {
+    LT_SHARED(quads, shared);
+    out[threadIdx.x] = shared.at[threadIdx.x][threadIdx.x % 4] = (float)threadIdx.x;
+    copy_async(shared.at[threadIdx.x], out + threadIdx.x / 4 * 4);
+    if (commit) {
+        commit_copies();
+        commit_copies();
+    }
+    wait_for_copies<PENDING>();
+    out[threadIdx.x] = shared.at[threadIdx.x][threadIdx.x % 4];
+}
+
+__global__ void wait_for_older_copies(float *out, bool too_few) {
+    too_few ? copy_own<2>(out, true) : copy_own<1>(out, true);
+}
+
+__global__ void commit_before_waiting(float *out, bool no_commit) {
+    copy_own<0>(out, !no_commit);
+}
+
+__global__ void misalign_copy(float *out, bool misaligned) {
+    LT_SHARED(quads, shared);
+    copy_async(shared.at[threadIdx.x], out + misaligned, 0);
+    commit_copies();
+    wait_for_copies<0>();
+    out[threadIdx.x] = (float)threadIdx.x + shared.at[threadIdx.x][3];
+}
+
+// Each lane writes the row that its neighbour names.
+__global__ void load_neighbours_row(float *out, bool no_barrier) {
+    LT_SHARED(quads, shared);
+    std::fill_n(shared.at[threadIdx.x ^ 1], 4, 0.0F);
+    if (!no_barrier)
+        __syncwarp();
+    uint32_t loaded[4];
+    ldmatrix(loaded, shared.at[threadIdx.x]);
+    out[threadIdx.x] = (float)threadIdx.x + lt_bits_float(loaded[0]);
+}
+
 } // namespace
 
 TestSuite(emulator, .init = open_card);
@@ -189,6 +235,19 @@ Test(emulator, catches_a_barrier_that_a_thread_skips) {
 
 Test(emulator, catches_a_misaligned_fragment) {
     expect_lost_card(misalign_fragment);
+}
+
+Test(emulator, catches_a_copy_that_is_not_waited_for) {
+    expect_wrong_numbers(wait_for_older_copies);
+    expect_wrong_numbers(commit_before_waiting);
+}
+
+Test(emulator, catches_a_misaligned_copy) {
+    expect_lost_card(misalign_copy);
+}
+
+Test(emulator, catches_a_missing_barrier_before_ldmatrix) {
+    expect_wrong_numbers(load_neighbours_row);
 }
 
 Test(emulator, catches_the_host_reading_device_memory) {

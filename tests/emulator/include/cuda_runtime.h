@@ -51,10 +51,15 @@ void *dynamic_shared(size_t bytes);
 
 // Gives the number of threads whose `vote` was true. All must come from the same line.
 unsigned block_barrier(bool vote, int line);
-void warp_barrier();
+// The last lane to arrive calls `combine`, if any, with the first lane's exchange_place().
+void warp_barrier(void (*combine)(char *exchanged) = nullptr);
 // Waits for the warp, and gives every lane's `bytes`, each EXCHANGE_BYTES after the last.
 enum { EXCHANGE_BYTES = 64 };
 const char *exchange(const void *mine, size_t bytes);
+// Where this lane's bytes go for the next warp barrier. They last until the one after it.
+char *exchange_place();
+// Differs for every block that has run.
+uint64_t block_serial();
 
 // Ends the running kernel, and loses the card, as a real one's fault does.
 [[noreturn]] void trap(const char *what);

@@ -171,8 +171,10 @@ unsigned block_barrier(bool vote, int line) {
     return state.last_votes;
 }
 
-void warp_barrier() {
+void warp_barrier(void (*combine)(char *)) {
     if (++state.running->waiting == LANES) {
+        if (combine)
+            combine(state.running->exchanged[state.running->exchanges % 2][0]);
         state.running->waiting = 0;
         state.running->exchanges++;
         state.running->ready = ALL_LANES;
@@ -185,6 +187,14 @@ const char *exchange(const void *mine, size_t bytes) {
     memcpy(all[threadIdx.x % LANES], mine, bytes);
     warp_barrier();
     return all[0];
+}
+
+char *exchange_place() {
+    return state.running->exchanged[state.running->exchanges % 2][threadIdx.x % LANES];
+}
+
+uint64_t block_serial() {
+    return state.block_serial;
 }
 
 void *shared_variable::in_this_block(size_t bytes) {
