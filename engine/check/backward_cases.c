@@ -79,6 +79,10 @@ static void attention_back(lt_trial *trial, const void *setup) {
         lt_trial_expect(trial, names[i], outputs[i], (lt_tolerance){4e-6 * growth, 1e-5});
 }
 
+// Whole sequences, some whose queries are only their last rows, and one of a single row.
+static const lt_sequence_end ragged[] = {{5, 5}, {6, 6}, {7, 25}, {42, 60}, {45, 130}};
+static const lt_sequence_end short_pair[] = {{3, 3}, {4, 7}};
+
 const lt_op_case lt_backward_cases[] = {
     LT_QUICK_CASE("norm_backward/rms", norm_back, 3, 67, {1e-5F}),
     LT_QUICK_CASE("norm_backward/layer", norm_back, 3, 128, {1e-5F, .centres = true}),
@@ -96,5 +100,11 @@ const lt_op_case lt_backward_cases[] = {
     LT_CASE("attention_backward/window", attention_back, 101, 170, 2, 1, 10, {0.3F, .window = 34}),
     LT_CASE("attention_backward/many keys", attention_back, 7, 270, 4, 2, 8, {0.4F}),
     LT_CASE("attention_backward/wide heads", attention_back, 3, 4, 1, 1, 272, {0.06F}),
+    LT_QUICK_CASE("attention_backward/two sequences", attention_back, 4, 7, 2, 1, 16,
+                  {0.25F, .sequences = 2, .ends = short_pair}),
+    LT_CASE("attention_backward/ragged sequences", attention_back, 45, 130, 4, 2, 64,
+            {0.125F, .sequences = 5, .ends = ragged}),
+    LT_CASE("attention_backward/ragged sequences, capped in a window", attention_back, 45, 130, 2,
+            1, 10, {0.3F, 1.5F, 9, 5, ragged}),
     {0},
 };

@@ -58,7 +58,21 @@ void lt_gate_backward(lt_context *ctx, lt_function activation, lt_tensor gradien
 
 // Attention
 
-enum { QUERIES, KEYS, VALUES, GRADIENT };
+enum { QUERIES, KEYS, VALUES, GRADIENT, ENDS };
+
+static lt_code check_sequences(const lt_call *call, lt_error *err) {
+    lt_sequence it = {0};
+    for (int i = 0; i < lt_sequence_count(call); i++) {
+        it = lt_sequence_at(call, i);
+        if (it.rows < 1 || it.keys < it.rows)
+            return lt_refuse(err, "sequence %d has %" PRId64 " queries for %" PRId64 " keys", i,
+                             it.rows, it.keys);
+    }
+    if (it.first_row + it.rows != call->inputs[QUERIES].shape[0] ||
+        it.first_key + it.keys != call->inputs[KEYS].shape[0])
+        return lt_refuse(err, "the sequences do not end where the queries and the keys do");
+    return LT_OK;
+}
 
 static lt_code sequence_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     const lt_sequence_attributes *how = call->attributes;
@@ -73,56 +87,79 @@ static lt_code sequence_rule(const lt_call *call, lt_tensor *outputs, lt_error *
     if (how->window < 0 || !(how->soft_cap >= 0))
         return lt_refuse(err, "an attention window or soft cap cannot be negative");
     outputs[0] = lt_like(queries, LT_F32);
-    return LT_OK;
+    return how->ends ? check_sequences(call, err) : LT_OK;
 }
 
-// Each position's lt_key_row, and after those the slots that they point to. `on_host` has room for
-// both.
-static lt_tensor list_positions(lt_context *ctx, lt_key_row *on_host, int64_t count) {
-    const int64_t row_bytes = count * (int64_t)sizeof *on_host, bytes = row_bytes + 4 * count;
-    const lt_tensor table = lt_empty(ctx, LT_BYTE, LT_SHAPE(bytes));
-    const char *start = table.buffer ? lt_data(&table) : (char *)on_host;
-    int32_t *slots = (int32_t *)(on_host + count);
-    for (int32_t i = 0; i < count; i++) {
-        on_host[i] = (lt_key_row){(const int32_t *)(const void *)(start + row_bytes), i};
-        slots[i] = i;
+// A table in the cache's terms: an lt_key_row for each key, then one for each query, and then the
+// slots that they point to, one for each key. Each sequence starts a page.
+typedef struct {
+    lt_key_row *on_host;
+    lt_tensor table;
+    int64_t pages;
+} key_table;
+
+static key_table list_positions(lt_context *ctx, const lt_call *call) {
+    const int64_t keys = call->inputs[KEYS].shape[0], rows = call->inputs[QUERIES].shape[0];
+    const int64_t row_bytes = (keys + rows) * (int64_t)sizeof(lt_key_row);
+    const int64_t bytes = row_bytes + keys * (int64_t)sizeof(int32_t);
+    key_table list = {malloc((size_t)bytes), lt_empty(ctx, LT_BYTE, LT_SHAPE(bytes))};
+    if (!list.on_host) {
+        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "out of memory for a table of keys");
+        return list;
     }
-    if (table.buffer)
-        ctx->backend->upload(ctx->backend, lt_data(&table), on_host, bytes, &ctx->error);
-    return lt_slice(table, 0, 0, row_bytes, 1);
+    const char *start = list.table.buffer ? lt_data(&list.table) : (char *)list.on_host;
+    int32_t *slots = (int32_t *)(list.on_host + keys + rows);
+    for (int i = 0; i < lt_sequence_count(call); i++) {
+        const lt_sequence it = lt_sequence_at(call, i);
+        const int32_t *its_slots =
+            (const int32_t *)(const void *)(start + row_bytes) + it.first_key;
+        lt_key_row *its_keys = list.on_host + it.first_key;
+        for (int32_t position = 0; position < it.keys; position++) {
+            its_keys[position] = (lt_key_row){its_slots, position};
+            slots[it.first_key + position] = (int32_t)list.pages * LT_PAGE_SLOTS + position;
+        }
+        memcpy(list.on_host + keys + it.first_row, its_keys + it.keys - it.rows,
+               (size_t)it.rows * sizeof *its_keys);
+        list.pages += lt_div_up(it.keys, LT_PAGE_SLOTS);
+    }
+    if (list.table.buffer)
+        ctx->backend->upload(ctx->backend, lt_data(&list.table), list.on_host, bytes, &ctx->error);
+    return list;
 }
 
 // Through a cache of its own, so that it has the kernel of a step, and on the CPU its bits.
 static void attend_through_a_cache(lt_context *ctx, const lt_call *call) {
     const lt_sequence_attributes *how = call->attributes;
     const lt_tensor *queries = &call->inputs[QUERIES], *keys = &call->inputs[KEYS];
-    const int64_t count = keys->shape[0], earlier = count - queries->shape[0];
-    const int64_t row_bytes = sizeof(lt_key_row);
-    lt_key_row *rows = malloc((size_t)count * (sizeof *rows + sizeof(int32_t)));
-    if (!rows) {
-        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "out of memory for a table of keys");
-        return;
-    }
+    const int64_t row_bytes = sizeof(lt_key_row), key_bytes = keys->shape[0] * row_bytes;
     const lt_scope scope = lt_scope_open(ctx);
+    const key_table list = list_positions(ctx, call);
     lt_attending at = {
-        list_positions(ctx, rows, count),
+        lt_slice(list.table, 0, 0, key_bytes, 1),
         lt_empty(ctx, ctx->backend ? ctx->backend->cache_dtype : LT_F32,
-                 LT_SHAPE(lt_div_up(count, LT_PAGE_SLOTS), 2, keys->shape[1], LT_PAGE_SLOTS,
-                          keys->shape[2])),
-        {how->scale, how->soft_cap, how->window, (int32_t)queries->shape[1], .host_rows = rows}};
+                 LT_SHAPE(list.pages, 2, keys->shape[1], LT_PAGE_SLOTS, keys->shape[2])),
+        {how->scale, how->soft_cap, how->window, (int32_t)queries->shape[1],
+         .host_rows = list.on_host}};
     lt_cache_write(ctx, &at, *keys, call->inputs[VALUES], LT_NO_TENSOR, LT_NO_TENSOR);
-    at.rows = lt_slice(at.rows, 0, earlier * row_bytes, queries->shape[0] * row_bytes, 1);
-    at.how.host_rows += earlier;
-    lt_attention(ctx, &at, *queries, call->outputs[0]);
+    if (!lt_failed(ctx)) {
+        at.rows = lt_slice(list.table, 0, key_bytes, queries->shape[0] * row_bytes, 1);
+        at.how.host_rows += keys->shape[0];
+        lt_attention(ctx, &at, *queries, call->outputs[0]);
+    }
     lt_scope_close(ctx, scope);
-    free(rows);
+    free(list.on_host);
 }
 
-// One product with the keys or the values, as if every query saw as many as the last.
+// One product with the keys or the values, as if every query saw as many as its sequence's last.
 static double product_work(const lt_call *call) {
     const int32_t window = ((const lt_sequence_attributes *)call->attributes)->window;
-    return 2 * (double)lt_elements(&call->inputs[QUERIES]) *
-           (double)lt_min(call->inputs[KEYS].shape[0], window ? window : INT32_MAX);
+    const int64_t *shape = call->inputs[QUERIES].shape;
+    double meetings = 0;
+    for (int i = 0; i < lt_sequence_count(call); i++) {
+        const lt_sequence it = lt_sequence_at(call, i);
+        meetings += (double)it.rows * (double)lt_min(it.keys, window ? window : INT32_MAX);
+    }
+    return 2 * meetings * (double)(shape[1] * shape[2]);
 }
 
 static double sequence_work(const lt_call *call) {
@@ -154,6 +191,11 @@ static lt_code attention_backward_rule(const lt_call *call, lt_tensor *outputs, 
     outputs[VALUES] = outputs[KEYS];
     if (outputs[QUERIES].shape[0] == 0)
         return lt_refuse(err, "attention_backward needs at least one query");
+    if (((const lt_sequence_attributes *)call->attributes)->ends) {
+        LT_TRY(lt_check_int32(&call->inputs[ENDS], "the sequences' ends", err));
+        LT_TRY(lt_check_shape(&call->inputs[ENDS], LT_SHAPE(lt_sequence_count(call), 2),
+                              "the sequences' ends", err));
+    }
     return lt_check_shape(&call->inputs[GRADIENT], 3, outputs[0].shape, "attention's gradient",
                           err);
 }
@@ -163,13 +205,15 @@ static double attention_backward_work(const lt_call *call) {
 }
 
 LT_SCHEMA(ATTENTION_BACKWARD, .required_inputs = 4, .has_attributes = true,
-          .attribute_bytes = sizeof(lt_sequence_attributes), .shape_rule = attention_backward_rule,
-          .work = attention_backward_work);
+          .input_policy = {[ENDS] = LT_TABLE}, .attribute_bytes = sizeof(lt_sequence_attributes),
+          .shape_rule = attention_backward_rule, .work = attention_backward_work);
 
 void lt_attention_backward(lt_context *ctx, lt_sequence_attributes how, const lt_tensor inputs[4],
                            lt_tensor outputs[3]) {
     lt_call call = {LT_OP_ATTENTION_BACKWARD, .attributes = &how};
     memcpy(call.inputs, inputs, 4 * sizeof *inputs);
+    if (how.ends)
+        call.inputs[ENDS] = lt_upload(ctx, how.ends, LT_I32, LT_SHAPE(how.sequences, 2));
     memcpy(call.outputs, outputs, 3 * sizeof *outputs);
     lt_run(ctx, &call);
     memcpy(outputs, call.outputs, 3 * sizeof *outputs);

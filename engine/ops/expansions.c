@@ -167,9 +167,17 @@ bool lt_expand_sequence_attention(lt_context *ctx, lt_call *call) {
     if (lt_tape_is_first_order(ctx->tape))
         return false;
     const lt_tensor *inputs = call->inputs;
-    lt_pattern pattern = lt_pattern_scores(ctx, *(const lt_sequence_attributes *)call->attributes,
-                                           inputs[0], inputs[1], inputs[1].shape[0]);
-    lt_pattern_normalise(ctx, &pattern);
-    deliver(ctx, &call->outputs[0], lt_pattern_mix(ctx, &pattern, inputs[2]), LT_F32);
+    const lt_tensor heads = lt_empty(ctx, LT_F32, inputs[0].rank, inputs[0].shape);
+    for (int i = 0; i < lt_sequence_count(call); i++) {
+        const lt_sequence it = lt_sequence_at(call, i);
+        lt_pattern pattern =
+            lt_pattern_scores(ctx, *(const lt_sequence_attributes *)call->attributes,
+                              lt_slice(inputs[0], 0, it.first_row, it.rows, 1),
+                              lt_slice(inputs[1], 0, it.first_key, it.keys, 1), it.keys);
+        lt_pattern_normalise(ctx, &pattern);
+        lt_copy(ctx, lt_slice(heads, 0, it.first_row, it.rows, 1),
+                lt_pattern_mix(ctx, &pattern, lt_slice(inputs[2], 0, it.first_key, it.keys, 1)));
+    }
+    deliver(ctx, &call->outputs[0], heads, LT_F32);
     return true;
 }

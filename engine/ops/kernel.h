@@ -249,14 +249,50 @@ typedef struct {
 // -> the queries' shape. The keys are of positions 0 and on, and the queries of the last of those.
 // It is cache_write and attention, on a cache of its own.
 //
-// attention_backward: the same three, and the gradient at the result -> the gradients at the
-// queries, the keys and the values. The last two are [keys, heads, head_dim]: each query head's
-// part. It works the pattern out again, a little at a time. Its bits depend on its shapes.
+// attention_backward: the same three, the gradient at the result, and if the attributes have
+// `ends`, a copy of them as int32 [sequences, 2] -> the gradients at the queries, the keys and the
+// values. The last two are [keys, heads, head_dim]: each query head's part. It works the pattern
+// out again, a little at a time. A sequence's bits depend on its own shapes, and not on the others.
+//
+// Both take many sequences, one under the other. Each has at least one query, and at least as many
+// keys as queries.
+typedef struct {
+    int32_t rows, keys; // one past the sequence's last query, and its last key
+} lt_sequence_end;
+
 typedef struct {
     float scale;
     float soft_cap; // 0: none
     int32_t window; // 0: none
+    // Without `ends`, one sequence has every row. They are in host memory, and must outlive a tape
+    // or a queue that holds the call.
+    int32_t sequences;
+    const lt_sequence_end *ends;
 } lt_sequence_attributes;
+
+typedef struct {
+    int64_t first_row, rows, first_key, keys;
+} lt_sequence;
+
+// These two take a call of either op.
+static inline int lt_sequence_count(const lt_call *call) {
+    const lt_sequence_attributes *how = (const lt_sequence_attributes *)call->attributes;
+    return how->ends ? how->sequences : 1;
+}
+
+static inline lt_sequence lt_sequence_at(const lt_call *call, int index) {
+    const lt_sequence_end *ends = ((const lt_sequence_attributes *)call->attributes)->ends;
+    lt_sequence it = {0, call->inputs[0].shape[0], 0, call->inputs[1].shape[0]};
+    if (ends && index > 0) {
+        it.first_row = ends[index - 1].rows;
+        it.first_key = ends[index - 1].keys;
+    }
+    if (ends) {
+        it.rows = ends[index].rows - it.first_row;
+        it.keys = ends[index].keys - it.first_key;
+    }
+    return it;
+}
 
 // norm_backward: the gradient at a plain norm's result, and its x, both [rows, n], optional gain
 // [n]

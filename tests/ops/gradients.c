@@ -146,11 +146,15 @@ FORMULA(gate) {
 }
 
 FORMULA(sequence_attention) {
-    const lt_sequence_attributes forms[] = {{0.7F}, {0.7F, .soft_cap = 1.5F}, {0.5F, .window = 2}};
+    static const lt_sequence_end ends[] = {{1, 2}, {ROWS - 1, ROWS}};
+    const lt_sequence_attributes forms[] = {{0.7F},
+                                            {0.7F, .soft_cap = 1.5F},
+                                            {0.5F, .window = 2},
+                                            {0.7F, .sequences = 2, .ends = ends}};
     lt_tensor by_head[INPUTS];
     for (int i = 0; i < INPUTS; i++) // The second form shares one key head.
         by_head[i] = lt_slice(lt_split_axis(x[i], 1, 2), 1, 0, i && variant == 1 ? 1 : 2, 1);
-    if (variant == 2)
+    if (variant >= 2)
         by_head[0] = lt_slice(by_head[0], 0, 1, ROWS - 1, 1);
     return lt_sequence_attention(ctx, forms[variant], by_head[0], by_head[1], by_head[2], NONE);
 }
@@ -198,7 +202,7 @@ static trial trial_of(lt_op op) {
         [LT_OP_RMS_NORM] = {rms_norm, 8},
         [LT_OP_LAYER_NORM] = {layer_norm, 8},
         [LT_OP_GATE] = {gate, 4},
-        [LT_OP_SEQUENCE_ATTENTION] = {sequence_attention, 3},
+        [LT_OP_SEQUENCE_ATTENTION] = {sequence_attention, 4},
         [LT_OP_SPREAD] = {spread, 1},
         [LT_OP_MERGE] = {merge, 2},
         [LT_OP_ROTARY] = {rotary, 2},

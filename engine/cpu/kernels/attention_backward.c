@@ -1,5 +1,6 @@
-// attention_backward. A task is one head. It takes a band of queries at a time, and holds just that
-// band's probabilities and the gradients at its scores, between five of the products' blocks.
+// attention_backward. A task is one head of one sequence. It takes a band of queries at a time, and
+// holds just that band's probabilities and the gradients at its scores, between five of the
+// products' blocks.
 #include "cpu/kernels/block.h"
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/kernels.h"
@@ -12,8 +13,9 @@ typedef struct {
     const lt_cpu *cpu;
     const lt_call *call;
     storage inputs[INPUTS];
-    int64_t rows, keys, head_dim;
-    int64_t stride; // of the rows of a task's matrices, which have a column for each key
+    int64_t head_dim;
+    lt_sequence sequence; // the task's
+    int64_t stride;       // of the rows of a task's matrices, which have a column for each key
 } attention;
 
 // A task's scratch, after its block_memory.
@@ -80,6 +82,7 @@ static void go_back_over_softmax(const lt_sequence_attributes *how, float *share
 // [rows, head_dim] of one of the inputs.
 static slab vectors_of(const attention *all, int input, int64_t head, int64_t first, int64_t rows) {
     const lt_tensor *tensor = &all->call->inputs[input];
+    first += input == KEYS || input == VALUES ? all->sequence.first_key : all->sequence.first_row;
     head /= all->call->inputs[QUERIES].shape[1] / tensor->shape[1];
     return (slab){&all->inputs[input],
                   tensor->offset + first * tensor->strides[0] + head * tensor->strides[1],
@@ -92,8 +95,8 @@ static slab vectors_of(const attention *all, int input, int64_t head, int64_t fi
 static void go_back_over_band(const attention *all, int64_t head, int64_t first, int64_t rows,
                               const head_memory *m) {
     const lt_sequence_attributes *how = all->call->attributes;
-    const int64_t position = all->keys - all->rows + first, stride = all->stride;
-    const int64_t window = how->window ? how->window : all->keys;
+    const int64_t position = all->sequence.keys - all->sequence.rows + first, stride = all->stride;
+    const int64_t window = how->window ? how->window : all->sequence.keys;
     const int64_t low = lt_max(0, position + 1 - window), span = position + rows - low;
     const slab queries = vectors_of(all, QUERIES, head, first, rows);
     const slab gradient = vectors_of(all, GRADIENT, head, first, rows);
@@ -114,8 +117,8 @@ static void go_back_over_band(const attention *all, int64_t head, int64_t first,
     const slab shares = {&scratch, 0, stride, 1, rows, span};
     const slab slopes = {&scratch, m->slopes - m->shares, stride, 1, rows, span};
     const lt_tensor *at_queries = &all->call->outputs[QUERIES];
-    multiply_into(head_of(at_queries, first, head), at_queries->strides[0], false, slopes,
-                  turned(keys), m->block);
+    multiply_into(head_of(at_queries, all->sequence.first_row + first, head),
+                  at_queries->strides[0], false, slopes, turned(keys), m->block);
     multiply_into(m->at_keys + low, stride, true, turned(queries), turned(slopes), m->block);
     multiply_into(m->at_values + low, stride, true, turned(gradient), turned(shares), m->block);
 }
@@ -123,44 +126,59 @@ static void go_back_over_band(const attention *all, int64_t head, int64_t first,
 // From [head_dim, keys].
 static void write_turned(const attention *all, const lt_tensor *out, int64_t head,
                          const float *from) {
-    for (int64_t key = 0; key < all->keys; key += LANES) {
+    for (int64_t key = 0; key < all->sequence.keys; key += LANES) {
         for (int64_t at = 0; at < all->head_dim; at += LANES) {
             vec square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] =
                 at + i < all->head_dim ? load(from + (at + i) * all->stride + key) : splat(0);
             transpose(square);
-            for (int i = 0; i < lt_min(LANES, all->keys - key); i++)
-                store_part(head_of(out, key + i, head) + at, square[i], all->head_dim - at);
+            for (int i = 0; i < lt_min(LANES, all->sequence.keys - key); i++)
+                store_part(head_of(out, all->sequence.first_key + key + i, head) + at, square[i],
+                           all->head_dim - at);
         }
     }
 }
 
-static void go_back_over_head(void *argument, int64_t head, int worker) {
-    const attention *all = argument;
-    const int64_t band = lt_min(BAND, all->rows) * all->stride, sums = all->head_dim * all->stride;
+// An odd count of cache lines.
+static int64_t stride_for(int64_t keys) {
+    return lt_round_up(keys, LINE_FLOATS) | LINE_FLOATS;
+}
+
+static void go_back_over_head(void *argument, int64_t task, int worker) {
+    attention own = *(const attention *)argument, *all = &own;
+    const int64_t heads = all->call->inputs[QUERIES].shape[1], head = task % heads;
+    all->sequence = lt_sequence_at(all->call, (int)(task / heads));
+    all->stride = stride_for(all->sequence.keys);
+    const int64_t band = lt_min(BAND, all->sequence.rows) * all->stride,
+                  sums = all->head_dim * all->stride;
     block_memory *block = lt_worker_scratch(all->cpu, worker);
     float *floats = (float *)(block + 1), *at_keys = floats + 2 * band;
     const head_memory memory = {block,   floats,         floats + band,
                                 at_keys, at_keys + sums, at_keys + 2 * sums};
     row_fill(at_keys, 2 * sums, 0);
-    for (int64_t first = 0; first < all->rows; first += BAND)
-        go_back_over_band(all, head, first, lt_min(BAND, all->rows - first), &memory);
+    for (int64_t first = 0; first < all->sequence.rows; first += BAND)
+        go_back_over_band(all, head, first, lt_min(BAND, all->sequence.rows - first), &memory);
     write_turned(all, &all->call->outputs[KEYS], head, memory.at_keys);
     write_turned(all, &all->call->outputs[VALUES], head, memory.at_values);
 }
 
 lt_code KERNEL(ATTENTION_BACKWARD)(lt_backend *backend, const lt_call *call, lt_error *err) {
     lt_cpu *cpu = lt_cpu_of(backend);
-    const int64_t *shape = call->inputs[QUERIES].shape, keys = call->inputs[KEYS].shape[0];
-    attention all = {cpu, call, .rows = shape[0], .keys = keys, .head_dim = shape[2]};
-    all.stride = lt_round_up(keys, LINE_FLOATS) | LINE_FLOATS; // an odd count of cache lines
+    const int64_t *shape = call->inputs[QUERIES].shape;
+    attention all = {cpu, call, .head_dim = shape[2]};
     for (int i = 0; i < INPUTS; i++)
         all.inputs[i] = storage_of(&call->inputs[i]);
-    const int64_t floats = (2 * lt_min(BAND, all.rows) + 2 * all.head_dim + 1) * all.stride;
+    int64_t floats = 0;
+    double cycles = 0;
+    for (int i = 0; i < lt_sequence_count(call); i++) {
+        const lt_sequence it = lt_sequence_at(call, i);
+        floats = lt_max(floats,
+                        (2 * lt_min(BAND, it.rows) + 2 * all.head_dim + 1) * stride_for(it.keys));
+        cycles += (double)(it.rows * shape[1] * shape[2]) * (double)(it.keys + PANEL) / 2;
+    }
     LT_TRY(lt_cpu_reserve(cpu, 0, (int64_t)sizeof(block_memory) + floats * (int64_t)sizeof(float),
                           err));
-    const double cycles = (double)lt_elements(&call->inputs[QUERIES]) * (double)(keys + PANEL) / 2;
-    lt_threads_run(cpu->pool, shape[1], cycles < LT_PARALLEL_CYCLES ? 1 : 0, go_back_over_head,
-                   &all);
+    lt_threads_run(cpu->pool, lt_sequence_count(call) * shape[1],
+                   cycles < LT_PARALLEL_CYCLES ? 1 : 0, go_back_over_head, &all);
     return LT_OK;
 }

@@ -112,7 +112,7 @@ static void go_back_over_query(const lt_call *call, int64_t row, int64_t head, m
     }
 }
 
-LT_REFERENCE_KERNEL(ATTENTION_BACKWARD) {
+static lt_code go_back_over_sequence(const lt_call *call, lt_error *err) {
     const int64_t *shape = call->inputs[QUERIES].shape, keys = call->inputs[KEYS].shape[0];
     const size_t count = (size_t)(keys * 2 * shape[2]);
     meeting *met = calloc((size_t)keys, sizeof *met);
@@ -130,4 +130,21 @@ LT_REFERENCE_KERNEL(ATTENTION_BACKWARD) {
     free(met);
     free(sums);
     return code;
+}
+
+LT_REFERENCE_KERNEL(ATTENTION_BACKWARD) {
+    for (int i = 0; i < lt_sequence_count(call); i++) {
+        const lt_sequence it = lt_sequence_at(call, i);
+        lt_call alone = *call;
+        for (int j = QUERIES; j <= GRADIENT; j++) {
+            const bool by_key = j == KEYS || j == VALUES;
+            const int64_t first = by_key ? it.first_key : it.first_row;
+            const int64_t count = by_key ? it.keys : it.rows;
+            alone.inputs[j] = lt_slice(call->inputs[j], 0, first, count, 1);
+            if (j != GRADIENT)
+                alone.outputs[j] = lt_slice(call->outputs[j], 0, first, count, 1);
+        }
+        LT_TRY(go_back_over_sequence(&alone, err));
+    }
+    return LT_OK;
 }

@@ -98,10 +98,30 @@ struct attention_backward_task {
     lt_sequence_attributes how; // with a window, if only as long as the keys
     rows_of<const float> in[INPUTS];
     rows_of<float> out[VALUES + 1];
-    summary *summaries; // [heads, rows]
+    summary *summaries; // [heads, rows], for each sequence
     int64_t rows, keys;
     int heads, group, head_dim;
+    const lt_sequence_end *ends; // NULL for one sequence
+    int blocks;                  // for each sequence
 };
+
+// The task of the block's sequence alone.
+DEVICE attention_backward_task own_sequence(attention_backward_task task) {
+    if (!task.ends)
+        return task;
+    const int index = blockIdx.x / task.blocks;
+    const lt_sequence_end start = index > 0 ? task.ends[index - 1] : lt_sequence_end{0, 0};
+#pragma unroll
+    for (int i = 0; i < INPUTS; i++)
+        task.in[i].data = row_at(task.in[i], i == KEYS || i == VALUES ? start.keys : start.rows);
+#pragma unroll
+    for (int i = 0; i <= VALUES; i++)
+        task.out[i].data = row_at(task.out[i], i == QUERIES ? start.rows : start.keys);
+    task.summaries += (int64_t)start.rows * task.heads;
+    task.rows = task.ends[index].rows - start.rows;
+    task.keys = task.ends[index].keys - start.keys;
+    return task;
+}
 
 struct square {
     int64_t first_row, first_key;
@@ -214,9 +234,13 @@ DEVICE summary raised(summary of, float largest) {
 }
 
 __global__ void __launch_bounds__(SQUARE_THREADS)
-    along_keys_kernel(const __grid_constant__ attention_backward_task task) {
+    along_keys_kernel(const __grid_constant__ attention_backward_task all) {
     LT_SHARED(square_memory, shared);
-    square at = {(int64_t)(blockIdx.x / task.heads) * SIDE, 0, (int)(blockIdx.x % task.heads)};
+    const attention_backward_task task = own_sequence(all);
+    const int block = blockIdx.x % task.blocks;
+    square at = {(int64_t)(block / task.heads) * SIDE, 0, block % task.heads};
+    if (at.first_row >= task.rows)
+        return;
     const int64_t position = task.keys - task.rows + at.first_row;
     const int64_t low = larger((int64_t)0, position + 1 - task.how.window);
     const int64_t end = smaller(task.keys, position + SIDE);
@@ -253,9 +277,13 @@ __global__ void __launch_bounds__(SQUARE_THREADS)
 }
 
 __global__ void __launch_bounds__(SQUARE_THREADS)
-    along_queries_kernel(const __grid_constant__ attention_backward_task task) {
+    along_queries_kernel(const __grid_constant__ attention_backward_task all) {
     LT_SHARED(square_memory, shared);
-    square at = {0, (int64_t)(blockIdx.x / task.heads) * SIDE, (int)(blockIdx.x % task.heads)};
+    const attention_backward_task task = own_sequence(all);
+    const int block = blockIdx.x % task.blocks;
+    square at = {0, (int64_t)(block / task.heads) * SIDE, block % task.heads};
+    if (at.first_key >= task.keys)
+        return;
     const int64_t own_row = at.first_key - (task.keys - task.rows); // of the first key; may be < 0
     const int64_t low = larger((int64_t)0, own_row);
     // One square at least, which writes zeros for keys that no query sees.
@@ -316,8 +344,17 @@ lt_code lt_cuda_run_ATTENTION_BACKWARD(lt_cuda_device *device, const lt_call *ca
     task.head_dim = (int)shape[2];
     LT_TRY(lt_cuda_scratch(device, shape[0] * shape[1] * (int64_t)sizeof(summary),
                            (void **)&task.summaries, err));
-    LT_TRY(launch(device, err, {lt_div_up(task.rows, SIDE) * task.heads, SQUARE_THREADS, 0},
-                  along_keys_kernel, task));
-    return launch(device, err, {lt_div_up(task.keys, SIDE) * task.heads, SQUARE_THREADS, 0},
-                  along_queries_kernel, task);
+    task.ends = (const lt_sequence_end *)address(&call->inputs[INPUTS]);
+    const int64_t sequences = lt_sequence_count(call);
+    int64_t most_rows = 0, most_keys = 0;
+    for (int i = 0; i < sequences; i++) {
+        most_rows = lt_max(most_rows, lt_sequence_at(call, i).rows);
+        most_keys = lt_max(most_keys, lt_sequence_at(call, i).keys);
+    }
+    task.blocks = (int)lt_div_up(most_rows, SIDE) * task.heads;
+    LT_TRY(
+        launch(device, err, {sequences * task.blocks, SQUARE_THREADS, 0}, along_keys_kernel, task));
+    task.blocks = (int)lt_div_up(most_keys, SIDE) * task.heads;
+    return launch(device, err, {sequences * task.blocks, SQUARE_THREADS, 0}, along_queries_kernel,
+                  task);
 }
