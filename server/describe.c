@@ -1,7 +1,10 @@
 #include "server/describe.h"
 
+#include "files/json.h"
 #include "server/chat_template.h"
 #include "server/methods.h"
+
+#include <stdlib.h>
 
 typedef Layertap__V1__DescribeResponse description_message;
 
@@ -96,10 +99,26 @@ static bool add_operands(description_message *out, const lt_engine_info *info, l
     return true;
 }
 
+static lt_code add_generation_config(description_message *out, const char *folder, lt_arena *arena,
+                                     lt_error *err) {
+    const char *path = lt_arena_printf(arena, "%s/generation_config.json", folder);
+    json_t *config;
+    lt_code code = path ? lt_json_read(path, &config, err) : lt_fail_memory(err);
+    if (code != LT_OK)
+        return code == LT_NOT_FOUND ? LT_OK : code;
+    // Fifteen digits give back a decimal as it was written.
+    char *text = json_dumps(config, JSON_COMPACT | JSON_REAL_PRECISION(15));
+    out->generation_config = text ? lt_arena_copy(arena, text, strlen(text)) : NULL;
+    free(text);
+    json_decref(config);
+    return out->generation_config ? LT_OK : lt_fail_memory(err);
+}
+
 static description_message facts_of(const lt_served *served) {
     const lt_engine_info *info = served->info;
     description_message out = LAYERTAP__V1__DESCRIBE_RESPONSE__INIT;
     out.model = (char *)served->name;
+    out.fingerprint = (char *)served->fingerprint;
     out.revision = (char *)served->location.revision;
     out.family = (char *)info->model->family;
     out.weight_dtype = held_as(info->model->format, info->model->dtype);
@@ -122,6 +141,8 @@ lt_code lt_describe(const lt_served *served, const lt_options *options,
     lt_chat_template chat;
     description_message out = facts_of(served);
     lt_code code = lt_chat_template_read(served->location.folder, &arena, &chat, err);
+    if (code == LT_OK)
+        code = add_generation_config(&out, served->location.folder, &arena, err);
     if (code == LT_OK &&
         !(add_nodes(&out, served->info->tree, &arena) && add_operands(&out, served->info, &arena) &&
           add_limits(&out, served->info, *options, &arena) && add_chat(&out, &chat, &arena) &&

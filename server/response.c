@@ -15,23 +15,32 @@ _Static_assert((int)LT_FINISH_PROMPT == (int)LAYERTAP__V1__FINISH__REASON__REASO
                    (int)LT_FINISH_ERROR == (int)LAYERTAP__V1__FINISH__REASON__REASON_ERROR,
                "finish reasons are numbered as on the wire");
 
-static size_t encoded_bytes(Layertap__V1__Event *event) {
+// What adding `*event` appends to the response.
+static Layertap__V1__TraceResponse addition(const lt_response *response,
+                                            Layertap__V1__Event **event) {
     Layertap__V1__TraceResponse one = LAYERTAP__V1__TRACE_RESPONSE__INIT;
     one.n_events = 1;
-    one.events = &event;
+    one.events = event;
+    if (response->fingerprint && response->bytes == 0)
+        one.fingerprint = (char *)response->fingerprint;
+    return one;
+}
+
+static size_t encoded_bytes(const lt_response *response, Layertap__V1__Event *event) {
+    const Layertap__V1__TraceResponse one = addition(response, &event);
     return layertap__v1__trace_response__get_packed_size(&one);
 }
 
 // The bytes of data that `event`, which has none yet, can still be given.
 static size_t room_in(const lt_response *response, Layertap__V1__Event *event) {
-    size_t taken = response->bytes + encoded_bytes(event) + FRAMING_BYTES;
+    size_t taken = response->bytes + encoded_bytes(response, event) + FRAMING_BYTES;
     return taken < response->limit ? response->limit - taken : 0;
 }
 
 // Encoded messages that are joined are one message, with all their events.
 static lt_code append(lt_response *response, Layertap__V1__Event *event, bool *added,
                       lt_error *err) {
-    size_t needed = response->bytes + encoded_bytes(event);
+    size_t needed = response->bytes + encoded_bytes(response, event);
     *added = needed <= response->limit;
     if (!*added)
         return LT_OK;
@@ -43,9 +52,7 @@ static lt_code append(lt_response *response, Layertap__V1__Event *event, bool *a
         response->data = data;
         response->capacity = capacity;
     }
-    Layertap__V1__TraceResponse one = LAYERTAP__V1__TRACE_RESPONSE__INIT;
-    one.n_events = 1;
-    one.events = &event;
+    const Layertap__V1__TraceResponse one = addition(response, &event);
     response->bytes += layertap__v1__trace_response__pack(&one, response->data + response->bytes);
     return LT_OK;
 }

@@ -14,11 +14,12 @@
 #include "runtime/event.h"
 #include "wire/wire.h"
 
-// Set the first three fields and zero the rest.
+// Set the first four fields and zero the rest.
 typedef struct {
     size_t limit;        // of one response's bytes
     char *const *pieces; // by token id; NULL for a model without a tokenizer
     size_t piece_count;
+    const char *fingerprint; // that each response carries; may be NULL
 
     uint8_t *data;
     size_t bytes, capacity;

@@ -35,6 +35,7 @@ static lt_code load(const lt_options *options, const lt_engine_options *engine, 
                     lt_error *err) {
     LT_TRY(lt_engine_open(engine, &served->engine, err));
     served->info = lt_engine_describe(served->engine);
+    lt_fingerprint_text(&served->info->fingerprint, served->fingerprint);
     if (served->info->tokenizer)
         LT_TRY(list_pieces(served, err));
     return lt_describe(served, options, &served->description, err);
@@ -105,11 +106,18 @@ static bool answers_to(const lt_served *served, const char *name) {
             strncmp(rest + 1, commit, strnlen(rest + 1, sizeof served->location.revision)) == 0);
 }
 
-lt_code lt_served_check_name(const lt_served *served, const char *name, lt_error *err) {
+lt_code lt_served_check(const lt_served *served, const char *name, const char *fingerprint,
+                        lt_error *err) {
     const char *commit = served->location.revision;
-    if (answers_to(served, name))
-        return LT_OK;
-    return lt_fail(err, LT_FAILED_PRECONDITION,
-                   "the request is for %.200s, but this server has %s%s%s; send it to another",
-                   name, served->name, *commit ? " at " : "", commit);
+    if (!answers_to(served, name))
+        return lt_fail(err, LT_FAILED_PRECONDITION,
+                       "the request is for %.200s, but this server has %s%s%s; send it to another",
+                       name, served->name, *commit ? " at " : "", commit);
+    if (*fingerprint && strcmp(fingerprint, served->fingerprint) != 0)
+        return lt_fail(err, LT_FAILED_PRECONDITION,
+                       "the request is for the model with the fingerprint %.64s, but this server "
+                       "has %.200s with %s: the weights, config, tokenizer, types or preloaded "
+                       "operands differ; send it to another",
+                       fingerprint, served->name, served->fingerprint);
+    return LT_OK;
 }

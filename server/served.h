@@ -12,6 +12,7 @@ typedef struct {
     lt_engine *engine;
     const lt_engine_info *info;
     const char *name;
+    char fingerprint[LT_FINGERPRINT_TEXT_BYTES];
     lt_checkpoint_location location;
     char **pieces;                 // of each id in the vocabulary; NULL without a tokenizer
     grpc_byte_buffer *description; // a DescribeResponse
@@ -24,8 +25,9 @@ lt_exit lt_served_open(const lt_options *options, void (*on_fatal)(void *, const
                        void *user, lt_served *served, lt_error *err);
 void lt_served_close(lt_served *served);
 
-// Checks a request's `model`: empty, the served name, that without its @revision, or that with the
-// hub's commit as its revision.
-lt_code lt_served_check_name(const lt_served *served, const char *name, lt_error *err);
+// Checks a request's `model` and `fingerprint`, either of which may be empty. The name may be the
+// served one, that without its @revision, or that with the hub's commit as its revision.
+lt_code lt_served_check(const lt_served *served, const char *name, const char *fingerprint,
+                        lt_error *err);
 
 #endif

@@ -175,12 +175,13 @@ static void on_loaded(void *user) {
     const lt_engine_info *info = server->served.info;
     enter_phase(server, LT_SERVING);
     lt_log(options, "ready",
-           json_pack("{so so ss ss* ss* ss* ss}", "address",
+           json_pack("{so so ss ss ss* ss* ss* ss}", "address",
                      lt_log_text(server->address, sizeof server->address), "model",
-                     lt_log_text(server->served.name, PATH_MAX), "device", info->device,
-                     "device_detail", info->device_detail, "device_note", info->device_note,
-                     "metrics", options->metrics_listen ? server->exporter.address : NULL,
-                     "version", LT_VERSION));
+                     lt_log_text(server->served.name, PATH_MAX), "fingerprint",
+                     server->served.fingerprint, "device", info->device, "device_detail",
+                     info->device_detail, "device_note", info->device_note, "metrics",
+                     options->metrics_listen ? server->exporter.address : NULL, "version",
+                     LT_VERSION));
     if (info->driver_unused)
         warn_of_unused_card(options, info->device_note);
     if (options->token_file && !options->tls_cert && !server->local)

@@ -52,6 +52,7 @@ static lt_code tokenize(lt_rpc *call, lt_error *err) {
     const lt_tokenizer *tokenizer = served->info->tokenizer;
     Layertap__V1__TokenizeResponse out = LAYERTAP__V1__TOKENIZE_RESPONSE__INIT;
     LT_TRY(find_ids(call, &out, err));
+    out.fingerprint = (char *)served->fingerprint;
     out.n_pieces = out.n_ids;
     out.pieces = LT_NEW(&call->arena, char *, out.n_ids);
     if (!out.pieces)
@@ -92,7 +93,11 @@ static void answer(lt_rpc *call) {
 
 static void on_request(lt_rpc *call) {
     int64_t limit = call->server->options->max_tokenize_bytes;
-    if (!call->server->served.info->tokenizer)
+    const Layertap__V1__TokenizeRequest *request = (const void *)call->request;
+    lt_error err;
+    if (lt_served_check(&call->server->served, request->model, request->fingerprint, &err) != LT_OK)
+        lt_rpc_end(call, err.code, "%s", err.message);
+    else if (!call->server->served.info->tokenizer)
         lt_rpc_end(call, LT_FAILED_PRECONDITION,
                    "the checkpoint has no tokenizer.json; send prompts as token ids");
     else if (call->received_bytes > limit)

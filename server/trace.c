@@ -136,8 +136,9 @@ static void start(lt_rpc *call) {
     trace->planned_bytes += lt_call_operands_bytes(&trace->upload.operands);
     if (!lt_rpc_reserve(call, trace->planned_bytes))
         return;
-    trace->response = (lt_response){LT_MAX_RESPONSE_BYTES, served->pieces,
-                                    served->pieces ? (size_t)served->info->model->vocab : 0};
+    trace->response =
+        (lt_response){LT_MAX_RESPONSE_BYTES, served->pieces,
+                      served->pieces ? (size_t)served->info->model->vocab : 0, served->fingerprint};
     trace->wake = (lt_letter){on_wake, call};
     trace->running = true;
     lt_rpc_hold(call);
@@ -159,7 +160,7 @@ static int64_t planning_weight(const lt_rpc *call, const Layertap__V1__TraceRequ
 static void on_request(lt_rpc *call) {
     const Layertap__V1__TraceRequest *request = (const Layertap__V1__TraceRequest *)call->request;
     lt_error err;
-    if (lt_served_check_name(&call->server->served, request->model, &err) != LT_OK)
+    if (lt_served_check(&call->server->served, request->model, request->fingerprint, &err) != LT_OK)
         lt_rpc_end(call, err.code, "%s", err.message);
     else
         lt_rpc_work(call, planning_weight(call, request), prepare, start);

@@ -40,8 +40,9 @@ static lt_code take_request(lt_rpc *call, lt_error *err) {
     lt_upload *upload = call->state;
     if (part_of(call)->part_case != LAYERTAP__V1__TRACE_UPLOAD_REQUEST__PART_REQUEST)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the first message must be the request");
-    LT_TRY(lt_served_check_name(&call->server->served, part_of(call)->request->model, err));
-    upload->request = part_of(call)->request;
+    Layertap__V1__TraceRequest *request = part_of(call)->request;
+    LT_TRY(lt_served_check(&call->server->served, request->model, request->fingerprint, err));
+    upload->request = request;
     upload->arena = call->arena;
     upload->request_bytes = (int64_t)upload->arena.used;
     upload->began = lt_now();

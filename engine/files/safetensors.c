@@ -185,12 +185,19 @@ static lt_code read_header_json(lt_safetensors *file, int64_t length, json_t **h
     return code;
 }
 
+static int64_t modified_ns(const struct stat *facts) {
+    return (int64_t)((uint64_t)facts->st_mtim.tv_sec * 1000000000 +
+                     (uint64_t)facts->st_mtim.tv_nsec);
+}
+
 static lt_code read_header(lt_safetensors *file, lt_error *err) {
     struct stat facts;
     if (fstat(file->fd, &facts) != 0)
         return lt_file_failure(file->path, err);
     if (!S_ISREG(facts.st_mode))
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s: this is not a regular file", file->path);
+    file->file_bytes = facts.st_size;
+    file->modified_ns = modified_ns(&facts);
     int64_t length = 0;
     json_t *header = NULL;
     LT_TRY(read_header_length(file, facts.st_size, &length, err));
@@ -221,6 +228,17 @@ void lt_safetensors_close(lt_safetensors *file) {
         close(file->fd);
     lt_arena_free(&file->arena);
     *file = (lt_safetensors){.fd = -1};
+}
+
+lt_code lt_safetensors_check_unchanged(const lt_safetensors *file, lt_error *err) {
+    struct stat facts;
+    if (fstat(file->fd, &facts) != 0)
+        return lt_file_failure(file->path, err);
+    if (facts.st_size == file->file_bytes && modified_ns(&facts) == file->modified_ns)
+        return LT_OK;
+    return lt_fail(err, LT_ABORTED,
+                   "%s: it was written to while it was being read; start again once it is whole",
+                   file->path);
 }
 
 const lt_stored_tensor *lt_safetensors_find(const lt_safetensors *file, const char *name) {

@@ -32,6 +32,7 @@ typedef struct {
     int count;
 
     int fd;
+    int64_t file_bytes, modified_ns; // when it was opened
     lt_map by_name, metadata;
     lt_arena arena;
 } lt_safetensors;
@@ -41,6 +42,9 @@ lt_code lt_safetensors_open(const char *path, lt_safetensors *file, lt_error *er
 // The same for a descriptor, which it takes over whatever happens. `path` is for messages.
 lt_code lt_safetensors_adopt(int fd, const char *path, lt_safetensors *file, lt_error *err);
 void lt_safetensors_close(lt_safetensors *file);
+
+// After the last read. Fails if the file has been written to since it was opened.
+lt_code lt_safetensors_check_unchanged(const lt_safetensors *file, lt_error *err);
 
 // Each gives NULL if there is none.
 const lt_stored_tensor *lt_safetensors_find(const lt_safetensors *file, const char *name);

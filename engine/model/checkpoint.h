@@ -4,6 +4,7 @@
 #ifndef LT_MODEL_CHECKPOINT_H
 #define LT_MODEL_CHECKPOINT_H
 
+#include "files/fingerprint.h"
 #include "files/safetensors.h"
 #include "model/family.h"
 
@@ -15,7 +16,8 @@ typedef struct lt_source {
     lt_format format;
     const struct lt_source *scales;
     float outer;
-    float largest; // magnitude, of one that is to be quantised; see narrowing.h
+    float largest;         // magnitude, of one that is to be quantised; see narrowing.h
+    lt_fingerprint loaded; // see identity.h
 } lt_source;
 
 typedef struct {

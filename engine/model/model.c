@@ -1,5 +1,7 @@
 #include "model/weights.h"
 
+#include "model/identity.h"
+
 #include <stdlib.h>
 
 lt_code lt_checkpoint_dtype(const char *folder, lt_dtype *dtype, lt_error *err) {
@@ -41,7 +43,9 @@ static lt_code load(lt_model *model, const char *folder, const lt_model_options 
     const lt_dtype dtype =
         options->dtype != LT_NO_DTYPE ? options->dtype : lt_checkpoint_main_dtype(&checkpoint);
     model->facts = facts_of(&model->description, dtype);
-    const lt_code code = lt_load_weights(model, &checkpoint, options, err);
+    lt_code code = lt_load_weights(model, &checkpoint, options, err);
+    if (code == LT_OK)
+        code = lt_identify_weights(&checkpoint, &model->facts.weights, err);
     lt_checkpoint_close(&checkpoint);
     return code == LT_OK ? lt_build_tree(model, err) : code;
 }

@@ -8,6 +8,7 @@
 #ifndef LT_MODEL_MODEL_H
 #define LT_MODEL_MODEL_H
 
+#include "files/fingerprint.h"
 #include "model/tree.h"
 #include "ops/backend.h"
 
@@ -23,6 +24,7 @@ typedef struct {
     lt_dtype dtype;   // of the packed matrices
     lt_format format; // the commonest of those that are scaled, if any are
     int64_t weight_bytes;
+    lt_fingerprint weights; // of their values and types; see identity.h
 } lt_model_facts;
 
 typedef struct {
@@ -37,6 +39,10 @@ typedef struct lt_model lt_model;
 
 // The type that most of a checkpoint's matrices are stored in, without loading them.
 lt_code lt_checkpoint_dtype(const char *folder, lt_dtype *dtype, lt_error *err);
+
+// Of a checkpoint's configs, tokenizer and chat templates. A file that cannot be read counts as
+// absent: if it is needed, its own reader says what is wrong.
+lt_fingerprint lt_identify_small_files(const char *folder);
 
 lt_code lt_model_open(const char *folder, const lt_model_options *options, lt_backend *backend,
                       lt_model **model, lt_error *err);

@@ -1,6 +1,7 @@
 #include "model/narrowing.h"
 
 #include "base/util.h"
+#include "model/identity.h"
 #include "ops/scaled.h"
 
 #include <stdlib.h>
@@ -75,6 +76,8 @@ lt_code lt_pack_scaled_chunk(lt_backend *backend, const lt_stored_rows *chunk, l
                    : chunk->source->format == LT_UNSCALED
                        ? quantise(chunk, &host, err)
                        : read_quantised(chunk, skipped, &host, err);
+    if (code == LT_OK)
+        lt_identify_scaled_rows(chunk, &host, skipped);
     if (code == LT_OK && lt_pack_scaled(backend, chunk->matrix, chunk->to_row, &host, skipped,
                                         chunk->rows, err) != LT_OK)
         code = lt_error_context(err, "%s: tensor '%s'", chunk->source->file->path,

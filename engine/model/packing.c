@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "base/util.h"
+#include "model/identity.h"
 #include "model/narrowing.h"
 
 #include <pthread.h>
@@ -53,6 +54,7 @@ static lt_code pack_chunk(lt_backend *backend, const lt_stored_rows *chunk, void
             ? (lt_host_matrix){buffer, stored->dtype, width,         chunk->rows,
                                1,      width,         chunk->to_row, chunk->first}
             : (lt_host_matrix){buffer, stored->dtype, chunk->rows, width, width, 1, chunk->to_row};
+    lt_identify_rows(chunk, buffer, part.dtype);
     return backend->pack(backend, chunk->matrix, &part, err);
 }
 

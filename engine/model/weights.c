@@ -2,6 +2,7 @@
 #include "model/weights.h"
 
 #include "base/util.h"
+#include "model/identity.h"
 #include "model/packing.h"
 #include "model/quantised.h"
 #include "model/sources.h"
@@ -47,6 +48,8 @@ static lt_code load_vector(loader *l, lt_module module, const lt_sources *from, 
     for (int i = 0; i < from->count && code == LT_OK; i++) {
         const lt_stored_tensor *stored = from->parts[i]->stored;
         code = lt_read_floats(from->parts[i], 0, stored->shape[0], stored_order, l->err);
+        if (code == LT_OK)
+            lt_identify_vector(from->parts[i], stored_order);
         for (int64_t j = 0; j < stored->shape[0] && code == LT_OK; j++, row++)
             values[is_interleaved(l, module) ? lt_deinterleave(l->architecture, row) : row] =
                 stored_order[j];

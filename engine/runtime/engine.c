@@ -148,9 +148,26 @@ static int64_t default_burst_work(const lt_engine_info *info) {
     return lt_max(LEAST_BURST_WORK, lt_times(2 * weights, info->max_step_rows));
 }
 
+// `before` is that of the small files before any of them was read.
+static lt_code identify(lt_engine *engine, lt_fingerprint before, lt_error *err) {
+    const lt_fingerprint files = lt_identify_small_files(engine->options.folder);
+    if (files.low != before.low || files.high != before.high)
+        return lt_fail(err, LT_ABORTED,
+                       "%s: its config or tokenizer changed while the model was loading; start "
+                       "again once the folder is whole",
+                       engine->options.folder);
+    lt_fingerprint *whole = &engine->info.fingerprint;
+    const char *computed = lt_dtype_name(engine->backend->cache_dtype);
+    lt_fingerprint_add(whole, "files", &files, sizeof files);
+    lt_fingerprint_add(whole, "weights", &engine->info.model->weights, sizeof(lt_fingerprint));
+    lt_fingerprint_add(whole, "computed in", computed, strlen(computed));
+    return LT_OK;
+}
+
 static lt_code open_parts(lt_engine *engine, lt_error *err) {
     lt_engine_options *options = &engine->options;
     lt_engine_info *info = &engine->info;
+    const lt_fingerprint files = lt_identify_small_files(options->folder);
     LT_TRY(open_backend(engine, err));
     engine->ctx.backend = engine->backend;
     // Before the weights, since it holds the whole of its file for a moment.
@@ -161,6 +178,7 @@ static lt_code open_parts(lt_engine *engine, lt_error *err) {
     LT_TRY(lt_model_open(options->folder, &loading, engine->backend, &engine->model, err));
 
     info->model = lt_model_facts_of(engine->model);
+    LT_TRY(identify(engine, files, err));
     info->tree = lt_model_tree(engine->model);
     info->tokenizer = engine->tokenizer;
     info->device = engine->backend->device;

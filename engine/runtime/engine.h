@@ -54,6 +54,8 @@ typedef struct {
 typedef struct {
     const lt_model_facts *model;
     const lt_tree *tree;
+    // Of the weights, the files beside them, the type that the device computes in, and `operands`.
+    lt_fingerprint fingerprint;
     const lt_tokenizer *tokenizer; // NULL when the checkpoint has none
     const char *device;            // "cpu" or "cuda"
     const char *device_detail;

@@ -18,6 +18,13 @@ static const char *usable_name(lt_arena *arena, const char *stored) {
     return name;
 }
 
+static void identify(lt_engine *engine, const lt_operand_spec *spec, const void *data) {
+    lt_fingerprint operand = {0};
+    lt_fingerprint_add(&operand, "shape", spec->shape, spec->rank * sizeof *spec->shape);
+    lt_fingerprint_add(&operand, lt_dtype_name(spec->dtype), data, spec->bytes);
+    lt_fingerprint_add(&engine->info.fingerprint, spec->name, &operand, sizeof operand);
+}
+
 static lt_code preload(lt_engine *engine, const lt_safetensors *file,
                        const lt_stored_tensor *stored, lt_operand_spec *spec, lt_error *err) {
     lt_arena *arena = &engine->preloaded_arena;
@@ -38,8 +45,10 @@ static lt_code preload(lt_engine *engine, const lt_safetensors *file,
     void *data = malloc(spec->bytes + 1);
     lt_code code =
         data ? lt_safetensors_read(file, stored, 0, stored->bytes, data, err) : lt_fail_memory(err);
-    if (code == LT_OK)
+    if (code == LT_OK) {
+        identify(engine, spec, data);
         return lt_operand_store_preload(engine, spec, data, err);
+    }
     free(data);
     return code;
 }
@@ -53,6 +62,8 @@ lt_code lt_preload_operands(lt_engine *engine, const char *path, lt_error *err) 
     for (int i = 0; code == LT_OK && i < file.count; i++, engine->preloaded.count++)
         if ((code = preload(engine, &file, &file.tensors[i], &specs[i], err)) != LT_OK)
             lt_error_context(err, "%s: operand \"%.80s\"", path, file.tensors[i].name);
+    if (code == LT_OK)
+        code = lt_safetensors_check_unchanged(&file, err);
     lt_safetensors_close(&file);
     engine->info.operands = engine->preloaded.specs = specs;
     engine->info.operand_count = engine->preloaded.count;
