@@ -26,6 +26,9 @@ has_cuda_toolkit() { has nvcc || [[ -x /usr/local/cuda/bin/nvcc ]]; }
 
 has_criterion() { cc -E -include criterion/criterion.h -x c /dev/null &>/dev/null; }
 
+# NVIDIA's own package of CUTLASS, which is headers alone. engine/cuda/CMakeLists.txt looks there.
+need_cutlass() { need_wheels cutlass nvidia-cutlass==4.2.0.0; }
+
 # configure KIND: the suites are part of the build when Criterion is installed.
 configure() {
     local folder options groups=(build) tests=OFF
@@ -34,6 +37,7 @@ configure() {
     if [[ $1 == emulated* ]] || has_cuda_toolkit; then groups+=(cuda); fi
     [[ $1 != fuzz ]] || groups+=(test fuzz)
     need "${groups[@]}"
+    if [[ $1 == plain || $1 == emulated* ]] && has_cuda_toolkit; then need_cutlass; fi
     if has_criterion; then tests=ON; fi
     if has ccache; then options+=(-DCMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache); fi
     [[ -f $folder/CMakeCache.txt ]] || options+=(-G Ninja)

@@ -85,6 +85,21 @@ need_venv() {
     echo "$wanted" >"$venv/holds"
 }
 
+# need_wheels NAME REQUIREMENT...: unpacks those wheels, without their dependencies, in .tools/NAME.
+need_wheels() {
+    local folder=.tools/$1
+    shift
+    [[ -f $folder/holds && $(<"$folder/holds") == "$*" ]] && return
+    [[ -z ${LAYERTAP_NO_INSTALL:-} ]] || die "$folder needs these Python packages: $*"
+    need_venv pip pip
+    say "Unpacking into $folder: $*"
+    rm -rf "$folder"
+    .tools/pip/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+        --no-compile --only-binary :all: --target "$folder" "$@" ||
+        die "pip could not install into $folder"
+    echo "$*" >"$folder/holds"
+}
+
 # Unpacks nginx into .tools/nginx, since installing its package would start a web server.
 need_nginx() {
     has nginx || [[ -x .tools/nginx/usr/sbin/nginx ]] && return

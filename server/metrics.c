@@ -74,6 +74,15 @@ static void write_calls(FILE *out, const lt_metrics *metrics) {
     write_number(out, "layertap_sent_bytes_total", metrics->sent_bytes, "Bytes of responses.");
 }
 
+static void write_slow_paths(FILE *out, const lt_engine_stats *stats) {
+    write_heading(out, "layertap_slow_paths_total", "counter",
+                  "Work that a card did by a far slower way than was meant.");
+#define WRITE(constant, name, meaning)                                          \
+    fprintf(out, "layertap_slow_paths_total{cause=\"" name "\"} %" PRIu64 "\n", \
+            stats->slow_paths[LT_SLOW_##constant]);
+    LT_SLOW_PATHS(WRITE)
+}
+
 static void write_engine(FILE *out, lt_engine *engine) {
     lt_engine_stats stats = lt_engine_read_stats(engine);
     write_number(out, "layertap_steps_total", (int64_t)stats.steps, "Steps of the engine.");
@@ -81,6 +90,7 @@ static void write_engine(FILE *out, lt_engine *engine) {
                  "Token rows in those steps.");
     write_number(out, "layertap_graph_steps_total", (int64_t)stats.graph_steps,
                  "Steps that replayed a CUDA graph.");
+    write_slow_paths(out, &stats);
     write_number(out, "layertap_engine_jobs", stats.jobs, "Traces in the engine.");
     write_number(out, "layertap_cache_pages", stats.pages, "Pages for keys and values.");
     write_number(out, "layertap_cache_pages_in_use", stats.pages_in_use, "Pages that runs hold.");

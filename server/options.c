@@ -53,6 +53,7 @@ static const flag flags[] = {
     {"The engine", HEADING},
     ENGINE(device, CHOICE, "auto|cpu|cuda|reference", "where it runs; reference is the CPU's plain kernels", "auto"),
     FLAG(self_test, SWITCH, NULL, "serve nothing; check the device's kernels against the reference, and print a table"),
+    ENGINE(batch_invariant, SWITCH, NULL, "on a card, give a run the same bits in any batch, as the CPU always does"),
     ENGINE(instructions, CHOICE, "auto|avx512|avx2|neon|portable", "which CPU kernels it uses", "auto"),
     ENGINE(threads, NUMBER, "N", "CPU threads", .most = 1024),
     ENGINE(max_step_rows, NUMBER, "N", "token rows in one step", .most = 1 << 20, .limit = true),

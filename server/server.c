@@ -4,6 +4,8 @@
 #include "server/listener.h"
 #include "server/log.h"
 
+#include <inttypes.h>
+
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -64,6 +66,31 @@ static void cut_off_calls(lt_server *server) {
                            "the server shut down before the request finished; send it again");
 }
 
+// A private server has no log to look in, so it gets a plain line.
+static void warn(const lt_options *options, const char *message) {
+    if (options->log_level == LT_LOG_OFF)
+        lt_log_plain("%s", message);
+    else
+        lt_log(options, "warning",
+               json_pack("{so}", "message", lt_log_text(message, LT_MESSAGE_BYTES)));
+}
+
+// Each cause is logged when it first shows, and again whenever its count has doubled.
+static void warn_of_slow_paths(lt_server *server) {
+#define MEANING(constant, name, meaning) meaning,
+    static const char *const meanings[] = {LT_SLOW_PATHS(MEANING)};
+    const lt_engine_stats stats = lt_engine_read_stats(server->served.engine);
+    for (int i = 0; i < LT_SLOW_PATH_COUNT; i++) {
+        if (stats.slow_paths[i] == 0 || stats.slow_paths[i] < 2 * server->slow_paths_logged[i])
+            continue;
+        server->slow_paths_logged[i] = stats.slow_paths[i];
+        lt_error warning;
+        lt_error_set(&warning, LT_UNAVAILABLE, "%s, so it ran far slower (%" PRIu64 " so far)",
+                     meanings[i], stats.slow_paths[i]);
+        warn(server->options, warning.message);
+    }
+}
+
 static void on_tick(uv_timer_t *tick) {
     lt_server *server = tick->data;
     double now = lt_now();
@@ -73,6 +100,8 @@ static void on_tick(uv_timer_t *tick) {
         cut_off_calls(server);
     if (server->phase == LT_CLOSING && now >= server->cut_off_at)
         grpc_server_cancel_all_calls(server->handle);
+    if (server->phase != LT_LOADING)
+        warn_of_slow_paths(server);
     lt_log_flush(server->options, 0);
     // Either may have found no memory earlier.
     lt_server_accept(server);
@@ -155,16 +184,12 @@ static lt_exit report(lt_exit status, const lt_error *err) {
     return status;
 }
 
-// Whoever has a card expects it to be used, and a private server has no log to look in.
+// Whoever has a card expects it to be used.
 static void warn_of_unused_card(const lt_options *options, const char *reason) {
     lt_error warning;
     lt_error_set(&warning, LT_UNAVAILABLE, "using the CPU (--device cpu silences this), because %s",
                  reason);
-    if (options->log_level == LT_LOG_OFF)
-        lt_log_plain("%s", warning.message);
-    else
-        lt_log(options, "warning",
-               json_pack("{so}", "message", lt_log_text(warning.message, LT_MESSAGE_BYTES)));
+    warn(options, warning.message);
 }
 
 static void on_loaded(void *user) {

@@ -47,6 +47,7 @@ struct lt_server {
     lt_letter on_fatal, on_shut_down;
     double cut_off_at; // when the phase at hand stops waiting for clients
     bool hurried, shut_down, lost_backend;
+    uint64_t slow_paths_logged[LT_SLOW_PATH_COUNT];
     lt_exit status; // of loading
     lt_error failure, fatal;
 };

@@ -3,6 +3,9 @@
 set(LAYERTAP_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO if there is a toolkit")
 set(LAYERTAP_CUDA_ARCHITECTURES "" CACHE STRING
     "Compute capabilities to compile for, as in 90; by default 80, 89, 90 and the toolkit's newer ones")
+find_path(LAYERTAP_CUTLASS cutlass/gemm/kernel/default_gemm_grouped.h
+          HINTS ${PROJECT_SOURCE_DIR}/.tools/cutlass/cutlass_library/source/include
+          DOC "CUTLASS's include folder; ./dev build fetches one")
 
 # bfloat16 on tensor cores needs 8.0. The kernels use nothing newer, so one PTX serves every card.
 function(lt_cuda_code_flag result)

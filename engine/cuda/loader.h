@@ -7,6 +7,8 @@
 
 typedef struct {
     lt_dtype dtype; // of the model's matrices: decides the cache's type
+    // A row's bits depend on nothing but its own inputs, as kernel.h promises of the CPU.
+    bool invariant;
 } lt_cuda_options;
 
 // LT_UNAVAILABLE, with the reason, where there is no driver, card, module or cuBLAS.

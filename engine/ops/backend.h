@@ -31,11 +31,20 @@ typedef struct {
     void (*destroy)(lt_backend *backend, void *graph);
 } lt_graph_methods;
 
+// Work that came out right, but by a far slower way than was meant. X(constant, name, meaning)
+#define LT_SLOW_PATHS(X)                                                              \
+    X(BLAS_REFUSED, "cublas_refused", "cuBLAS refused a product that it should take") \
+    X(GRAPH_UNRECORDED, "graph_unrecorded", "a decoding step could not be recorded as a graph")
+#define LT_SLOW_PATH_CONSTANT(constant, name, meaning) LT_SLOW_##constant,
+typedef enum { LT_SLOW_PATHS(LT_SLOW_PATH_CONSTANT) LT_SLOW_PATH_COUNT } lt_slow_path;
+
 struct lt_backend {
     const char *device;   // "cpu" or "cuda"
     const char *detail;   // "AVX2, 8 threads", or the card's name
     bool host_memory;     // host code may use its addresses, and its work is done on return
     lt_dtype cache_dtype; // of keys and values
+    bool invariant;       // a card that keeps the CPU's promise about bits; see kernel.h
+    uint64_t slow_paths[LT_SLOW_PATH_COUNT]; // how often each has been taken
     lt_kernel *kernels[LT_KERNEL_COUNT];
     const lt_graph_methods *graphs; // NULL where there are none
 

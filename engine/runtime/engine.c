@@ -25,8 +25,9 @@ enum { LEAST_HELD_BYTES = 64 << 20 };
 static lt_code open_device(const lt_engine_options *options, lt_dtype dtype, lt_backend **backend,
                            lt_error *note, lt_error *err) {
     const char *device = options->device ? options->device : "auto";
+    const lt_cuda_options cuda = {.dtype = dtype, .invariant = options->batch_invariant};
     if (strcmp(device, "cuda") == 0) {
-        lt_code code = lt_cuda_open(&(lt_cuda_options){dtype}, backend, err);
+        lt_code code = lt_cuda_open(&cuda, backend, err);
         return code ? lt_fail(err, code, "%s; --device cpu needs no card", err->message) : LT_OK;
     }
     if (strcmp(device, "reference") == 0)
@@ -35,7 +36,7 @@ static lt_code open_device(const lt_engine_options *options, lt_dtype dtype, lt_
         return lt_fail(err, LT_INVALID_ARGUMENT, "the device is auto, cpu or cuda, not \"%s\"",
                        device);
     if (strcmp(device, "auto") == 0 && !lt_cuda_is_emulated()) {
-        lt_code code = lt_cuda_open(&(lt_cuda_options){dtype}, backend, err);
+        lt_code code = lt_cuda_open(&cuda, backend, err);
         if (code != LT_UNAVAILABLE)
             return code;
         *note = *err;

@@ -33,6 +33,7 @@ typedef struct {
     lt_dtype dtype;           // overrides the type of the checkpoint's matrices
     lt_format quantise;       // these two as in lt_model_options
     bool dense_embeddings;
+    bool batch_invariant; // on a card too, a run gets the same bits in any batch
     int threads;
     int max_step_rows;
     int64_t cache_bytes;           // of keys and values
@@ -73,7 +74,8 @@ typedef struct {
 typedef struct {
     uint64_t steps, step_rows; // since the start
     uint64_t graph_steps;      // of those steps, the ones that replayed a graph
-    int64_t jobs;              // started, and not yet ended
+    uint64_t slow_paths[LT_SLOW_PATH_COUNT];
+    int64_t jobs; // started, and not yet ended
     int64_t pages, pages_in_use, pages_cached;
     int64_t held_bytes;    // of values kept between steps
     int64_t operand_bytes; // in their cache

@@ -63,6 +63,7 @@ static void record(lt_step *step, entry *e) {
         e->graph = NULL;
     }
     e->unrecordable = !e->graph;
+    backend->slow_paths[LT_SLOW_GRAPH_UNRECORDED] += e->unrecordable;
     if (ctx->error.code != LT_INTERNAL) // Any other failure leaves the step to run eagerly.
         ctx->error = ending.code == LT_INTERNAL ? ending : (lt_error){LT_OK};
 }

@@ -18,6 +18,7 @@ static void publish_stats(lt_engine *engine) {
     stats->steps = engine->step->count;
     stats->step_rows = engine->step->row_count;
     stats->graph_steps = engine->step->replays;
+    memcpy(stats->slow_paths, engine->backend->slow_paths, sizeof stats->slow_paths);
     stats->pages_in_use = engine->pages.in_use;
     stats->pages_cached = engine->pages.kept;
     stats->held_bytes = 0;

@@ -77,18 +77,23 @@ static lt_code start(lt_cuda_device *device, lt_error *err) {
 }
 
 static lt_code open_device(const lt_cuda_options *options, lt_backend **backend, lt_error *err) {
+    lt_cuda_tuning tuning;
+    LT_TRY(lt_cuda_read_tuning(&tuning, err));
     lt_cuda_device *device = calloc(1, sizeof *device);
     if (!device)
         return lt_fail_memory(err);
+    device->tuning = tuning;
     pthread_mutex_init(&device->packing, NULL);
     bool narrow = options->dtype == LT_F16 || options->dtype == LT_BF16;
     device->backend = (lt_backend){.device = "cuda",
                                    .detail = device->name,
                                    .cache_dtype = narrow ? options->dtype : LT_F32,
+                                   .invariant = options->invariant,
                                    .graphs = &lt_cuda_graphs,
                                    .close = close_device};
     for (int op = 0; op < LT_KERNEL_COUNT; op++)
         device->backend.kernels[op] = run_kernel;
+    device->invariant = options->invariant;
     if (start(device, err) != LT_OK) {
         close_device(&device->backend);
         return err->code = LT_UNAVAILABLE;

@@ -14,6 +14,7 @@ extern "C" {
 #endif
 
 #include "base/util.h"
+#include "cuda/host/tuning.h"
 #include "ops/backend.h"
 
 typedef struct lt_cuda_uploads lt_cuda_uploads;
@@ -23,6 +24,8 @@ typedef struct {
     lt_backend backend; // first, so that a back end's address is its device's
     char name[320];
     int multiprocessors;
+    bool invariant; // see lt_cuda_options
+    lt_cuda_tuning tuning;
     cudaStream_t stream;
     cublasHandle_t blas;
     bool recording; // a graph

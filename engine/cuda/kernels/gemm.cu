@@ -83,8 +83,10 @@ lt_code multiply(lt_cuda_device *device, const product_task &task, const lt_tens
         ready.a = as_matrices(&copy.outputs[0]);
     }
     cublasStatus_t status = call_blas(device->blas, ready);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED)
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+        device->backend.slow_paths[LT_SLOW_BLAS_REFUSED]++;
         return lt_cuda_multiply_tiles(device, task, err);
+    }
     return lt_cuda_check_blas(device, status, "cublasGemmEx", err);
 }
 
