@@ -83,6 +83,8 @@ static lt_tensor hits_of_rows(lt_context *ctx, const lt_contribution *of, lt_ten
                               int64_t begin) {
     int64_t count = rows.shape[0], kept = lt_min(of->pool->how.k, count);
     lt_tensor values = lt_transpose(rows, 0, 1);
+    if (of->lacks_first_rows)
+        begin = of->positions->count - count;
     lt_tensor positions = upload_positions(ctx, of->positions, begin, count);
     if (kept < count) {
         lt_tensor winners;

@@ -5,6 +5,7 @@
 #include "trace/suggest.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 enum { PARAMETERS = 5 };
 
@@ -370,19 +371,19 @@ static lt_code find_builtin(call *c, const char *name) {
 
 static lt_code find_parameter(const call *c, const lt_syntax *argument, int *slot) {
     const char *const *parameters = c->function->parameters;
-    lt_suggester near = {.wrong = argument->keyword};
+    char listed[80] = "";
     for (int i = 0; i < PARAMETERS && parameters[i]; i++) {
         if (argument->keyword ? strcmp(parameters[i], argument->keyword) == 0 : i == *slot) {
             *slot = i;
             return LT_OK;
         }
-        if (argument->keyword)
-            lt_suggest_consider(&near, parameters[i]);
+        size_t used = strlen(listed);
+        snprintf(listed + used, sizeof listed - used, "%s%s", i ? ", " : "", parameters[i]);
     }
     if (!argument->keyword)
         return lt_bind_fail(c->b, argument->at, "%s has too many arguments", c->function->name);
-    return lt_bind_fail(c->b, argument->at, "%s has no parameter \"%.80s\"%s", c->function->name,
-                        argument->keyword, lt_suggest_text(&near));
+    return lt_bind_fail(c->b, argument->at, "%s has no parameter \"%.80s\", only %s",
+                        c->function->name, argument->keyword, listed);
 }
 
 static lt_code bind_arguments(call *c, const lt_syntax *syntax) {

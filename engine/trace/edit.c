@@ -104,8 +104,10 @@ static lt_code order_as_rows(lt_binder *b, lt_term **value) {
     return LT_OK;
 }
 
-// The token axis, also of rows that a plain slice or list has picked, as in `clean[-1:]`.
+// The token axis, also of rows that a plain slice or list has picked, as in `2 * clean[-1:]`.
 static int axis_of_rows(const lt_term *value) {
+    if (value->others_row_axes)
+        return __builtin_ctz(value->others_row_axes);
     const lt_term *source = value->inputs[0];
     bool picks_rows = (value->kind == LT_TERM_SLICE || value->kind == LT_TERM_TAKE) &&
                       value->along.axis == source->token_axis &&

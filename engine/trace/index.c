@@ -17,7 +17,15 @@ static lt_code spell_out_list(lt_binder *b, const lt_bound *value, lt_index_item
     return item->list ? LT_OK : lt_fail_memory(b->err);
 }
 
-static lt_code bind_slice(lt_binder *b, const lt_syntax *syntax, lt_bounds *bounds) {
+static lt_code as_index(lt_binder *b, const lt_bound *value, const char *what, lt_index_item *item,
+                        int64_t *index) {
+    if (value->kind == LT_BOUND_STRING)
+        item->token = value->text;
+    return lt_as_integer(b, value, what, index);
+}
+
+static lt_code bind_slice(lt_binder *b, const lt_syntax *syntax, lt_index_item *item) {
+    lt_bounds *bounds = &item->bounds;
     int64_t *parts[] = {&bounds->start, &bounds->stop, &bounds->step};
     bool given[3] = {0};
     bounds->step = 1;
@@ -27,7 +35,7 @@ static lt_code bind_slice(lt_binder *b, const lt_syntax *syntax, lt_bounds *boun
             LT_TRY(lt_bind(b, syntax->children.items[i], &value));
         given[i] = value.kind != LT_BOUND_NONE;
         if (given[i])
-            LT_TRY(lt_as_integer(b, &value, "a slice's bound", parts[i]));
+            LT_TRY(as_index(b, &value, "a slice's bound", item, parts[i]));
     }
     bounds->has_start = given[0];
     bounds->has_stop = given[1];
@@ -38,14 +46,14 @@ static lt_code bind_list(lt_binder *b, const lt_bound *value, lt_index_item *ite
     int32_t *list = LT_NEW(b->scratch, int32_t, value->count);
     if (!list)
         return lt_fail_memory(b->err);
+    *item = (lt_index_item){LT_ITEM_LIST, value->at, .list = list, .count = value->count};
     for (int i = 0; i < value->count; i++) {
         int64_t index = 0;
-        LT_TRY(lt_as_integer(b, &value->items[i], "an index", &index));
+        LT_TRY(as_index(b, &value->items[i], "an index", item, &index));
         if (index != (int32_t)index)
             return lt_bind_fail(b, value->items[i].at, "index %" PRId64 " is out of range", index);
         list[i] = (int32_t)index;
     }
-    *item = (lt_index_item){LT_ITEM_LIST, value->at, .list = list, .count = value->count};
     return LT_OK;
 }
 
@@ -60,7 +68,7 @@ static bool looks_like_a_mask(const lt_bound *value) {
 static lt_code bind_item(lt_binder *b, const lt_syntax *syntax, lt_index_item *item) {
     *item = (lt_index_item){LT_ITEM_SLICE, syntax->at};
     if (syntax->kind == LT_SYNTAX_SLICE)
-        return bind_slice(b, syntax, &item->bounds);
+        return bind_slice(b, syntax, item);
     lt_bound value;
     LT_TRY(lt_bind(b, syntax, &value));
     if (looks_like_a_mask(&value))
@@ -78,7 +86,7 @@ static lt_code bind_item(lt_binder *b, const lt_syntax *syntax, lt_index_item *i
     case LT_BOUND_NUMBER:
     case LT_BOUND_STRING:
         item->kind = LT_ITEM_INTEGER;
-        return lt_as_integer(b, &value, "an index", &item->bounds.start);
+        return as_index(b, &value, "an index", item, &item->bounds.start);
     default:
         item->kind = LT_ITEM_TENSOR;
         return lt_as_indices(b, &value, &item->term);
@@ -149,6 +157,16 @@ lt_code lt_resolve_item(lt_binder *b, const lt_index_item *item, const char *axi
     return LT_OK;
 }
 
+lt_code lt_check_is_position(lt_binder *b, const lt_index_item *item) {
+    if (!item->token)
+        return LT_OK;
+    return lt_bind_fail(b, item->at,
+                        "\"%.40s\" is a token's id, and this axis takes positions. This version "
+                        "has no span() to find text: tokenize the prompt and give the position, or "
+                        "mask with input_ids == \"%.40s\"",
+                        item->token, item->token);
+}
+
 lt_index_item lt_item_of_pick(const lt_pick *pick, int at) {
     if (pick->list)
         return (lt_index_item){LT_ITEM_LIST, at, .list = pick->list, .count = pick->count};
@@ -181,6 +199,8 @@ static lt_code take_computed(lt_binder *b, const lt_index_item *item, int axis, 
 static lt_code apply_item(lt_binder *b, const lt_index_item *item, int axis, lt_term **term) {
     const lt_term *source = *term;
     int64_t size = source->shape.shape[axis];
+    if (source->position_axes >> axis & 1)
+        LT_TRY(lt_check_is_position(b, item));
     if (item->kind == LT_ITEM_TENSOR) {
         if (size > LT_LARGEST_FLOAT_INDEX)
             return lt_bind_fail(b, item->at, "a computed index reaches only %d elements",

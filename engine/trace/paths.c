@@ -154,6 +154,8 @@ static lt_code resolve_axes(lt_binder *b, const lt_place *place, const lt_run_pl
         s->items[axis] = item;
         s->sizes[axis] = size;
         s->picks[axis] = (lt_pick){.step = 1, .count = size};
+        if (by_position)
+            LT_TRY(lt_check_is_position(b, item));
         if (item->kind == LT_ITEM_TENSOR && (by_position || reordered))
             return lt_bind_fail(b, item->at,
                                 "an index on this path's %s axis must be known before the run",
@@ -212,19 +214,20 @@ static lt_code order_as_given(lt_binder *b, const lt_pick *given, const lt_pick 
                               lt_term **term) {
     if (lt_pick_rises(given))
         return LT_OK;
-    lt_index index = {.items = {{LT_ITEM_SLICE, .bounds = {.step = -1}}},
-                      .count = (*term)->shape.rank};
-    for (int axis = 1; axis < index.count; axis++)
-        index.items[axis].bounds.step = 1;
+    lt_term order = {LT_TERM_SLICE, .inputs = {*term}, .along = {0, {.step = -1}}};
+    if (!(order.reordered_rows = lt_arena_copy(&b->compiler->plan->arena, given, sizeof *given)))
+        return lt_fail_memory(b->err);
     if (given->list) {
         int32_t *list = LT_NEW(b->scratch, int32_t, given->count);
         if (!list)
             return lt_fail_memory(b->err);
         for (int64_t i = 0; i < given->count; i++)
             list[i] = (int32_t)lt_pick_below(sorted, given->list[i]);
-        index.items[0] = (lt_index_item){LT_ITEM_LIST, .list = list, .count = given->count};
+        order.kind = LT_TERM_TAKE;
+        order.can_fault = true; // A run that stops early may lack one of the rows.
+        LT_TRY(lt_add_indices(b, list, given->count, &order.inputs[1]));
     }
-    return lt_apply_index(b, &index, term);
+    return lt_add_term(b, 0, "indexing", &order, term);
 }
 
 // `row` is the shape of one row of the read, whose other fields are set.
@@ -237,7 +240,8 @@ static lt_code add_read(lt_binder *b, lt_read read, int run, const lt_pick *rows
         row.shape[0] = read.rows.count;
     }
     lt_term draft = {LT_TERM_READ, .shape = lt_view(NULL, row.dtype, row.rank, row.shape),
-                     .token_axis = rows->dropped ? LT_NO_AXIS : 0, .read = read};
+                     .token_axis = rows->dropped ? LT_NO_AXIS : 0,
+                     .position_axes = read.keys ? (1U << row.rank) >> 1 : 0, .read = read};
     LT_TRY(lt_add_term(b, 0, "", &draft, term));
     return order_as_given(b, rows, &read.rows, term);
 }
@@ -346,6 +350,7 @@ lt_code lt_select_place(lt_binder *b, const lt_place *place) {
                           .inner_size = {1, 1}};
     int64_t shape[LT_NODE_RANK] = {0};
     int rank = 0;
+    unsigned position_axes = 0;
     for (int axis = 0; axis < node->rank; axis++) {
         lt_pick sorted;
         LT_TRY(sort_pick(b, &s.picks[axis], &sorted));
@@ -361,13 +366,15 @@ lt_code lt_select_place(lt_binder *b, const lt_place *place) {
             target->inner[axis - 1] = s.picks[axis];
             target->inner_size[axis - 1] = s.sizes[axis];
         }
-        if (!sorted.dropped)
-            shape[rank++] = sorted.count;
+        if (sorted.dropped)
+            continue;
+        position_axes |= (unsigned)(node->shape[axis] < 0) << rank;
+        shape[rank++] = sorted.count;
     }
     b->given_rows = s.picks[0];
     lt_term x = {LT_TERM_SELECTED, .shape = lt_view(NULL, LT_F32, rank, shape),
                  .token_axis = s.picks[0].dropped ? LT_NO_AXIS : 0,
-                 .integral = node->dtype == LT_I32};
+                 .integral = node->dtype == LT_I32, .position_axes = position_axes};
     return lt_add_term(b, 0, "", &x, &b->selected);
 }
 

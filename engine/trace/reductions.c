@@ -7,13 +7,19 @@
 #include <inttypes.h>
 #include <math.h>
 
+// The positions of a term's rows.
+typedef struct {
+    const lt_pick *positions; // NULL if it has none
+    int run;                  // whose they are, or LT_OWN_RUN
+} row_origin;
+
 typedef struct {
     lt_plan *plan;
     lt_arena *scratch;
-    lt_map pools;          // by name and path
-    lt_map sent_names;     // likewise
-    const lt_read **reads; // by term: see find_row_reads
-    int read_capacity;
+    lt_map pools;        // by name and path
+    lt_map sent_names;   // likewise
+    row_origin *origins; // by term
+    int origin_capacity;
     lt_error *err;
 } pooler;
 
@@ -33,27 +39,34 @@ static lt_code check_spec(const lt_pooling_spec *how, lt_error *err) {
     return LT_OK;
 }
 
-// For each term with a token axis, the read whose rows those are: its own run's, given a choice.
-static lt_code find_row_reads(pooler *p, const lt_formula *formula) {
-    if (formula->terms.count > p->read_capacity) {
-        p->read_capacity = 2 * formula->terms.count;
-        if (!(p->reads = LT_NEW(p->scratch, const lt_read *, p->read_capacity)))
+// Given a choice, a term's rows are its own run's.
+static row_origin origin_of(const pooler *p, const lt_term *term) {
+    row_origin found = {0};
+    if (term->token_axis == LT_NO_AXIS)
+        return found;
+    if (term->kind == LT_TERM_READ)
+        return (row_origin){&term->read.rows, term->read.run};
+    if (term->reordered_rows)
+        return (row_origin){term->reordered_rows, p->origins[term->inputs[0]->index].run};
+    for (int i = 0; i < term->input_count; i++) {
+        const lt_term *input = term->inputs[i];
+        row_origin origin = p->origins[input->index];
+        if (origin.positions &&
+            lt_term_follow_axis(term, i, input->token_axis) == term->token_axis &&
+            (!found.positions || (found.run != LT_OWN_RUN && origin.run == LT_OWN_RUN)))
+            found = origin;
+    }
+    return found;
+}
+
+static lt_code find_origins(pooler *p, const lt_formula *formula) {
+    if (formula->terms.count > p->origin_capacity) {
+        p->origin_capacity = 2 * formula->terms.count;
+        if (!(p->origins = LT_NEW(p->scratch, row_origin, p->origin_capacity)))
             return lt_fail_memory(p->err);
     }
-    for (int i = 0; i < formula->terms.count; i++) {
-        const lt_term *term = formula->terms.items[i];
-        bool has_rows = term->token_axis != LT_NO_AXIS;
-        const lt_read *found = has_rows && term->kind == LT_TERM_READ ? &term->read : NULL;
-        for (int j = 0; has_rows && j < term->input_count; j++) {
-            const lt_term *input = term->inputs[j];
-            const lt_read *read = p->reads[input->index];
-            if (read && read->rows.count == term->shape.shape[term->token_axis] &&
-                lt_term_follow_axis(term, j, input->token_axis) == term->token_axis &&
-                (!found || (found->run != LT_OWN_RUN && read->run == LT_OWN_RUN)))
-                found = read;
-        }
-        p->reads[i] = found;
-    }
+    for (int i = 0; i < formula->terms.count; i++)
+        p->origins[i] = origin_of(p, formula->terms.items[i]);
     return LT_OK;
 }
 
@@ -74,11 +87,20 @@ static const lt_pick *only_position(const lt_formula *formula) {
     return only;
 }
 
-static const lt_pick *positions_of(const pooler *p, const lt_formula *formula,
-                                   const lt_term *result) {
-    if (result->token_axis == LT_NO_AXIS)
-        return only_position(formula);
-    return p->reads[result->index] ? &p->reads[result->index]->rows : NULL;
+static void place_rows(const pooler *p, int run, const lt_formula *formula, const lt_term *result,
+                       lt_contribution *contribution) {
+    row_origin origin = p->origins[result->index];
+    contribution->positions =
+        result->token_axis == LT_NO_AXIS ? only_position(formula) : origin.positions;
+    if (!origin.positions || origin.positions->list || origin.positions->step > 0)
+        return;
+    // A run that stops early lacks the first rows of a falling slice. How many shows only in a
+    // result that comes whole.
+    const lt_run_plan *source = &p->plan->runs[origin.run == LT_OWN_RUN ? run : origin.run];
+    if (result->group == LT_WHOLE)
+        contribution->lacks_first_rows = true;
+    else if (origin.positions->start >= source->prompt)
+        contribution->positions = NULL;
 }
 
 // A path has no newline, so the two parts of the key cannot run together.
@@ -153,8 +175,8 @@ static lt_code add_result(pooler *p, int run, const lt_capture *capture, const l
     lt_pool *pool = *slot;
     LT_TRY(pool ? check_agrees(p, pool, capture, term) : add_pool(p, capture, result, &pool));
     *slot = pool;
-    *contribution =
-        (lt_contribution){pool, pool->runs.count, positions_of(p, capture->formula, term)};
+    *contribution = (lt_contribution){pool, pool->runs.count};
+    place_rows(p, run, capture->formula, term, contribution);
     int *listed = LT_PUSH(&p->plan->arena, &pool->runs);
     if (!listed)
         return lt_fail_memory(p->err);
@@ -169,7 +191,7 @@ static lt_code add_capture(pooler *p, int run, lt_capture *capture) {
     if (capture->pooling->kind == LT_POOL_TOP_K && run >= LT_LARGEST_FLOAT_INDEX)
         return lt_fail(p->err, LT_RESOURCE_EXHAUSTED, "top-k tells at most %d runs apart",
                        LT_LARGEST_FLOAT_INDEX);
-    LT_TRY(find_row_reads(p, formula));
+    LT_TRY(find_origins(p, formula));
     lt_contribution *all = LT_NEW(&p->plan->arena, lt_contribution, formula->results.count);
     if (!all)
         return lt_fail_memory(p->err);

@@ -24,6 +24,7 @@ typedef struct lt_contribution {
     const lt_pool *pool;
     int place;                // among the pool's runs
     const lt_pick *positions; // of its rows, for top-k; NULL where they have none
+    bool lacks_first_rows;    // not the last, if it has fewer rows than positions
 } lt_contribution;
 
 // Makes the plan's pools from its runs' captures, and refuses those that disagree or are too large.

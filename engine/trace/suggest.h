@@ -1,4 +1,4 @@
-// Finds the known names nearest to a mistyped one.
+// Finds the known names that a mistyped one may stand for. There may be none.
 //
 //     lt_suggester near = {.wrong = name};
 //     for (...)

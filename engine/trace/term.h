@@ -94,6 +94,11 @@ typedef struct lt_term {
     bool integral;       // holds whole numbers, so it can be an index
     bool boolean;        // PyTorch would hold it as bools, so as an index it would be a mask
     bool can_fault;      // only running it shows whether its indices are good
+    // A bit for each axis that runs over tokens or keys, and for each that runs over another run's
+    // rows. Unlike `token_axis`, these outlast a plain slice or list.
+    unsigned position_axes, others_row_axes;
+    // Set if it puts a read's rising rows in the order that a path lists them: their positions.
+    const lt_pick *reordered_rows;
 
     // How it is evaluated; formula.h says more.
     int index;                  // in its formula

@@ -56,26 +56,47 @@ static bool is_integral(const lt_term *term) {
     return term->integral || term->shape.dtype == LT_I32 || term->boolean || from_integers;
 }
 
-static lt_code follow_tokens(lt_binder *b, int at, lt_term *term) {
-    int stretched = LT_NO_AXIS;
-    for (int i = 0; i < term->input_count; i++) {
-        const lt_term *input = term->inputs[i];
-        int axis = input->token_axis == LT_NO_AXIS
-                       ? LT_NO_AXIS
-                       : lt_term_follow_axis(term, i, input->token_axis);
-        if (axis == LT_NO_AXIS)
-            continue;
-        if (term->shape.shape[axis] != input->shape.shape[input->token_axis])
-            stretched = axis;
-        else if (term->token_axis == LT_NO_AXIS)
-            term->token_axis = axis;
-    }
-    if (b->role == LT_AS_EDIT && stretched != LT_NO_AXIS && stretched == term->token_axis)
+// Whether the term is a slice or a list along that axis of its source, and so keeps the axis.
+static bool picks_along(const lt_term *term, int input, int axis) {
+    return (term->kind == LT_TERM_SLICE || term->kind == LT_TERM_TAKE) && input == 0 &&
+           term->along.axis == axis && term->shape.rank == term->inputs[0]->shape.rank;
+}
+
+static lt_code follow_input_axis(lt_binder *b, int at, lt_term *term, int which, int from) {
+    const lt_term *input = term->inputs[which];
+    bool picked = picks_along(term, which, from);
+    int axis = picked ? from : lt_term_follow_axis(term, which, from);
+    if (axis == LT_NO_AXIS)
+        return LT_OK;
+    bool of_tokens = from == input->token_axis, of_others = input->others_row_axes >> from & 1;
+    if (!picked && (of_tokens || of_others) && term->shape.shape[axis] != input->shape.shape[from])
         return lt_bind_fail(b, at,
                             "a token axis of 1 row is never stretched to %" PRId64
-                            "; drop it with an integer index",
-                            term->shape.shape[stretched]);
+                            "; to use that row for all, drop the axis with an integer index",
+                            term->shape.shape[axis]);
+    if (of_tokens && term->token_axis == LT_NO_AXIS && (!picked || term->reordered_rows))
+        term->token_axis = axis;
+    term->position_axes |= (input->position_axes >> from & 1) << axis;
+    term->others_row_axes |= (unsigned)of_others << axis;
     return LT_OK;
+}
+
+static lt_code follow_tokens(lt_binder *b, int at, lt_term *term) {
+    term->position_axes = term->others_row_axes = 0;
+    for (int i = 0; i < term->input_count; i++)
+        for (int axis = 0; axis < term->inputs[i]->shape.rank; axis++)
+            if (term->inputs[i]->position_axes >> axis & 1)
+                LT_TRY(follow_input_axis(b, at, term, i, axis));
+    return LT_OK;
+}
+
+static void mark_leaf_axes(lt_term *leaf) {
+    if (leaf->kind != LT_TERM_READ && leaf->kind != LT_TERM_SELECTED)
+        leaf->token_axis = LT_NO_AXIS;
+    unsigned rows = leaf->token_axis == LT_NO_AXIS ? 0 : 1U << leaf->token_axis;
+    leaf->position_axes |= rows;
+    if (leaf->kind == LT_TERM_READ && leaf->read.run != LT_OWN_RUN)
+        leaf->others_row_axes = rows;
 }
 
 // Where a term leaves an axis whose elements it mixes, if it does not do away with it.
@@ -145,8 +166,8 @@ lt_code lt_add_term(lt_binder *b, int at, const char *what, const lt_term *draft
         added->input_count++;
     if (added->input_count > 0)
         LT_TRY(find_shape(b, at, what, added));
-    else if (added->kind != LT_TERM_READ && added->kind != LT_TERM_SELECTED)
-        added->token_axis = LT_NO_AXIS;
+    else
+        mark_leaf_axes(added);
     added->may_shrink = axes_that_may_shrink(added);
     added->boolean = is_boolean(added);
     added->integral = is_integral(added);

@@ -75,8 +75,9 @@ static const void *copy_of(const void *items, size_t count, size_t item_bytes) {
 static const lt_tap_spec *copy_taps(const lt_tap_spec *taps, size_t count) {
     lt_tap_spec *copy = LT_NEW(&arena, lt_tap_spec, count);
     for (size_t i = 0; i < count; i++)
-        copy[i] = (lt_tap_spec){or_empty(taps[i].path), or_empty(taps[i].expr),
-                                or_empty(taps[i].name), taps[i].dtype, .format = taps[i].format};
+        copy[i] =
+            (lt_tap_spec){or_empty(taps[i].path), or_empty(taps[i].expr), or_empty(taps[i].name),
+                          taps[i].dtype,          taps[i].pooling,        taps[i].format};
     return copy;
 }
 
@@ -178,6 +179,8 @@ bool take_event(outcome *got) {
     if (over) {
         lt_error_set(&got->error, event->end.code, "%s", event->end.message);
         got->block_rows = event->end.block_rows;
+    } else if (event->kind == LT_EVENT_REDUCED) {
+        take_value(got, 0, &event->value); // among run 0's
     } else {
         take_run_event(got, event);
     }

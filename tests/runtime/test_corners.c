@@ -102,6 +102,54 @@ Test(corners, the_one_row_that_is_left_is_not_stretched) {
         assert_stopped_short(try_trace(engine, &(lt_request){RUNS(stops_early(), readers[i])}), 1);
 }
 
+Test(corners, an_integer_index_lets_one_row_stand_for_all) {
+    outcome *got = TRACE(open_engine("llama", (lt_engine_options){0}),
+                         RUNS({"base", TOKENS(1, 2)},
+                              {FIVE, CAPTURES(TAP("input_ids", "x - base.input_ids[-1]", "other"),
+                                              TAP("input_ids", "x - x[:1]", "own"))}));
+    ASSERT_NUMBERS(result_of(got, 1, "other"), 9, 10, 11, 12, 13);
+    ASSERT_NUMBERS(result_of(got, 1, "own"), 0, 1, 2, 3, 4);
+}
+
+static lt_tap_spec reduced(const char *path, const char *expr, const char *name,
+                           const lt_pooling_spec *how) {
+    return (lt_tap_spec){path, expr, name, .pooling = how};
+}
+
+Test(corners, positions_that_do_not_rise_keep_the_token_axis) {
+    static const lt_pooling_spec sum = {LT_POOL_SUM}, top = {LT_POOL_TOP_K, 2};
+    static const struct {
+        const char *path;
+        float sum, positions[2];
+    } cases[] = {
+        {"input_ids[[-1, 0]]", 26, {4, 0}},
+        {"input_ids[[1, 1]]", 24, {1, 1}},
+        {"input_ids[::-1]", 65, {4, 3}},
+        {"input_ids[[2, 0, 3, 2]]", 51, {3, 2}},
+    };
+    lt_engine *engine = open_engine("llama", (lt_engine_options){.max_step_rows = 2});
+    for (int i = 0; i < LT_COUNT(cases); i++) {
+        outcome *got = TRACE(engine, RUNS({FIVE}),
+                             CAPTURES(reduced(cases[i].path, "", "sum", &sum),
+                                      reduced(cases[i].path, "2 * x", "top", &top)));
+        ASSERT_NUMBERS(result_of(got, 0, "sum"), cases[i].sum);
+        assert_numbers(result_of(got, 0, "top.positions"), cases[i].positions, 2);
+    }
+    outcome *got = TRACE(engine, RUNS(stops_early()),
+                         CAPTURES(reduced("input_ids[::-1]", "1 * x", "top", &top)));
+    ASSERT_NUMBERS(result_of(got, 0, "top.values"), 14, 13);
+    ASSERT_NUMBERS(result_of(got, 0, "top.positions"), 3, 2);
+}
+
+Test(corners, a_gradient_at_positions_that_do_not_rise_keeps_the_token_axis) {
+    static const lt_pooling_spec sum = {LT_POOL_SUM};
+    outcome *got =
+        TRACE(open_engine("llama", (lt_engine_options){0}), RUNS({FIVE}),
+              CAPTURES(reduced(STREAM "[[4, 0]]", "grad(logits[-1, 3])", "falling", &sum),
+                       reduced(STREAM "[[0, 4]]", "grad(logits[-1, 3])", "rising", &sum)));
+    assert_same(result_of(got, 0, "falling"), result_of(got, 0, "rising"));
+}
+
 Test(corners, a_run_that_stops_does_not_cut_the_sum_of_another) {
     lt_engine *engine = open_engine("llama", (lt_engine_options){0});
     const lt_run_spec whole = {"whole", TOKENS(1, 2, 3, 4, 5, 6, 7, 8)};

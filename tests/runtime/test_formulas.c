@@ -223,7 +223,7 @@ Test(formulas, wrong_taps_are_refused_with_their_cause) {
         {0, STREAM, "x + nowhere", "column 5: unknown name \"nowhere\""},
         {0, STREAM, "rleu(x)", "nearest known: relu"},
         {0, STREAM, "x.sum()", "no methods"},
-        {0, STREAM, "sum(x, dims=0)", "nearest known: dim"},
+        {0, STREAM, "sum(x, dims=0)", "only a, dim, keepdim"},
         {0, STREAM, "sum(x, dim=2)", "no axis 2"},
         {0, STREAM, "norm(x, 1)", "Euclidean"},
         {0, STREAM, "max(x, v)", "dim must be an integer"},
@@ -242,6 +242,22 @@ Test(formulas, wrong_taps_are_refused_with_their_cause) {
         {0, STREAM, "v = x; v", "an operand"},
         {0, STREAM, "x * 1e39", "too large"},
         {0, STREAM, "def f(accum, u): return accum + u", "no operand named \"u\""},
+        {0, STREAM "[\".\"]", "", "span"},
+        {0, STREAM "[:\".\"]", "", "span"},
+        {0, STREAM "[[0, \".\"]]", "", "span"},
+        {0, STREAM, "(2 * x[1:])[\".\"]", "span"},
+        {0, "layers.1.self_attn.attention_scores[-1, 0, \".\"]", "", "span"},
+        {0, "layers.1.self_attn.attention_scores[-1]", "softmax(x, dim=0).T[\".\"]", "span"},
+        {0, "logits[-1:]", "x - other.logits[-1:]", "never stretched"},
+        {0, STREAM "[:2]", "x - other[-1:]", "never stretched"},
+        {0, STREAM "[:2]", "x - relu(other[[1]])", "never stretched"},
+        {0, STREAM "[[2, 0, 1]]", "x - other." STREAM "[:1]", "never stretched"},
+        {0, STREAM "[:1]", "x * v[:3, None]", "never stretched"},
+        {0, STREAM "[:3]", "unembed(x, frozen=other." STREAM "[-1:])", "never stretched"},
+        {1, STREAM "[\".\"]", "0", "span"},
+        {1, "layers.1.self_attn.attention_scores[0]", "x[:, \".\"]", "span"},
+        {1, STREAM "[:2]", "x + other[-1:]", "never stretched"},
+        {1, STREAM "[:2]", "2 * other[-1:]", "never stretched"},
         {1, "input_ids", "0", "input_ids is read-only"},
         {1, "lm_head.weight", "0", "read-only"},
         {1, STREAM, "", "both a path and an expression"},
@@ -269,6 +285,30 @@ Test(formulas, wrong_taps_are_refused_with_their_cause) {
                   .edit_count = cases[i].edit, .capture_count = !cases[i].edit})};
         assert_refused(engine, request, LT_INVALID_ARGUMENT, cases[i].cause);
         assert_refused(engine, request, LT_INVALID_ARGUMENT, "run 1 (\"self\"): ");
+    }
+}
+
+Test(formulas, only_near_names_are_suggested) {
+    static const struct {
+        const char *expr, *suggested;
+    } cases[] = {
+        {"clmap(x)", NULL},
+        {"fourier(x)", NULL},
+        {"q", NULL},
+        {"layers.1.resid", NULL},
+        {"sofmax(x)", "softmax"},
+        {"logit", "logits"},
+        {"layers.1.layer_ouput", "layers.1.layer_output"},
+        {"layers.1.attention_scores", "layers.1.self_attn.attention_scores"},
+    };
+    lt_engine *engine = open_engine("llama", (lt_engine_options){0});
+    for (int i = 0; i < LT_COUNT(cases); i++) {
+        const outcome *got = try_trace(
+            engine, &(lt_request){RUNS({TOKENS(1)}), CAPTURES(TAP(STREAM, cases[i].expr))});
+        const char *offer = strstr(got->error.message, "nearest known: ");
+        cr_assert(strstr(got->error.message, "unknown"), "%s", got->error.message);
+        cr_expect_str_eq(offer ? offer + strlen("nearest known: ") : "",
+                         cases[i].suggested ? cases[i].suggested : "");
     }
 }
 

@@ -74,7 +74,7 @@ Test(parts, wrong_flags_are_explained) {
         {"--threads", NULL, "needs a value"},
         {"--listen", "--threads", "needs a value"},
         {"--device", "gpu", "auto|cpu|cuda"},
-        {"--max_runs", "1", "nearest known: --max-runs,"},
+        {"--max_runs", "1", "nearest known: --max-runs"},
         {"--frobnicate", NULL, "--help"},
         {"gpt2", NULL, "--model"},
         {"--model=", NULL, "no model"},
