@@ -9,8 +9,9 @@
 #include <limits.h>
 #include <stdio.h>
 
-static const char single_file[] = "model.safetensors";
-static const char index_file[] = "model.safetensors.index.json";
+// In transformers' order. Each is one file, or else has an index of its shards.
+static const char *const weights_files[] = {"model.safetensors", "model.safetensors.index.json",
+                                            "pytorch_model.bin", "pytorch_model.bin.index.json"};
 
 typedef struct {
     char text[PATH_MAX + NAME_MAX + 2]; // so that one which is cut short is too long to open
@@ -31,9 +32,8 @@ static const struct {
     {"snapshots", "it is a repository's cache; give the hub id, or a folder inside snapshots"},
     {"model-*.safetensors", "its shards need both config.json and model.safetensors.index.json; "
                             "download or copy what is missing"},
-    {"pytorch_model*.bin",
-     "pytorch_model.bin is a pickle, which could run code and is never loaded; if you trust it, "
-     "convert it to safetensors with transformers (from_pretrained, then save_pretrained)"},
+    {"pytorch_model-*.bin", "its shards need both config.json and pytorch_model.bin.index.json; "
+                            "download or copy what is missing"},
     {"*.gguf", "GGUF is not supported; use the original checkpoint, in safetensors"},
 };
 
@@ -74,21 +74,21 @@ lt_code lt_checkpoint_describe(const char *folder, lt_description *description, 
 }
 
 static lt_code open_file(lt_checkpoint *checkpoint, const char *name, lt_error *err) {
-    LT_TRY(lt_safetensors_open(path_in(checkpoint->folder, name).text,
+    LT_TRY(lt_tensor_file_open(path_in(checkpoint->folder, name).text,
                                &checkpoint->files[checkpoint->file_count], err));
     checkpoint->file_count++;
     return LT_OK;
 }
 
 // Opens each shard that the index names, and notes in `homes` which one each tensor belongs to.
-static lt_code open_shards(lt_checkpoint *checkpoint, json_t *weight_map, lt_map *homes,
-                           lt_error *err) {
+static lt_code open_shards(lt_checkpoint *checkpoint, const char *index_file, json_t *weight_map,
+                           lt_map *homes, lt_error *err) {
     lt_arena *arena = &checkpoint->arena;
     const file_path index = path_in(checkpoint->folder, index_file);
     if (json_object_size(weight_map) == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s has no weight_map; download it again",
                        index.text);
-    checkpoint->files = LT_NEW(arena, lt_safetensors, json_object_size(weight_map));
+    checkpoint->files = LT_NEW(arena, lt_tensor_file, json_object_size(weight_map));
     lt_map shards = {0};
     const char *tensor;
     json_t *item;
@@ -114,19 +114,84 @@ static lt_code open_shards(lt_checkpoint *checkpoint, json_t *weight_map, lt_map
     return LT_OK;
 }
 
-static lt_code open_files(lt_checkpoint *checkpoint, lt_map *homes, lt_error *err) {
-    checkpoint->files = LT_NEW(&checkpoint->arena, lt_safetensors, 1);
-    lt_code code =
-        checkpoint->files ? open_file(checkpoint, single_file, err) : lt_fail_memory(err);
-    if (code != LT_NOT_FOUND)
+// `*absent` says whether the failure is that there is no such file.
+static lt_code open_weights(lt_checkpoint *checkpoint, const char *name, lt_map *homes,
+                            bool *absent, lt_error *err) {
+    if (fnmatch("*.index.json", name, 0) != 0) {
+        checkpoint->files = LT_NEW(&checkpoint->arena, lt_tensor_file, 1);
+        const lt_code code =
+            checkpoint->files ? open_file(checkpoint, name, err) : lt_fail_memory(err);
+        *absent = code == LT_NOT_FOUND;
         return code;
+    }
     json_t *index;
-    code = lt_json_read(path_in(checkpoint->folder, index_file).text, &index, err);
-    if (code != LT_OK)
-        return code == LT_NOT_FOUND ? fail_lacking(checkpoint->folder, single_file, err) : code;
-    code = open_shards(checkpoint, json_object_get(index, "weight_map"), homes, err);
+    lt_code code = lt_json_read(path_in(checkpoint->folder, name).text, &index, err);
+    *absent = code == LT_NOT_FOUND;
+    if (code == LT_OK)
+        code = open_shards(checkpoint, name, json_object_get(index, "weight_map"), homes, err);
     json_decref(index);
     return code;
+}
+
+static lt_code open_files(lt_checkpoint *checkpoint, const char *named, lt_map *homes,
+                          lt_error *err) {
+    bool absent;
+    if (*named) {
+        const lt_code code = open_weights(checkpoint, named, homes, &absent, err);
+        return absent ? lt_error_context(err, "config.json's transformers_weights") : code;
+    }
+    for (int i = 0; i < LT_COUNT(weights_files); i++) {
+        const lt_code code = open_weights(checkpoint, weights_files[i], homes, &absent, err);
+        if (!absent)
+            return code;
+    }
+    return fail_lacking(checkpoint->folder, "model.safetensors or pytorch_model.bin", err);
+}
+
+static bool is_wrapper(const char *part, size_t length, bool leads) {
+    static const char *const wrappers[] = {"_orig_mod", "_fsdp_wrapped_module",
+                                           "_checkpoint_wrapped_module", "module"};
+    for (int i = 0; i < LT_COUNT(wrappers) - !leads; i++)
+        if (strlen(wrappers[i]) == length && strncmp(part, wrappers[i], length) == 0)
+            return true;
+    return false;
+}
+
+// torch.compile, DistributedDataParallel and their like put a name of their own before each tensor
+// of the module that they wrap.
+static const lt_stored_tensor *unwrapped(lt_arena *arena, const lt_stored_tensor *stored) {
+    lt_stored_tensor *copy = lt_arena_copy(arena, stored, sizeof *stored);
+    char *name = lt_arena_copy(arena, stored->name, strlen(stored->name)), *end = name;
+    if (!copy || !name)
+        return NULL;
+    const char *part = stored->name;
+    for (const char *dot; (dot = strchr(part, '.')); part = dot + 1)
+        if (!is_wrapper(part, (size_t)(dot - part), end == name))
+            end = mempcpy(end, part, (size_t)(dot + 1 - part));
+    memcpy(end, part, strlen(part) + 1);
+    copy->name = name;
+    return copy;
+}
+
+static lt_code list_source(lt_checkpoint *checkpoint, const lt_tensor_file *file,
+                           const lt_stored_tensor *stored, const lt_map *homes, lt_error *err) {
+    const lt_stored_tensor *listed = unwrapped(&checkpoint->arena, stored);
+    void **slot = listed ? lt_map_slot(&checkpoint->by_name, &checkpoint->arena, listed->name,
+                                       strlen(listed->name))
+                         : NULL;
+    if (!slot)
+        return lt_fail_memory(err);
+    const lt_source *earlier = *slot;
+    if (earlier && (earlier->file == file || !lt_tensor_file_find(earlier->file, stored->name)))
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "%s: tensor '%s' is there twice, once as '%s'; keep one of the two",
+                       file->path, listed->name, stored->name);
+    if (!earlier)
+        *slot = &checkpoint->sources[checkpoint->source_count++];
+    // Of a tensor that two shards hold, the index says which is meant.
+    if (!earlier || lt_map_get(homes, stored->name, strlen(stored->name)) == file)
+        *(lt_source *)*slot = (lt_source){file, listed};
+    return LT_OK;
 }
 
 static lt_code list_sources(lt_checkpoint *checkpoint, const lt_map *homes, lt_error *err) {
@@ -134,27 +199,21 @@ static lt_code list_sources(lt_checkpoint *checkpoint, const lt_map *homes, lt_e
     for (int i = 0; i < checkpoint->file_count; i++)
         count += (size_t)checkpoint->files[i].count;
     checkpoint->sources = LT_NEW(&checkpoint->arena, lt_source, count);
+    if (!checkpoint->sources)
+        return lt_fail_memory(err);
     for (int i = 0; i < checkpoint->file_count; i++) {
-        const lt_safetensors *file = &checkpoint->files[i];
-        for (int j = 0; j < file->count; j++) {
-            const char *name = file->tensors[j].name;
-            void **slot = lt_map_slot(&checkpoint->by_name, &checkpoint->arena, name, strlen(name));
-            if (!slot || !checkpoint->sources)
-                return lt_fail_memory(err);
-            if (!*slot) // Of a tensor that two shards hold, the index says which is meant.
-                *slot = &checkpoint->sources[checkpoint->source_count++];
-            else if (lt_map_get(homes, name, strlen(name)) != file)
-                continue;
-            *(lt_source *)*slot = (lt_source){file, &file->tensors[j]};
-        }
+        const lt_tensor_file *file = &checkpoint->files[i];
+        for (int j = 0; j < file->count; j++)
+            LT_TRY(list_source(checkpoint, file, &file->tensors[j], homes, err));
     }
     return LT_OK;
 }
 
-lt_code lt_checkpoint_open(const char *folder, lt_checkpoint *checkpoint, lt_error *err) {
+lt_code lt_checkpoint_open(const char *folder, const lt_description *description,
+                           lt_checkpoint *checkpoint, lt_error *err) {
     *checkpoint = (lt_checkpoint){.folder = folder};
     lt_map homes = {0};
-    lt_code code = open_files(checkpoint, &homes, err);
+    lt_code code = open_files(checkpoint, description->weights_file, &homes, err);
     if (code == LT_OK)
         code = list_sources(checkpoint, &homes, err);
     if (code != LT_OK)
@@ -164,7 +223,7 @@ lt_code lt_checkpoint_open(const char *folder, lt_checkpoint *checkpoint, lt_err
 
 void lt_checkpoint_close(lt_checkpoint *checkpoint) {
     for (int i = 0; i < checkpoint->file_count; i++)
-        lt_safetensors_close(&checkpoint->files[i]);
+        lt_tensor_file_close(&checkpoint->files[i]);
     lt_arena_free(&checkpoint->arena);
     *checkpoint = (lt_checkpoint){0};
 }
@@ -177,11 +236,11 @@ lt_code lt_read_floats(const lt_source *source, int64_t first, int64_t count, fl
                        lt_error *err) {
     const lt_dtype dtype = source->stored->dtype;
     if (dtype == LT_F32)
-        return lt_safetensors_read(source->file, source->stored, first * 4, count * 4, to, err);
+        return lt_tensor_file_read(source->file, source->stored, first * 4, count * 4, to, err);
     uint16_t halves[1 << 13];
     for (int64_t done = 0; done < count; done += LT_COUNT(halves)) {
         const int64_t part = lt_min(count - done, LT_COUNT(halves));
-        LT_TRY(lt_safetensors_read(source->file, source->stored, (first + done) * 2, part * 2,
+        LT_TRY(lt_tensor_file_read(source->file, source->stored, (first + done) * 2, part * 2,
                                    halves, err));
         for (int64_t i = 0; i < part; i++)
             to[done + i] =

@@ -1,15 +1,15 @@
-// A checkpoint's folder: its configs, and its tensors in one safetensors file or several.
+// A checkpoint's folder: its configs, and its tensors in one file or several.
 //
 // Any number of threads may read an open checkpoint's files.
 #ifndef LT_MODEL_CHECKPOINT_H
 #define LT_MODEL_CHECKPOINT_H
 
 #include "files/fingerprint.h"
-#include "files/safetensors.h"
+#include "files/tensor_file.h"
 #include "model/family.h"
 
 typedef struct lt_source {
-    const lt_safetensors *file;
+    const lt_tensor_file *file;
     const lt_stored_tensor *stored;
     bool used; // for the loader to set
     // Of a matrix that is stored quantised; see quantised.h.
@@ -22,7 +22,7 @@ typedef struct lt_source {
 
 typedef struct {
     const char *folder;
-    lt_safetensors *files;
+    lt_tensor_file *files;
     int file_count;
     lt_source *sources;
     int source_count;
@@ -34,10 +34,11 @@ typedef struct {
 lt_code lt_checkpoint_describe(const char *folder, lt_description *description, lt_error *err);
 
 // Reads the files' headers. It borrows `folder`. After a failure there is nothing to close.
-lt_code lt_checkpoint_open(const char *folder, lt_checkpoint *checkpoint, lt_error *err);
+lt_code lt_checkpoint_open(const char *folder, const lt_description *description,
+                           lt_checkpoint *checkpoint, lt_error *err);
 void lt_checkpoint_close(lt_checkpoint *checkpoint);
 
-// By its name as stored, or NULL.
+// By its name as stored, less any wrappers such as "_orig_mod.", or NULL.
 lt_source *lt_checkpoint_find(const lt_checkpoint *checkpoint, const char *name);
 
 // Widens `count` elements of a tensor of any float type, from element `first` on.

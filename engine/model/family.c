@@ -74,6 +74,18 @@ static void refuse_unsupported(const lt_config *config) {
         lt_config_refuse(config, "is_causal");
 }
 
+static void read_weights_file(const lt_config *config, lt_description *description) {
+    description->weights_file[0] = '\0';
+    if (!lt_config_has(config, "transformers_weights"))
+        return;
+    const char *name = json_string_value(lt_config_get(config, "transformers_weights"));
+    if (name && *name && *name != '/' && !strstr(name, "../") &&
+        strlen(name) < sizeof description->weights_file)
+        memcpy(description->weights_file, name, strlen(name) + 1);
+    else
+        lt_config_fail(config, "transformers_weights", "must name a file inside the folder");
+}
+
 static void settle_heads(const lt_config *config, lt_architecture *model) {
     if (model->kv_heads == 0)
         model->kv_heads = model->heads;
@@ -174,6 +186,7 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
         description->names.base = "model.language_model";
     }
 
+    read_weights_file(&outer, description);
     settle_heads(&text, model);
     for (int block = 0; block < model->blocks; block++)
         settle_block(&text, model, block);

@@ -60,6 +60,7 @@ typedef struct {
     lt_names names;         // with nothing left to Llama
     lt_architecture architecture;
     lt_quantisation quantisation;
+    char weights_file[256]; // from the folder; empty for the usual names
 } lt_description;
 
 // `generation` is generation_config.json, or NULL. Messages start with the option at fault.

@@ -9,7 +9,7 @@ lt_code lt_checkpoint_dtype(const char *folder, lt_dtype *dtype, lt_error *err) 
     lt_description description;
     LT_TRY(lt_checkpoint_describe(folder, &description, err));
     lt_checkpoint checkpoint;
-    LT_TRY(lt_checkpoint_open(folder, &checkpoint, err));
+    LT_TRY(lt_checkpoint_open(folder, &description, &checkpoint, err));
     *dtype = lt_checkpoint_main_dtype(&checkpoint);
     lt_checkpoint_close(&checkpoint);
     return LT_OK;
@@ -39,7 +39,7 @@ static lt_code load(lt_model *model, const char *folder, const lt_model_options 
                     lt_error *err) {
     LT_TRY(lt_checkpoint_describe(folder, &model->description, err));
     lt_checkpoint checkpoint;
-    LT_TRY(lt_checkpoint_open(folder, &checkpoint, err));
+    LT_TRY(lt_checkpoint_open(folder, &model->description, &checkpoint, err));
     const lt_dtype dtype =
         options->dtype != LT_NO_DTYPE ? options->dtype : lt_checkpoint_main_dtype(&checkpoint);
     model->facts = facts_of(&model->description, dtype);

@@ -59,11 +59,11 @@ static lt_code read_quantised(const lt_stored_rows *chunk, int64_t skipped, lt_s
     const int64_t first = traits.block_rows ? chunk->first / traits.block_rows * across : 0;
     const int64_t count = lt_scale_rows(host) * across;
     host->outer = codes->outer;
-    LT_TRY(lt_safetensors_read(codes->file, codes->stored, chunk->first * row_bytes,
+    LT_TRY(lt_tensor_file_read(codes->file, codes->stored, chunk->first * row_bytes,
                                chunk->rows * row_bytes, host->codes + skipped * row_bytes, err));
     return traits.scale == LT_SCALE_F32
                ? lt_read_floats(scales, first, count, (float *)host->scales, err)
-               : lt_safetensors_read(scales->file, scales->stored, first, count, host->scales, err);
+               : lt_tensor_file_read(scales->file, scales->stored, first, count, host->scales, err);
 }
 
 lt_code lt_pack_scaled_chunk(lt_backend *backend, const lt_stored_rows *chunk, lt_error *err) {

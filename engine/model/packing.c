@@ -46,7 +46,7 @@ static lt_code pack_chunk(lt_backend *backend, const lt_stored_rows *chunk, void
     if (is_scaled(chunk))
         return lt_pack_scaled_chunk(backend, chunk, err);
     const lt_stored_tensor *stored = chunk->source->stored;
-    LT_TRY(lt_safetensors_read(chunk->source->file, stored, chunk->first * row_bytes(chunk),
+    LT_TRY(lt_tensor_file_read(chunk->source->file, stored, chunk->first * row_bytes(chunk),
                                chunk->rows * row_bytes(chunk), buffer, err));
     const int64_t width = stored->shape[1];
     const lt_host_matrix part =

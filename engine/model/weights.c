@@ -174,8 +174,8 @@ static lt_code compare(const loader *l, const lt_source *a, const lt_source *b, 
     *same = a->stored->dtype == b->stored->dtype && total == b->stored->bytes;
     for (int64_t at = 0; a != b && *same && at < total; at += step) {
         const int64_t count = lt_min(step, total - at);
-        LT_TRY(lt_safetensors_read(a->file, a->stored, at, count, bytes[0], l->err));
-        LT_TRY(lt_safetensors_read(b->file, b->stored, at, count, bytes[1], l->err));
+        LT_TRY(lt_tensor_file_read(a->file, a->stored, at, count, bytes[0], l->err));
+        LT_TRY(lt_tensor_file_read(b->file, b->stored, at, count, bytes[1], l->err));
         *same = memcmp(bytes[0], bytes[1], (size_t)count) == 0;
     }
     return LT_OK;

@@ -154,10 +154,11 @@ Test(refusals, folders_of_something_else) {
     draft_expect_refused(d, LT_NOT_FOUND, "has no config.json");
     draft_write(d, "config.json", "{'model_type': 'llama'}");
     draft_expect_refused(d, LT_NOT_FOUND, "has no model.safetensors");
-    static const char *const files[][2] = {{"q4.gguf", "GGUF"},
-                                           {"pytorch_model.bin", "convert it to safetensors"},
-                                           {"snapshots", "inside snapshots"},
-                                           {"adapter_config.json", "merge"}};
+    static const char *const files[][2] = {
+        {"q4.gguf", "GGUF"},
+        {"pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json"},
+        {"snapshots", "inside snapshots"},
+        {"adapter_config.json", "merge"}};
     for (int i = 0; i < LT_COUNT(files); i++) {
         draft_write(d, files[i][0], "");
         draft_expect_refused(d, LT_NOT_FOUND, files[i][1]);

@@ -333,12 +333,12 @@ Test(operands, every_request_can_name_the_servers_own_or_hide_them) {
 Test(operands, a_bad_file_of_them_stops_the_server_from_starting) {
     static const char *const cases[][3] = {{"logits", "F32", "would hide the built-in name"},
                                            {"x", "F32", "would hide the built-in name"},
-                                           {"v", "U32", "save it as F32"},
+                                           {"v", "F8_E5M2", "save it as F32"},
                                            {"v", "F32", "is NaN"}};
     for (int i = 0; i < LT_COUNT(cases); i++) {
         const char *header = lt_arena_printf(
-            &arena, "{\"%s\":{\"dtype\":\"%s\",\"shape\":[1],\"data_offsets\":[0,4]}}", cases[i][0],
-            cases[i][1]);
+            &arena, "{\"%s\":{\"dtype\":\"%s\",\"shape\":[%d],\"data_offsets\":[0,4]}}",
+            cases[i][0], cases[i][1], strcmp(cases[i][1], "F32") == 0 ? 1 : 4);
         assert_no_start(MODEL, LT_FLAGS("--operands", write_operands(header, &(float){NAN}, 4)),
                         LT_EXIT_MODEL, cases[i][2]);
     }
