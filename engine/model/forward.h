@@ -81,6 +81,8 @@ int64_t lt_forward_row_bytes(const lt_model *model);
 // The parts of the head, for expressions, with the bits that the pass gives. They take
 // [rows, hidden], and work in a context without a back end too.
 lt_tensor lt_final_norm(lt_context *ctx, const lt_model *model, lt_tensor stream);
+// Whether these use a weight that is in that buffer.
+bool lt_head_uses(const lt_model *model, const lt_buffer *weights);
 // The linear part of the final norm, with the scale that it gives to `frozen`'s rows.
 lt_tensor lt_final_norm_frozen(lt_context *ctx, const lt_model *model, lt_tensor parts,
                                lt_tensor frozen);

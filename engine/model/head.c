@@ -7,6 +7,12 @@ lt_tensor lt_final_norm(lt_context *ctx, const lt_model *model, lt_tensor stream
                         &(lt_norm_arguments){.x = stream});
 }
 
+bool lt_head_uses(const lt_model *model, const lt_buffer *weights) {
+    const lt_parameters *norm = &model->modules[LT_FINAL_NORM];
+    return weights == norm->weight.buffer || weights == norm->bias.buffer ||
+           weights == model->modules[LT_LM_HEAD].weight.buffer;
+}
+
 static lt_tensor row_mean(lt_context *ctx, lt_tensor rows) {
     return lt_with_number(ctx, LT_FN_DIVIDE, lt_reduce(ctx, LT_SUM, rows, 1U << 1),
                           (float)rows.shape[1], LT_NO_TENSOR);

@@ -184,7 +184,9 @@ static lt_code bind_name(lt_binder *b, lt_path_syntax path, lt_bound *value, int
         return bind_operand(b, name->index, at, value);
     if (name->kind == LT_NAME_CAPTURE)
         return bind_capture(b, name, b->frame->run, at, value);
-    return bind_run(b, path, name->index, value, used);
+    const int first = b->formula->terms.count;
+    LT_TRY(bind_run(b, path, name->index, value, used));
+    return name->index == b->frame->run ? LT_OK : lt_bind_as_constant(b, name->index, first, value);
 }
 
 static lt_code bind_member(lt_binder *b, const lt_syntax *member, lt_bound *value) {

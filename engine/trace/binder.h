@@ -160,6 +160,9 @@ lt_code lt_bind_call(lt_binder *b, const lt_syntax *syntax, lt_bound *value);
 
 // gradient_bind.c
 
+// Makes `value` a constant to any gradient that does not go through `run`, which it was read from.
+// The formula's terms from `first` on are those that reading it added.
+lt_code lt_bind_as_constant(lt_binder *b, int run, int first, lt_bound *value);
 // `name` is what the gradient is taken at, or None for x.
 lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *name,
                          lt_term **term);

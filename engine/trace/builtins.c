@@ -189,6 +189,16 @@ static lt_code reduce_axes(const call *c, lt_reducing how, lt_term **term) {
 
 enum { MEAN = LT_ARGMAX + 1, NORM };
 
+// The root of a sum of squares. It goes round 0, where sqrt has no slope and a norm's is 0.
+static lt_code add_root(const call *c, lt_term **term) {
+    lt_term *squares = *term, *zero, *one;
+    LT_TRY(lt_add_number(c->b, 0, &zero));
+    LT_TRY(lt_add_number(c->b, 1, &one));
+    LT_TRY(lt_add_apply(c->b, c->at, "", LT_FN_WHERE, (lt_term *[]){squares, squares, one}, term));
+    LT_TRY(lt_add_apply(c->b, c->at, "", LT_FN_SQRT, (lt_term *[]){*term}, term));
+    return lt_add_apply(c->b, c->at, "", LT_FN_WHERE, (lt_term *[]){squares, *term, zero}, term);
+}
+
 static lt_code bind_reduction(const call *c, lt_term **term) {
     int variant = c->function->variant, rank = c->first->shape.rank, axes[LT_MAX_RANK];
     lt_reducing how = {variant < MEAN ? (lt_reduction)variant : LT_SUM, (1U << rank) - 1,
@@ -204,7 +214,7 @@ static lt_code bind_reduction(const call *c, lt_term **term) {
         LT_TRY(lt_add_apply(c->b, c->at, "", LT_FN_MULTIPLY, (lt_term *[]){*term, *term}, term));
     LT_TRY(reduce_axes(c, how, term));
     if (variant == NORM)
-        LT_TRY(lt_add_apply(c->b, c->at, "", LT_FN_SQRT, (lt_term *[]){*term}, term));
+        LT_TRY(add_root(c, term));
     for (int axis = rank - 1; !keep && axis >= 0; axis--)
         if (how.axes >> axis & 1)
             LT_TRY(lt_add_along(c->b, c->at, LT_TERM_SELECT, axis, 0, term));

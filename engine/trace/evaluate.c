@@ -221,7 +221,8 @@ static void survey_rows(survey *s, lt_rows_ready ready, bool own, int64_t next) 
 
 static survey survey_group(lt_evaluation *ev, lt_context *ctx, int group) {
     const lt_group *plan = &ev->formula->groups.items[group];
-    int64_t next = ev->groups[group].next, most = lt_min(plan->rows, next + plan->sweep_rows);
+    int64_t next = ev->groups[group].next;
+    int64_t most = lt_min(plan->rows, next + (ctx->tape ? plan->taped_rows : plan->sweep_rows));
     // An edit's lane may have no further rows, so nothing is asked about those.
     if (lt_present(&ev->selected) && group == ev->formula->results.items[0].term->group)
         most = lt_min(most, ev->selected_begin + ev->selected.shape[0]);

@@ -218,6 +218,7 @@ static lt_code measure_group(lt_formula *formula, int number, const lt_model *mo
         lt_group *group = &formula->groups.items[number];
         double sweeps = 1, rows = (double)lt_max(1, group->rows);
         sweeps = sum.bytes > sweeps * SWEEP_BYTES ? sum.bytes / SWEEP_BYTES : sweeps;
+        group->taped_rows = lt_max(1, (int64_t)(rows / fmax(sweeps, effort / SWEEP_EFFORT)));
         sweeps = fmax(sweeps, effort / wanted_effort(formula));
         group->sweep_rows = lt_max(1, (int64_t)(rows / sweeps));
         share = (double)group->sweep_rows / rows;

@@ -17,8 +17,9 @@ typedef struct {
 } lt_result;
 
 typedef struct {
-    int64_t rows;           // if no run stops early
-    int64_t sweep_rows;     // that are evaluated together, to bound the memory and the time
+    int64_t rows;       // if no run stops early
+    int64_t sweep_rows; // that are evaluated together, to bound the memory and the time
+    int64_t taped_rows; // the same on a tape, where they decide a sum's order: no limit moves it
     bool needs_others_rows; // all of them, so it cannot end where its own run stops
 } lt_group;
 

@@ -64,6 +64,10 @@ static inline int lt_part_of(const lt_read *read) {
     return read->block + (read->point >= LT_AT_LAYER_OUTPUT);
 }
 
+// A flag for each term of a scalar or an edit: whether the result has it other than through what is
+// read from a run that is not `run`. NULL if memory runs out.
+bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena);
+
 // Gives each run its passes, once all are compiled, and holds their cost against the limits.
 lt_code lt_plan_gradients(lt_plan *plan, lt_arena *scratch, lt_error *err);
 

@@ -98,9 +98,11 @@ static void describe(description *d, const lt_term *term) {
     case LT_TERM_GROUPED_MATMUL:
         NOTE(d, term->grouping);
         break;
+    case LT_TERM_DETACH:
+        NOTE(d, term->detach.of_source, term->detach.run);
+        break;
     case LT_TERM_RESHAPE: // Their shapes say it all.
     case LT_TERM_CAST:
-    case LT_TERM_DETACH:
     case LT_TERM_GATHER:
     case LT_TERM_SCATTER:
     case LT_TERM_TOPK:
@@ -112,9 +114,60 @@ static void describe(description *d, const lt_term *term) {
     }
 }
 
+// What is read from another run
+
+static bool is_from_source(const lt_term *term, int run) {
+    return term->kind == LT_TERM_DETACH && term->detach.of_source && term->detach.run == run;
+}
+
+// Whether a gradient through some run other than `run` could go on through a term to a target.
+static bool could_leak(const lt_term *term, int run) {
+    return term->kind == LT_TERM_WEIGHT || term->kind == LT_TERM_HEAD ||
+           term->kind == LT_TERM_FINAL_NORM ||
+           (term->kind == LT_TERM_OPERAND && term->shape.dtype != LT_I32) ||
+           (term->kind == LT_TERM_READ && term->read.run != run);
+}
+
+static lt_code detach_from_source(lt_binder *b, int run, lt_bound *value) {
+    for (int i = 0;
+         (value->kind == LT_BOUND_LIST || value->kind == LT_BOUND_RECORD) && i < value->count; i++)
+        LT_TRY(detach_from_source(b, run, &value->items[i]));
+    if (value->kind != LT_BOUND_TERM || value->term->shape.dtype == LT_I32 ||
+        is_from_source(value->term, run))
+        return LT_OK;
+    const lt_term draft = {LT_TERM_DETACH, .inputs = {value->term}, .detach = {true, run}};
+    return lt_add_term(b, value->at, "", &draft, &value->term);
+}
+
+lt_code lt_bind_as_constant(lt_binder *b, int run, int first, lt_bound *value) {
+    run = run == b->run ? LT_OWN_RUN : run;
+    for (int i = first; i < b->formula->terms.count; i++)
+        if (could_leak(b->formula->terms.items[i], run))
+            return detach_from_source(b, run, value);
+    return LT_OK;
+}
+
+bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena) {
+    bool *varies = LT_NEW(arena, bool, formula->terms.count);
+    if (!varies)
+        return NULL;
+    varies[formula->results.items[0].term->index] = true;
+    for (int i = formula->terms.count - 1; i >= 0; i--) {
+        const lt_term *term = formula->terms.items[i];
+        const bool stops =
+            term->kind == LT_TERM_DETACH && term->detach.of_source && term->detach.run != run;
+        for (int j = 0; varies[i] && !stops && j < term->input_count; j++)
+            varies[term->inputs[j]->index] = true;
+    }
+    return varies;
+}
+
+// Scalars
+
 // Fusing rewrites terms, so the scalar gets copies of those in `part`.
-static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_formula *copy) {
+static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_scalar *scalar) {
     lt_plan *plan = b->compiler->plan;
+    lt_formula *copy = &scalar->formula;
     lt_term *terms = LT_NEW(&plan->arena, lt_term, part->terms.count);
     lt_result *result = LT_PUSH(&plan->arena, &copy->results);
     if (!terms || !result)
@@ -126,6 +179,10 @@ static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_formula *co
         terms[i] = *part->terms.items[i];
         for (int j = 0; j < terms[i].input_count; j++)
             terms[i].inputs[j] = &terms[terms[i].inputs[j]->index];
+        if (is_from_source(&terms[i], scalar->run)) { // The gradient goes through that run.
+            terms[i].kind = LT_TERM_CAST;
+            terms[i].cast = terms[i].shape.dtype;
+        }
         *listed = &terms[i];
     }
     *result = (lt_result){"", &terms[part->terms.count - 1]};
@@ -135,14 +192,17 @@ static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_formula *co
 }
 
 static lt_code review_reads(lt_binder *b, int at, const lt_formula *part, int run) {
+    const bool *varies = lt_find_varying_terms(part, run, b->scratch);
     bool reads_its_run = false, reads_others = false;
+    if (!varies)
+        return lt_fail_memory(b->err);
     for (int i = 0; i < part->terms.count; i++) {
         const lt_read *read = &part->terms.items[i]->read;
         if (part->terms.items[i]->kind != LT_TERM_READ)
             continue;
         b->personal |= read->run != LT_OWN_RUN;
-        reads_its_run |= read->run == run;
-        reads_others |= read->run != run;
+        reads_its_run |= varies[i] && read->run == run;
+        reads_others |= !varies[i] || read->run != run;
     }
     if (reads_others && !reads_its_run)
         return lt_bind_fail(b, at,
@@ -170,15 +230,19 @@ static lt_code find_scalar(lt_binder *b, int at, lt_term *term, int run, const l
                              : lt_map_slot(&compiler->scalars, &compiler->scratch, key.words.items,
                                            (size_t)key.words.count * sizeof *key.words.items);
     if (slot && !*slot) {
-        LT_TRY(copy_formula(b, &part, &draft.formula));
+        LT_TRY(copy_formula(b, &part, &draft));
         *slot = lt_arena_copy(&compiler->plan->arena, &draft, sizeof draft);
     }
     *found = slot ? *slot : NULL;
     return *found ? LT_OK : lt_fail_memory(b->err);
 }
 
+// Gradients
+
+// The mark of another run's value counts too, since it leaves that value as it is.
 static bool is_indexing(const lt_term *term) {
-    return term->kind == LT_TERM_SLICE || term->kind == LT_TERM_SELECT ||
+    return (term->kind == LT_TERM_DETACH && term->detach.of_source) ||
+           term->kind == LT_TERM_SLICE || term->kind == LT_TERM_SELECT ||
            term->kind == LT_TERM_UNSQUEEZE || term->kind == LT_TERM_PERMUTE ||
            term->kind == LT_TERM_TAKE;
 }
@@ -188,6 +252,8 @@ static lt_code index_alike(lt_binder *b, int at, const lt_term *target, lt_term 
     if (!is_indexing(target))
         return LT_OK;
     LT_TRY(index_alike(b, at, target->inputs[0], term));
+    if (target->kind == LT_TERM_DETACH)
+        return LT_OK;
     lt_term draft = *target;
     draft.inputs[0] = *term;
     return lt_add_term(b, at, "grad", &draft, term);

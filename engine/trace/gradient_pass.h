@@ -4,6 +4,7 @@
 #ifndef LT_TRACE_GRADIENT_PASS_H
 #define LT_TRACE_GRADIENT_PASS_H
 
+#include "base/map.h"
 #include "ops/tape.h"
 #include "trace/evaluate.h"
 #include "trace/gradient.h"
@@ -66,6 +67,20 @@ static inline bool lt_input_is_rows(const lt_pass_input *input) {
 
 // The input that a formula's read is, or -1.
 int lt_find_pass_input(const lt_gradient_plan *plan, const lt_read *asked);
+
+// gradient_reach.c
+
+// It starts with a plan and an arena, and serves all of that plan's passes.
+typedef struct {
+    const lt_plan *plan;
+    lt_arena *scratch;
+    lt_map searched; // by operand and run: how many of its edits are known not to lead to it
+} lt_reach_checker;
+
+// Refuses a gradient at an operand that reaches the scalar only through other runs. It would be
+// zeros, which nobody who asks for it wants. `run` has the pass.
+lt_code lt_check_operands_reach(lt_reach_checker *checker, const lt_gradient_plan *pass, int run,
+                                lt_error *err);
 
 // gradient_cost.c
 

@@ -16,6 +16,7 @@ typedef struct {
     int64_t recalled_bytes;
     int added; // counts what has been asked of the passes, to tell when nothing more is
     lt_error *err;
+    lt_reach_checker reach;
 
     int run, replayed; // that has the pass at hand, and that it replays
     lt_gradient_plan *pass;
@@ -104,9 +105,13 @@ static int part_of_edit(const lt_edit *edit) {
     return node->block + (node->point > LT_AT_LAYER_OUTPUT);
 }
 
-static bool is_same_leaf(const lt_term *a, const lt_term *b) {
-    return a->kind == b->kind && (a->kind == LT_TERM_OPERAND ? a->operand == b->operand
-                                                             : a->shape.buffer == b->shape.buffer);
+// Whether a term uses an operand or a weight itself, and not through its inputs.
+static bool uses_leaf(const planner *p, const lt_term *term, const lt_term *leaf) {
+    if (leaf->kind == LT_TERM_OPERAND)
+        return term->kind == LT_TERM_OPERAND && term->operand == leaf->operand;
+    if (term->kind == LT_TERM_HEAD || term->kind == LT_TERM_FINAL_NORM)
+        return lt_head_uses(p->plan->setting.model, leaf->shape.buffer);
+    return term->kind == LT_TERM_WEIGHT && term->shape.buffer == leaf->shape.buffer;
 }
 
 // The first that depends on a target, or one past them all.
@@ -122,7 +127,7 @@ static int first_part(const planner *p, const lt_term *target) {
     for (int i = 0; i < run->edits.count && part_of_edit(&run->edits.items[i]) < first; i++) {
         const lt_term_list *terms = &run->edits.items[i].formula->terms;
         for (int j = 0; j < terms->count; j++)
-            if (is_same_leaf(target, terms->items[j]))
+            if (uses_leaf(p, terms->items[j], target))
                 first = part_of_edit(&run->edits.items[i]);
     }
     return first;
@@ -416,6 +421,7 @@ static lt_code plan_run(planner *p) {
                 LT_TRY(lt_check_head_inputs(p->pass->replayed, target->read.block,
                                             target->read.point, p->err));
         }
+        LT_TRY(lt_check_operands_reach(&p->reach, p->pass, p->run, p->err));
         LT_TRY(add_inputs(p));
         LT_TRY(fit_limits(p));
     }
@@ -423,7 +429,8 @@ static lt_code plan_run(planner *p) {
 }
 
 lt_code lt_plan_gradients(lt_plan *plan, lt_arena *scratch, lt_error *err) {
-    planner p = {plan, lt_model_facts_of(plan->setting.model), scratch, .err = err};
+    planner p = {plan, lt_model_facts_of(plan->setting.model), scratch, .err = err,
+                 .reach = {plan, scratch}};
     for (; p.run < plan->run_count; p.run++)
         if (plan_run(&p) != LT_OK)
             return lt_error_context(err, "%s: grad", lt_label_run(plan, p.run).text);

@@ -136,6 +136,10 @@ typedef struct lt_term {
         lt_function function;
         const lt_program *program;
         lt_dtype cast;
+        struct {
+            bool of_source; // it marks what comes from another run, and is no call of detach()
+            int run;        // which that is, as a read says it
+        } detach;
         lt_reducing reducing;
         lt_softmax_attributes softmax;
         lt_norm_attributes norm;

@@ -92,6 +92,21 @@ Test(cost, neither_memory_nor_slices_change_a_bit) {
     }
 }
 
+// A small limit has the steps take such a formula a few rows at a time.
+Test(cost, neither_the_burst_limit_nor_the_step_size_changes_a_weight_s_bits) {
+    lt_limits limits = LT_DEFAULT_LIMITS;
+    limits.max_burst_work = 400000;
+    const lt_request request = {RUNS(
+        {RANDOM_PROMPT(30, 1), EDITS(TAP("layers.0.layer_output", "x + unembed(x)[:, :32] / 4")),
+         CAPTURES(TAP("", "mean(log_softmax(unembed(layers.1.layer_mid))[:, 5])", "m"),
+                  TAP("", "grad(m, lm_head.weight)", "first"),
+                  TAP("", "grad(sum(grad(m, lm_head.weight) ** 2), lm_head.weight)", "second"))})};
+    lt_engine *tight =
+        open_engine("llama", (lt_engine_options){.limits = &limits, .max_step_rows = 7});
+    assert_same_run(trace(tight, &request), 0,
+                    trace(open_engine("llama", (lt_engine_options){0}), &request), 0);
+}
+
 // A job's news, as the engine's thread announces it.
 typedef struct {
     outcome *got;

@@ -120,6 +120,96 @@ Test(gradients, stop_at_what_an_edit_reads_from_another_run) {
     assert_same(result_of(got, 1, "at"), result_of(got, 0, "at"));
 }
 
+static lt_operand_spec as_operand(const char *name, const result *value) {
+    lt_operand_spec operand = random_operand(name, 0, value->rank, value->shape);
+    operand.data = value->data;
+    return operand;
+}
+
+// Each is held against the same request with that value sent as an operand.
+Test(gradients, take_all_that_another_run_works_out_as_a_constant) {
+    const char *const cases[][2] = {{"o.logits[-1, 7]", "lm_head.weight"},
+                                    {"o.product", "v"},
+                                    {"o.lens", "norm.weight"},
+                                    {"o.best.values[0]", "v"},
+                                    {"o.of_mine", "token_embeddings"},
+                                    {"o.weighted", "layers.1.mlp.down_proj.weight"}};
+    lt_engine *engine = open_engine("olmo2", (lt_engine_options){0});
+    const lt_operand_spec v = fixture_operand(LT_SHAPE(lt_engine_describe(engine)->model->hidden));
+    const lt_run_spec other = {
+        "o", RANDOM_PROMPT(4, 1),
+        CAPTURES(TAP(STREAM, "mean(x * v)", "product"), TAP(STREAM, "unembed(x)[-1, 5]", "lens"),
+                 TAP(STREAM, "topk(x[0] * v, 2)", "best"),
+                 TAP("", "mean(me.layers.0.layer_output)", "of_mine"),
+                 TAP("", "mean(layers.1.mlp.down_proj.weight)", "weighted"))};
+    for (int i = 0; i < LT_COUNT(cases); i++) {
+        const outcome *got[2];
+        for (int given = 0; given < 2; given++) {
+            const char *value = given ? "c" : cases[i][0], *at = cases[i][1];
+            const lt_run_spec mine = {
+                "me", RANDOM_PROMPT(5, 2), EDITS(TAP("layers.0.layer_mid", "x + v / 8")),
+                CAPTURES(TAP("", value, "_value"),
+                         TAP("", format("grad(logits[-1, 7] * %s, %s)", value, at), "scalar"))};
+            const lt_run_spec edited = {
+                RANDOM_PROMPT(5, 3), EDITS(TAP(STREAM, format("x + v * %s", value))),
+                CAPTURES(TAP("", format("grad(logits[-1, 7], %s)", at), "edit"))};
+            const lt_operand_spec c = given ? as_operand("c", result_of(got[0], 1, "_value"))
+                                            : random_operand("c", 1, LT_SHAPE(1));
+            got[given] = TRACE(engine, OPERANDS(v, c), RUNS(other, mine, edited));
+        }
+        cr_expect_gt(largest(result_of(got[1], 1, "scalar")), 0);
+        assert_close(result_of(got[0], 1, "scalar"), as_expected(result_of(got[1], 1, "scalar")));
+        assert_close(result_of(got[0], 2, "edit"), as_expected(result_of(got[1], 2, "edit")));
+    }
+}
+
+Test(gradients, at_another_run_s_value_go_through_that_run) {
+    lt_engine *engine = open_engine("llama", (lt_engine_options){0});
+    const outcome *got =
+        TRACE(engine, RUNS({"o", RANDOM_PROMPT(5, 1),
+                            CAPTURES(METRIC, TAP(STREAM, "grad(m + logits[0, 3])", "g"))},
+                           {RANDOM_PROMPT(3, 2),
+                            CAPTURES(TAP("", "grad(o.m + o.logits[0, 3], o." STREAM ")", "g"))}));
+    cr_expect_gt(largest(result_of(got, 0, "g")), 0);
+    assert_close(result_of(got, 1, "g"), as_expected(result_of(got, 0, "g")));
+}
+
+Test(gradients, at_an_operand_that_only_a_source_uses_are_refused) {
+    lt_engine *engine = open_engine("llama", (lt_engine_options){0});
+    const lt_operand_spec v = fixture_operand(LT_SHAPE(32));
+    const lt_run_spec sources[] = {
+        {"far", RANDOM_PROMPT(5, 1), EDITS(TAP(STREAM, "x + v"))},
+        {"near", RANDOM_PROMPT(5, 2), EDITS(TAP(STREAM, "far"))},
+        {"plain", RANDOM_PROMPT(5, 3),
+         CAPTURES(TAP(STREAM, "x * v", "scaled"), TAP(STREAM, "grad(sum(x * x * v))", "slope"))}};
+    // An edit of the stream, what the scalar adds to a logit, and whether that is refused.
+    const struct {
+        const char *edit, *term;
+        bool refused;
+    } cases[] = {{"far", "0", true},
+                 {"near", "0", true},
+                 {"plain.scaled", "0", true},
+                 {"x + plain.slope", "0", true},
+                 {"x", "near.logits[-1, 3]", true},
+                 {"x", "sum(plain.scaled)", true},
+                 {"far + v", "0", false},
+                 {"far", "sum(v)", false},
+                 {"far.layers.0.layer_output", "0", false}};
+    for (int i = 0; i < LT_COUNT(cases); i++) {
+        const lt_run_spec mine = {
+            RANDOM_PROMPT(5, 4), EDITS(TAP(STREAM, cases[i].edit)),
+            CAPTURES(TAP("", format("grad(logits[-1, 7] + %s, v)", cases[i].term)))};
+        const lt_error error =
+            try_trace(engine,
+                      &(lt_request){OPERANDS(v), RUNS(sources[0], sources[1], sources[2], mine)})
+                ->error;
+        cr_expect(cases[i].refused ? error.code == LT_INVALID_ARGUMENT &&
+                                         strstr(error.message, "source is a constant")
+                                   : error.code == LT_OK,
+                  "case %d: %s", i, error.message);
+    }
+}
+
 Test(gradients, of_a_run_that_generates_are_over_the_rows_that_it_came_to_have) {
     lt_engine *engine = open_engine("llama", (lt_engine_options){0});
     const lt_fixture *fixture = fixture_named("llama");
@@ -231,12 +321,6 @@ Test(gradients, that_an_edit_would_wait_for_in_a_cycle_are_refused) {
         cr_expect(got->error.code == LT_INVALID_ARGUMENT && strstr(got->error.message, "cycle"),
                   "%s", got->error.message);
     }
-}
-
-static lt_operand_spec as_operand(const char *name, const result *value) {
-    lt_operand_spec operand = random_operand(name, 0, value->rank, value->shape);
-    operand.data = value->data;
-    return operand;
 }
 
 // The reader comes first, and generates, and its own gradients go through those edits.

@@ -118,8 +118,8 @@ def rerouted():
     return Request("olmoe", edits).at("token_embeddings", f"{mlp}.router_logits").at_v()
 
 
-def weights(fixture, names):
-    request = Request(fixture)
+def weights(fixture, names, edits=None):
+    request = Request(fixture, edits)
     for name in names:
         weight = request.reference.weights[name]
         request.expect("", f"grad(m, {name})", gradient(request.m, weight))
@@ -227,6 +227,30 @@ def through_the_prompt(fixture):
     return request.expect(STREAM, "grad(sum(grad(m) ** 2))", twice).at_v()
 
 
+def through_unembed(fixture, names):
+    """An edit has the last norm and the head, so their weights count long before the last block."""
+
+    def lens(x, request):
+        head = request.reference.model.get_output_embeddings()
+        rows = torch.nn.functional.linear(request.reference.final_norm.forward(x), head.weight)
+        return x + rows[:, : x.shape[1]] / 2
+
+    hidden = Reference(FIXTURES / fixture).model.config.hidden_size
+    return weights(fixture, names, {STREAM: ("", f"x + unembed(x)[:, :{hidden}] / 2", lens)})
+
+
+def norm_of_zeros():
+    """Some rows of what is normed are zeros, and so is all of the second."""
+
+    def metric(request):
+        rows = request.values[STREAM] * (torch.arange(len(SHORT_PROMPT)) > 2)[:, None] * request.v
+        return rows.norm(dim=1).sum() + (request.v - request.v.detach()).norm()
+
+    rows = f"{STREAM} * (positions > 2)[:, None] * v"
+    text = f"sum(norm({rows}, dim=1)) + norm(v - detach(v))"
+    return Request("llama", metric=(text, metric)).at("token_embeddings", STREAM).at_v()
+
+
 def after_a_softmax():
     """The inner gradient goes back over the softmax that made the outer one's value."""
     request = Request("mixtral").twice("token_embeddings", PATTERN)
@@ -257,6 +281,11 @@ def main():
         rerouted(),
         through_the_prompt("llama"),
         after_a_softmax(),
+        # Each alone, since an earlier target would have the edit replayed anyway.
+        through_unembed("llama", ["norm.weight"]),
+        through_unembed("gpt_neox", ["norm.bias"]),
+        through_unembed("olmo2", ["lm_head.weight"]),
+        norm_of_zeros(),
     ]
     text = json.dumps({"prompt": SHORT_PROMPT, "requests": [request.json for request in requests]})
     (HERE / "expected.json").write_text(text.replace("]], [", "]],\n[") + "\n")
