@@ -100,6 +100,28 @@ need_wheels() {
     echo "$*" >"$folder/holds"
 }
 
+TORCH_PYTHON=$PWD/.tools/torch/bin/python
+TORCH_TOOLS=(torch==2.10.0 transformers==5.17.0 grpcio==1.78.0 protobuf==6.33.5 numpy==2.2.6)
+# What PyTorch's usual build depends on, but does not load to compute on the CPU.
+TORCH_UNUSED=(triton cuda-bindings nvidia-cusolver-cu12 nvidia-nvtx-cu12)
+
+# need_torch [REQUIREMENT...]: gives TORCH_PYTHON PyTorch, transformers and those. uv knows where
+# PyTorch's CPU builds are, which are a tenth of the size. Where those cannot be had, the usual
+# build has the same CPU kernels. Only pip reads pip's settings, such as a mirror.
+need_torch() {
+    local wanted=("${TORCH_TOOLS[@]}" "$@")
+    local uv=("$TORCH_PYTHON" -m uv pip install --quiet --no-cache --python "$TORCH_PYTHON")
+    need_venv torch uv
+    grep -qsxF "${wanted[*]}" .tools/torch/installed && return
+    say "Installing into .tools/torch: ${wanted[*]}"
+    printf '%s\n' "${TORCH_UNUSED[@]}" >.tools/torch/unused
+    "${uv[@]}" --torch-backend cpu "${wanted[@]}" 2>/dev/null ||
+        "${uv[@]}" --excludes .tools/torch/unused "${wanted[@]}" 2>/dev/null ||
+        "$TORCH_PYTHON" -m pip install --quiet --disable-pip-version-check "${wanted[@]}" ||
+        die "PyTorch could not be installed; docs/development.md says how to name a Python that has it"
+    echo "${wanted[*]}" >>.tools/torch/installed
+}
+
 # Unpacks nginx into .tools/nginx, since installing its package would start a web server.
 need_nginx() {
     has nginx || [[ -x .tools/nginx/usr/sbin/nginx ]] && return

@@ -1,4 +1,4 @@
-# ./dev test and ./dev fuzz.
+# ./dev test, ./dev differential and ./dev fuzz.
 
 passed=0 failed=0 skipped=0
 
@@ -78,6 +78,10 @@ dev_test() {
     need build test
     # Now, where sudo can be seen to ask, and not from inside the Python client's suite.
     (($#)) || need_python
+    # Likewise, since the download may take longer than a suite is given.
+    if [[ -z ${LAYERTAP_TEST_PYTHON:-} && ($# == 0 || $* == plain || $* == *differential*) ]]; then
+        need_torch
+    fi
     if [[ ${1:-} == threads ]]; then
         test_threads "${@:2}"
     elif is_kind "${1:-}"; then
@@ -92,6 +96,11 @@ dev_test() {
     fi
     echo "$passed passed, $failed failed, $skipped skipped"
     ((failed == 0))
+}
+
+dev_differential() {
+    [[ -n ${LAYERTAP_SERVER:-} ]] || build_briefly layertap-server
+    exec tests/differential/run.sh build "$@"
 }
 
 # run_fuzzer NAME SECONDS: what it finds is kept in build-fuzz/corpus for the next run.

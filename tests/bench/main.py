@@ -1,8 +1,4 @@
-"""Times layertap over gRPC beside its peers, in turns, with fresh inputs each round.
-
-The first round warms everybody up and is not counted. Every round's results are checked. A ratio is
-the median, over the rounds, of the other's time divided by layertap's in the same round.
-"""
+"""Times layertap over gRPC beside its peers. options.py describes the command."""
 
 import argparse
 import importlib.metadata
@@ -25,31 +21,17 @@ import torch
 import workloads  # noqa: F401
 from harness import WORKLOADS, Bench, Disagreement, Trial, Unsuited
 from hooks import keep_freed_memory
+from options import DEFAULT_WORKLOADS, LIBRARIES, new_parser
 
 from server import ROOT, ServerFailure
 
 OURS = "layertap"
-LIBRARIES = ["transformers", "nnsight", "transformer_lens"]
-DEFAULT_WORKLOADS = ["prefill", "decode-1", "decode-16"]
 MIB = 2**20
 
 
 def parse_arguments() -> argparse.Namespace:
     listing = "\n".join(f"  {name:16}{w.summary}" for name, w in sorted(WORKLOADS.items()))
-    parser = argparse.ArgumentParser(
-        prog="./dev bench",
-        description=__doc__,
-        epilog=f"workloads:\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("workload", nargs="*", help=f"names, or all; by default {' '.join(DEFAULT_WORKLOADS)}")
-    add("--model", default="gpt2", help=f"a shape ({', '.join(shapes.SHAPES)}) or a folder")
-    add("--weights", default="float32", choices=["float32", "bfloat16"], help="a shape's type")
-    add("--peer", action="append", default=[], choices=LIBRARIES[1:], help="time this one too")
-    add("--rounds", type=int, default=5, help="how many are counted; 0 only checks")
-    add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for everybody")
-    add("--build", type=Path, default=ROOT / "build", help="the folder of layertap-server")
+    parser = new_parser(f"workloads:\n{listing}\n\nshapes: {', '.join(shapes.SHAPES)}")
     arguments = parser.parse_args()
 
     if arguments.workload == ["all"]:

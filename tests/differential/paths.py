@@ -1,0 +1,12 @@
+"""What a path's spelling says."""
+
+import re
+
+
+def block_of(path):
+    found = re.search(r"(?:layers|\bh)\.(\d+)", path)
+    return int(found[1]) if found else None
+
+
+def is_pattern(path):
+    return path.endswith(("scores", "probabilities"))

@@ -1,0 +1,235 @@
+"""transformers' own forward pass, with a tap at every value that a path can name."""
+
+import re
+import sys
+
+import torch
+import transformers
+from transformers.masking_utils import AttentionMaskInterface, eager_mask
+
+POST_NORM = {"olmo2", "olmo3"}
+SANDWICH = {"gemma2", "gemma3_text"}
+PARALLEL = {"gpt_neox"}
+
+
+def _attention(module, query, key, value, mask, scaling=None, softcap=None, **_):
+    def tap(name, tensor):  # [1, heads, tokens, n] outside, tokens first inside
+        return module.tap(name, tensor.transpose(1, 2)).transpose(1, 2)
+
+    query, key, value = tap("queries", query), tap("keys", key), tap("values", value)
+    group = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    scores = query @ key.transpose(-1, -2) * (scaling or query.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    unseen = mask < 0
+    scores = tap("scores", scores.masked_fill(unseen, -torch.inf)).masked_fill(unseen, -torch.inf)
+    pattern = tap("probabilities", scores.softmax(-1)).masked_fill(unseen, 0)
+    return tap("head_outputs", pattern @ value).transpose(1, 2).contiguous(), pattern
+
+
+transformers.AttentionInterface.register("tapped", _attention)
+AttentionMaskInterface.register("tapped", eager_mask)
+
+
+def _child(module, *names):
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+
+
+class NearTie(Exception):
+    """Rounding could choose other experts, so there is no right answer."""
+
+
+def refuse_near_ties(scores, count):
+    top = scores.detach().topk(min(count + 1, scores.shape[-1])).values
+    if (top[..., count - 1 : count] - top[..., count:] < 1e-5 * top.abs().max()).any():
+        raise NearTie
+
+
+class TappedModel:
+    """`tap(path, rows)` sees every value, and gives what the model goes on with.
+
+    `aliases` maps each name that the server knows to its standard path.
+    """
+
+    def __init__(self, folder, dtype, aliases):
+        self.tap, self.split_heads, self._attending = lambda path, rows: rows, set(), None
+
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            attn_implementation="tapped",
+            experts_implementation="eager",
+        )
+        self.model.eval()
+        self.family = self.model.config.model_type
+        base = self.model.base_model
+        self.blocks = _child(base, "layers", "h")
+        self.final_norm = _child(base, "norm", "ln_f", "final_layer_norm")
+        self._after(self.model.get_input_embeddings(), "token_embeddings")
+        for i, block in enumerate(self.blocks):
+            self._tap_block(f"layers.{i}", block)
+        self._after(self.final_norm, "final_norm_output")
+
+        self.model.to(dtype).requires_grad_(True)
+        self.dtype, self.config = dtype, self.model.config
+        self.weights = dict(self.model.named_parameters(remove_duplicate=False))
+        self.has_head_inputs = hasattr(getattr(self.blocks[0], "self_attn", None), "q_proj")
+        if self.has_head_inputs:
+            for i, block in enumerate(self.blocks):
+                self._tap_head_inputs(f"layers.{i}", block)
+        taken = {aliases.get(path) for path in self.shapes()}
+        for name, module in self.model.named_modules():
+            if hasattr(module, "weight") and not re.search(r"[qk]_norm|\.gate$|embed|w[tp]e", name):
+                for side, hook in (("input", self._before), ("output", self._after)):
+                    node = aliases.get(f"{name}.{side}")
+                    if node and node not in taken:
+                        taken.add(node)
+                        hook(module, f"{name}.{side}")
+
+    def __call__(self, ids):
+        modeling = sys.modules[type(self.model).__module__]
+        rotate = getattr(modeling, "apply_rotary_pos_emb", None)
+        if rotate:
+            modeling.apply_rotary_pos_emb = lambda q, k, *a, **kw: rotate(
+                *self._before_rotary(q, k), *a, **kw
+            )
+        try:
+            self._tap("logits", self.model(torch.tensor([list(ids)]), use_cache=False).logits)
+        finally:
+            if rotate:
+                modeling.apply_rotary_pos_emb = rotate
+
+    def shapes(self):
+        """Each value's shape after the token axis, in forward order, with 1 for the keys'."""
+        found = {}
+        self.tap = lambda path, rows: (found.setdefault(path, tuple(rows.shape[1:])), rows)[1]
+        self([1])
+        return found
+
+    def unembed(self, stream, frozen=None):
+        norm, head = self.final_norm, self.model.get_output_embeddings()
+        if frozen is None:
+            logits = head.forward(norm.forward(stream))
+            cap = getattr(self.config, "final_logit_softcapping", None)
+            return cap * torch.tanh(logits / cap) if cap else logits
+        if "LayerNorm" in type(norm).__name__:
+            stream, frozen = (a - a.mean(-1, keepdim=True) for a in (stream, frozen))
+        epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", 1e-5))
+        gain = getattr(norm, "weight", 1) + ("Gemma" in type(norm).__name__)
+        return (
+            stream * (frozen.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
+        ) @ head.weight.T
+
+    def _tap(self, path, tensor):
+        return self.tap(path, tensor[0]).clone()[None]
+
+    def _after(self, module, path):
+        def hook(_module, _args, out):
+            return (
+                (self._tap(path, out[0]), *out[1:])
+                if isinstance(out, tuple)
+                else self._tap(path, out)
+            )
+
+        module.register_forward_hook(hook)
+
+    def _before(self, module, path):
+        module.register_forward_pre_hook(
+            lambda _module, args: (self._tap(path, args[0]), *args[1:])
+        )
+
+    def _before_in_place(self, module, path):
+        """For the stream itself, which the block has already put aside for its residual add."""
+
+        def hook(_module, args):
+            args[0].copy_(self._tap(path, args[0]))
+
+        module.register_forward_pre_hook(hook)
+
+    def _before_rotary(self, query, key):
+        named = [("queries_prerope", query), ("keys_prerope", key)]
+        return (
+            self._attending.tap(name, tensor.transpose(1, 2)).transpose(1, 2)
+            for name, tensor in named
+        )
+
+    def _tap_block(self, at, block):
+        attention, mlp = _child(block, "self_attn", "attn", "attention"), block.mlp
+        attention.tap = lambda name, tensor: self._tap(f"{at}.self_attn.attention_{name}", tensor)
+        attention.register_forward_pre_hook(
+            lambda module, _args: setattr(self, "_attending", module)
+        )
+        normed_after = self.family in POST_NORM | SANDWICH
+
+        self._before(block, f"{at}.layer_input")
+        self._after(
+            block.post_attention_layernorm if normed_after else attention,
+            f"{at}.self_attn.attention_output",
+        )
+        if self.family in POST_NORM:
+            self._before_in_place(mlp, f"{at}.layer_mid")
+        else:
+            mlp_norm = _child(
+                block, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"
+            )
+            self._after(_child(block, "input_layernorm", "ln_1"), f"{at}.attention_norm_output")
+            if self.family not in PARALLEL:
+                self._before_in_place(mlp_norm, f"{at}.layer_mid")
+            self._after(mlp_norm, f"{at}.mlp_norm_output")
+        self._before(mlp, f"{at}.mlp_input")
+        if hasattr(mlp, "experts"):
+            self._tap_router(mlp.gate, f"{at}.mlp.router_logits")
+        else:
+            self._before(
+                _child(mlp, "down_proj", "c_proj", "dense_4h_to_h"), f"{at}.mlp.mlp_neurons"
+            )
+        self._after(
+            block.post_feedforward_layernorm if normed_after else mlp, f"{at}.mlp.mlp_output"
+        )
+        self._after(block, f"{at}.layer_output")
+
+    def _tap_head_inputs(self, at, block):
+        attention, stream = block.self_attn, []
+        if self.family in POST_NORM:
+            norm = torch.nn.Identity()
+            block.register_forward_pre_hook(lambda _, args: stream.append(args[0][0]))
+        else:
+            norm = block.input_layernorm.forward
+            block.input_layernorm.register_forward_hook(
+                lambda _, args, out: stream.append(args[0][0])
+            )
+        block.register_forward_hook(lambda *_: stream.clear())
+
+        def hook(module, _args, out, path):
+            heads = out.shape[-1] // attention.head_dim
+            before = stream[-1][:, None].expand(-1, heads, -1)
+            after, weight = self.tap(path, before), module.weight.unflatten(0, (heads, -1))
+            if path in self.split_heads:
+                return out + torch.einsum(
+                    "thc,hdc->thd", norm(after) - norm(before), weight
+                ).flatten(1)
+
+        for name in ("query", "key", "value"):
+            path = f"{at}.self_attn.attention_{name}_inputs"
+            getattr(attention, f"{name[0]}_proj").register_forward_hook(
+                lambda *a, path=path: hook(*a, path)
+            )
+
+    def _tap_router(self, router, path):
+        def hook(_module, _args, out):
+            logits = self.tap(path, out[0])
+            refuse_near_ties(logits.nan_to_num(neginf=-30) + 1, router.top_k)  # ties at 0 too
+            chosen = self.tap(
+                path.replace("router_logits", "expert_indices"), logits.topk(router.top_k).indices
+            )
+            weights = logits.softmax(-1).gather(-1, chosen)
+            if getattr(router, "norm_topk_prob", True):
+                weights = weights / weights.sum(-1, keepdim=True)
+            return (
+                logits,
+                self.tap(path.replace("router_logits", "expert_weights"), weights),
+                chosen,
+            )
+
+        router.register_forward_hook(hook)
