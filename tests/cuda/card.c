@@ -7,6 +7,7 @@ lt_context on_card;
 lt_error err;
 
 void open_card(lt_dtype dtype) {
+    setenv("LAYERTAP_CUDA_UNCACHED", "1", 0); // so that each buffer has guards of its own
     lt_code code = lt_cuda_open(&(lt_cuda_options){dtype}, &card, &err);
     if (code == LT_UNAVAILABLE && !lt_cuda_is_emulated())
         cr_skip_test("no GPU");

@@ -57,6 +57,12 @@ Test(memory, thousands_of_sources_may_be_freed_right_after_their_downloads) {
     check_many_small_buffers(9000);
 }
 
+Test(memory, and_their_memory_given_out_again) {
+    setenv("LAYERTAP_CUDA_UNCACHED", "0", 1);
+    open_card(LT_F32);
+    check_many_small_buffers(9000);
+}
+
 Test(memory, a_driver_without_pools_works_too) {
     set_emulator("LAYERTAP_EMULATOR_POOLS", "0");
     open_card(LT_F32);
@@ -112,7 +118,8 @@ Test(memory, running_out_leaves_the_card_usable) {
     cr_expect_eq(got, 18);
 }
 
-Test(memory, a_buffer_freed_behind_a_download_is_found_when_needed) {
+static void check_the_last_bytes(const char *uncached) {
+    setenv("LAYERTAP_CUDA_UNCACHED", uncached, 1);
     set_emulator("LAYERTAP_EMULATOR_MEMORY_MIB", "176");
     open_card(LT_F32);
     int64_t room = card->free_bytes(card);
@@ -129,6 +136,97 @@ Test(memory, a_buffer_freed_behind_a_download_is_found_when_needed) {
     finish();
     cr_expect_eq(got, 'x');
     cr_expect_eq(card->free_bytes(card), room);
+}
+
+Test(memory, a_buffer_freed_behind_a_download_is_found_when_needed) {
+    check_the_last_bytes("1");
+}
+
+Test(memory, and_so_it_is_in_the_heap) {
+    check_the_last_bytes("0");
+}
+
+// Each buffer has its number at both ends, which a neighbour that overlapped it would spoil.
+Test(memory, the_heap_keeps_buffers_apart_and_gives_all_back) {
+    setenv("LAYERTAP_CUDA_UNCACHED", "0", 1);
+    set_emulator("LAYERTAP_EMULATOR_MEMORY_MIB", "230");
+    open_card(LT_F32);
+    const int64_t room = card->free_bytes(card);
+    enum { LIVE = 60, TURNS = 3000 };
+    struct {
+        int32_t *data, number;
+        int64_t count;
+    } live[LIVE] = {0};
+    static int32_t want[TURNS + LIVE][2], got[TURNS + LIVE][2];
+    for (int32_t turn = 0; turn < TURNS + LIVE; turn++) {
+        uint64_t bits = lt_mix((uint64_t)turn);
+        int at = turn < TURNS ? (int)(bits % LIVE) : turn - TURNS;
+        for (int end = 0; live[at].data && end < 2; end++) {
+            want[turn][end] = live[at].number;
+            assert_ok(card->download(card, &got[turn][end],
+                                     live[at].data + end * (live[at].count - 1), 4, &err));
+        }
+        card->free(card, live[at].data, 4 * live[at].count);
+        if (turn >= TURNS)
+            continue;
+        live[at].number = turn + 1;
+        live[at].count = 1 + (int64_t)((bits >> 32) % (2U << (bits >> 8) % 19));
+        cr_assert_not_null(live[at].data = card->allocate(card, 4 * live[at].count));
+        for (int end = 0; end < 2; end++)
+            assert_ok(card->upload(card, live[at].data + end * (live[at].count - 1),
+                                   &live[at].number, 4, &err));
+    }
+    finish();
+    cr_expect_arr_eq(got, want, sizeof want);
+    cr_expect_eq(card->free_bytes(card), room);
+    void *all = card->allocate(card, room);
+    cr_expect_not_null(all, "the small buffers' segments go back to the driver");
+    card->free(card, all, room);
+}
+
+// Uploads, strided copies and downloads that overlap at random, against the same on the host.
+Test(memory, small_copies_that_share_launches_keep_their_order) {
+    open_card(LT_F32);
+    enum { SIZE = 3000, TURNS = 4000, MOST = 40 };
+    static float host[SIZE], want[TURNS][MOST], got[TURNS][MOST];
+    lt_tensor all = lt_upload(&on_card, host, LT_F32, LT_SHAPE(SIZE));
+    for (int turn = 0; turn < TURNS; turn++) {
+        uint64_t bits = lt_mix((uint64_t)turn);
+        int count = 1 + (int)(bits % MOST), step = (int)((bits >> 8) % 5) - 2;
+        int from = 2 * MOST + (int)((bits >> 16) % (SIZE - 4 * MOST)),
+            to = (int)((bits >> 40) % (SIZE - MOST));
+        float values[MOST];
+        for (int i = 0; i < count; i++)
+            values[i] = turn % 3 == 0 ? (float)(turn * MOST + i) : host[from + i * step];
+        lt_tensor part = lt_slice(all, 0, to, count, 1);
+        if (turn % 3 == 0)
+            assert_ok(card->upload(card, lt_data(&part), values, 4 * count, &err));
+        else if (turn % 3 == 1)
+            lt_copy(&on_card, part, lt_slice(all, 0, from, count, step));
+        else
+            assert_ok(card->download(card, got[turn], lt_data(&part), 4 * count, &err));
+        if (turn % 3 == 2)
+            memcpy(want[turn], host + to, 4 * (size_t)count);
+        else
+            memcpy(host + to, values, 4 * (size_t)count);
+    }
+    assert_no_failure(&on_card);
+    finish();
+    cr_expect_arr_eq(got, want, sizeof want);
+}
+
+Test(memory, a_call_refused_for_its_arguments_leaves_the_card_usable) {
+    set_emulator("LAYERTAP_CUDA_UNCACHED", "1");
+    open_card(LT_F32);
+    const int64_t bytes = 1 << 20;
+    uint8_t *data = pattern(bytes, 3), got = 0;
+    char *small = uploaded(data, 1);
+    cr_expect_eq(card->upload(card, small, data, bytes, &err), LT_UNKNOWN);
+    assert_ok(card->download(card, &got, small, 1, &err));
+    finish();
+    cr_expect_eq(got, data[0]);
+    card->free(card, small, 1);
+    free(data);
 }
 
 enum { ROWS = 1100, COLUMNS = 520 };

@@ -4,12 +4,15 @@
 #include "check/self_test.h"
 #include "cuda/loader.h"
 
+#include <stdlib.h>
+
 int main(int count, char **arguments) {
     bool quick = count == 2 && strcmp(arguments[1], "--quick") == 0;
     if (count > 1 && !quick) {
         fputs("Usage: layertap-op-cases [--quick]\n", stderr);
         return 2;
     }
+    setenv("LAYERTAP_CUDA_UNCACHED", "1", 0); // so that compute-sanitizer sees each buffer
     const lt_dtype types[] = {LT_BF16, LT_F32, LT_F16};
     int status = 0;
     for (int i = 0; i < LT_COUNT(types); i++) {

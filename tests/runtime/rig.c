@@ -49,6 +49,7 @@ lt_engine *open_engine_at(const char *folder, lt_engine_options options) {
     lt_engine *engine;
     lt_error err;
     options.folder = folder;
+    setenv("LAYERTAP_CUDA_UNCACHED", "1", 0); // so that each buffer has guards of its own
     if (!options.device)
         options.device = is_exact() ? "cpu" : "cuda";
     options.threads = options.threads ? options.threads : 1;

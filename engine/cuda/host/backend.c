@@ -13,8 +13,12 @@ static lt_code run_kernel(lt_backend *backend, const lt_call *call, lt_error *er
     static lt_code (*const launchers[])(lt_cuda_device *, const lt_call *,
                                         lt_error *) = {LT_KERNELS(LAUNCHER)};
     lt_cuda_device *device = lt_cuda_device_of(backend);
+    if (lt_cuda_can_hold(device, call))
+        return lt_cuda_hold_copy(device, call, err);
     LT_TRY(lt_cuda_settle(device, err));
+    device->in_launcher = true;
     lt_code code = launchers[call->op < LT_KERNEL_COUNT ? call->op : LT_OP_MAP](device, call, err);
+    device->in_launcher = false;
     lt_cuda_release_scratch(device);
     return code;
 }
@@ -31,6 +35,7 @@ static void close_device(lt_backend *backend) {
         (void)cublasDestroy(device->blas);
     lt_cuda_downloads_close(device);
     lt_cuda_uploads_close(device);
+    lt_cuda_copies_close(device);
     lt_cuda_memory_close(device);
     if (device->stream)
         (void)cudaStreamDestroy(device->stream);
@@ -72,6 +77,7 @@ static lt_code start(lt_cuda_device *device, lt_error *err) {
     LT_TRY(lt_cuda_check_blas(device, cublasSetStream(device->blas, device->stream),
                               "cublasSetStream", err));
     LT_TRY(lt_cuda_memory_open(device, err));
+    LT_TRY(lt_cuda_copies_open(device, err));
     LT_TRY(lt_cuda_uploads_open(device, err));
     return lt_cuda_downloads_open(device, err);
 }

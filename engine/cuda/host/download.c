@@ -1,10 +1,10 @@
 // Downloads and fences.
 //
 // A download is first copied, in the stream's order, to a chunk of device memory, so its source may
-// change or be freed at once. Small ones in a row share one launch. At a fence, or when it is full,
+// change or be freed at once. Small ones share a launch (copies.c). At a fence, or when it is full,
 // the chunk crosses to its pinned twin on a second stream while the first goes on. `wait` then
 // hands out its pieces.
-#include "cuda/kernels/kernels.h"
+#include "cuda/host/device.h"
 
 #include <stdlib.h>
 
@@ -28,26 +28,12 @@ struct lt_cuda_downloads {
     // The chunks from `delivered` up to `sent` are crossing, and number `sent` is being filled.
     chunk chunks[CHUNKS];
     uint64_t delivered, sent;
-    lt_cuda_pieces held; // bound for that chunk, and not yet queued
     cudaEvent_t fences[FENCES];
     uint64_t last_fence;
 };
 
 static chunk *filling(lt_cuda_downloads *ring) {
     return &ring->chunks[ring->sent % CHUNKS];
-}
-
-bool lt_cuda_downloads_held(const lt_cuda_device *device) {
-    return device->downloads && device->downloads->held.count > 0;
-}
-
-lt_code lt_cuda_downloads_flush(lt_cuda_device *device, lt_error *err) {
-    if (!lt_cuda_downloads_held(device))
-        return LT_OK;
-    lt_cuda_downloads *ring = device->downloads;
-    LT_TRY(lt_cuda_collect(device, filling(ring)->staged, &ring->held, err));
-    ring->held.count = 0;
-    return LT_OK;
 }
 
 static lt_code deliver_oldest(lt_cuda_device *device, lt_error *err) {
@@ -82,18 +68,13 @@ static lt_code send_chunk(lt_cuda_device *device, lt_error *err) {
 // Into the chunk being filled, which has room.
 static lt_code stage(lt_cuda_device *device, void *to, const char *from, int32_t bytes,
                      lt_error *err) {
-    lt_cuda_downloads *ring = device->downloads;
-    chunk *open = filling(ring);
-    if (bytes > LT_CUDA_PIECE_BYTES) {
+    chunk *open = filling(device->downloads);
+    if (bytes <= LT_CUDA_HELD_BYTES) {
+        LT_TRY(lt_cuda_hold_download(device, open->staged + open->used, from, bytes, err));
+    } else {
+        LT_TRY(lt_cuda_settle(device, err));
         LT_CUDA_TRY(device, err, cudaMemcpyAsync, open->staged + open->used, from, (size_t)bytes,
                     cudaMemcpyDeviceToDevice, device->stream);
-    } else {
-        if (ring->held.count == LT_CUDA_PIECES)
-            LT_TRY(lt_cuda_settle(device, err));
-        int at = ring->held.count++;
-        ring->held.pieces[at].from = from;
-        ring->held.pieces[at].offset = open->used;
-        ring->held.pieces[at].bytes = bytes;
     }
     open->deliveries[open->count++] = (delivery){to, open->used, bytes};
     open->used += (int32_t)lt_round_up(bytes, 16);
@@ -117,19 +98,11 @@ static lt_code stage_all(lt_cuda_device *device, char *to, const char *from, int
 
 // Callers free a download's destination after a failure, so nothing may be delivered later. Even
 // running out of memory is therefore fatal here, where nothing is allocated.
-static lt_code fatal_unless_ok(lt_cuda_device *device, lt_code code, lt_error *err) {
-    if (code == LT_OK)
-        return LT_OK;
-    err->code = LT_INTERNAL;
-    device->lost = *err;
-    return LT_INTERNAL;
-}
-
 static lt_code download(lt_backend *backend, void *to, const void *from, int64_t bytes,
                         lt_error *err) {
     lt_cuda_device *device = lt_cuda_device_of(backend);
     LT_TRY(lt_cuda_idle(device, "a download", err));
-    return fatal_unless_ok(device, stage_all(device, to, from, bytes, err), err);
+    return lt_cuda_fatal_unless_ok(device, stage_all(device, to, from, bytes, err), err);
 }
 
 static lt_code mark(lt_cuda_device *device, uint64_t *number, lt_error *err) {
@@ -143,7 +116,7 @@ static lt_code mark(lt_cuda_device *device, uint64_t *number, lt_error *err) {
 static lt_code fence(lt_backend *backend, uint64_t *number, lt_error *err) {
     lt_cuda_device *device = lt_cuda_device_of(backend);
     LT_TRY(lt_cuda_idle(device, "a fence", err));
-    return fatal_unless_ok(device, mark(device, number, err), err);
+    return lt_cuda_fatal_unless_ok(device, mark(device, number, err), err);
 }
 
 // An old fence's event has been reused by a later one, and waiting for that does as well.
@@ -158,7 +131,7 @@ static lt_code deliver_up_to(lt_cuda_device *device, uint64_t number, lt_error *
 static lt_code wait_for(lt_backend *backend, uint64_t number, lt_error *err) {
     lt_cuda_device *device = lt_cuda_device_of(backend);
     LT_TRY(lt_cuda_idle(device, "a wait", err));
-    return fatal_unless_ok(device, deliver_up_to(device, number, err), err);
+    return lt_cuda_fatal_unless_ok(device, deliver_up_to(device, number, err), err);
 }
 
 lt_code lt_cuda_downloads_open(lt_cuda_device *device, lt_error *err) {

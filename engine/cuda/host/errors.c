@@ -4,6 +4,11 @@ static lt_code exhausted(lt_error *err) {
     return lt_fail(err, LT_RESOURCE_EXHAUSTED, "the GPU is out of memory");
 }
 
+// Such a call queued nothing, and CUDA's error does not stick, so only its own request fails.
+static lt_code refused(const char *call, const char *why, lt_error *err) {
+    return lt_fail(err, LT_UNKNOWN, "the GPU refused %s: %s", call, why);
+}
+
 static lt_code lose(lt_cuda_device *device, const char *call, const char *why, lt_error *err) {
     if (device->lost.code == LT_OK)
         lt_error_set(&device->lost, LT_INTERNAL, "the GPU failed in %s: %s", call, why);
@@ -17,6 +22,8 @@ lt_code lt_cuda_check(lt_cuda_device *device, cudaError_t result, const char *ca
     (void)cudaGetLastError(); // or the next launch would be blamed for it
     if (result == cudaErrorMemoryAllocation)
         return exhausted(err);
+    if (result == cudaErrorInvalidValue || result == cudaErrorInvalidConfiguration)
+        return refused(call, cudaGetErrorString(result), err);
     return lose(device, call, cudaGetErrorString(result), err);
 }
 
@@ -26,7 +33,17 @@ lt_code lt_cuda_check_blas(lt_cuda_device *device, cublasStatus_t result, const 
         return LT_OK;
     if (result == CUBLAS_STATUS_ALLOC_FAILED)
         return exhausted(err);
+    if (result == CUBLAS_STATUS_INVALID_VALUE)
+        return refused(call, cublasGetStatusString(result), err);
     return lose(device, call, cublasGetStatusString(result), err);
+}
+
+lt_code lt_cuda_fatal_unless_ok(lt_cuda_device *device, lt_code code, lt_error *err) {
+    if (code == LT_OK)
+        return LT_OK;
+    err->code = LT_INTERNAL;
+    device->lost = *err;
+    return LT_INTERNAL;
 }
 
 lt_code lt_cuda_alive(const lt_cuda_device *device, lt_error *err) {

@@ -26,10 +26,8 @@ static lt_code reserve(lt_cuda_device *device, int64_t bytes, char **pinned, lt_
     return LT_OK;
 }
 
-static lt_code send_bytes(lt_cuda_device *device, void *to, const void *from, int64_t bytes,
-                          lt_error *err) {
-    LT_TRY(lt_cuda_idle(device, "an upload", err));
-    LT_TRY(lt_cuda_settle(device, err));
+lt_code lt_cuda_send(lt_cuda_device *device, void *to, const void *from, int64_t bytes,
+                     lt_error *err) {
     for (int64_t done = 0; done < bytes; done += CHUNK_BYTES) {
         int64_t part = lt_min(bytes - done, CHUNK_BYTES);
         char *pinned;
@@ -41,11 +39,20 @@ static lt_code send_bytes(lt_cuda_device *device, void *to, const void *from, in
     return LT_OK;
 }
 
+static lt_code send_or_hold(lt_cuda_device *device, void *to, const void *from, int64_t bytes,
+                            lt_error *err) {
+    LT_TRY(lt_cuda_idle(device, "an upload", err));
+    if (!device->in_launcher && bytes > 0 && bytes <= LT_CUDA_HELD_UPLOAD_BYTES)
+        return lt_cuda_hold_upload(device, to, from, bytes, err);
+    LT_TRY(lt_cuda_settle(device, err));
+    return lt_cuda_send(device, to, from, bytes, err);
+}
+
 static lt_code upload(lt_backend *backend, void *to, const void *from, int64_t bytes,
                       lt_error *err) {
     lt_cuda_device *device = lt_cuda_device_of(backend);
     pthread_mutex_lock(&device->packing);
-    const lt_code code = send_bytes(device, to, from, bytes, err);
+    const lt_code code = send_or_hold(device, to, from, bytes, err);
     pthread_mutex_unlock(&device->packing);
     return code;
 }
@@ -101,7 +108,7 @@ static lt_code upload_tile(lt_cuda_device *device, const lt_tensor *matrix,
     int64_t width = tile->columns * size, pitch = matrix->shape[1] * size;
     char *to = (char *)matrix->buffer->data + tile->to_row * pitch + tile->to_column * size;
     if (width == pitch || tile->rows == 1)
-        return send_bytes(device, to, converted, width * tile->rows, err);
+        return lt_cuda_send(device, to, converted, width * tile->rows, err);
     char *pinned;
     LT_TRY(reserve(device, width * tile->rows, &pinned, err));
     memcpy(pinned, converted, (size_t)(width * tile->rows));

@@ -1,4 +1,4 @@
-// Copies: between tensors, and of small downloads to their staging area.
+// Copies: one between tensors, or many small ones in a launch.
 #include "cuda/kernels/elements.cuh"
 
 namespace {
@@ -18,18 +18,19 @@ DEVICE int32_t saturate(float value) {
     return value >= 2147483648.0F ? INT32_MAX : (int32_t)fmaxf(value, -2147483648.0F);
 }
 
-template <typename T> DEVICE void move(const copy_task &task, int64_t from, int64_t to) {
+template <typename T, typename Task> DEVICE void move(const Task &task, int64_t from, int64_t to) {
     ((T *)task.to)[to] = ((const T *)task.from)[from];
 }
 
-DEVICE void convert(const copy_task &task, int64_t from, int64_t to) {
+template <typename Task>
+DEVICE void convert(const Task &task, const scaled_view &scaled, int64_t from, int64_t to) {
     float value;
     if (task.from_type == LT_I32)
         value = (float)((const int32_t *)task.from)[from];
     else if (task.from_type == LT_BYTE)
         value = ((const uint8_t *)task.from)[from];
     else
-        value = load(task.from, task.from_type, task.scaled, from);
+        value = load(task.from, task.from_type, scaled, from);
     if (task.to_type == LT_I32) {
         ((int32_t *)task.to)[to] = saturate(value);
     } else if (task.to_type == LT_BYTE) {
@@ -41,18 +42,23 @@ DEVICE void convert(const copy_task &task, int64_t from, int64_t to) {
     }
 }
 
+template <typename Task>
+DEVICE void copy_element(const Task &task, const scaled_view &scaled, int64_t from, int64_t to) {
+    if (task.from_type != task.to_type || scaled.data)
+        convert(task, scaled, from, to);
+    else if (task.to_type == LT_F32 || task.to_type == LT_I32)
+        move<uint32_t>(task, from, to);
+    else if (task.to_type == LT_BYTE)
+        move<uint8_t>(task, from, to);
+    else
+        move<uint16_t>(task, from, to);
+}
+
 __global__ void copy_kernel(const __grid_constant__ copy_task task) {
     FOR_EACH_ITEM(item, task.plan.items) {
         int64_t at[2];
         locate(task.plan, item, at);
-        if (task.from_type != task.to_type || task.scaled.data)
-            convert(task, at[0], at[1]);
-        else if (task.to_type == LT_F32 || task.to_type == LT_I32)
-            move<uint32_t>(task, at[0], at[1]);
-        else if (task.to_type == LT_BYTE)
-            move<uint8_t>(task, at[0], at[1]);
-        else
-            move<uint16_t>(task, at[0], at[1]);
+        copy_element(task, task.scaled, at[0], at[1]);
     }
 }
 
@@ -86,18 +92,59 @@ bool narrows_in_quads(const copy_task &task) {
            (uintptr_t)task.from % 16 == 0 && (uintptr_t)task.to % 8 == 0;
 }
 
-__global__ void collect_kernel(char *staged, const __grid_constant__ lt_cuda_pieces list) {
-    const char *from = list.pieces[blockIdx.x].from;
-    char *to = staged + list.pieces[blockIdx.x].offset;
-    int bytes = list.pieces[blockIdx.x].bytes;
-    int wide = (uintptr_t)from % sizeof(uint4) == 0 ? bytes / (int)sizeof(uint4) : 0;
-    FOR_BLOCK_ITEM(i, wide) {
-        ((uint4 *)to)[i] = ((const uint4 *)from)[i];
+// A thread of a small copy moves this many elements, or words of consecutive bytes.
+enum { THREAD_UNITS = 8 };
+
+// The width of the words that consecutive bytes move in. 0 for any other copy.
+HOST_DEVICE int word_bytes(const lt_cuda_copy &copy) {
+    if (copy.rank > 0 || copy.to_type != LT_BYTE)
+        return 0;
+    uintptr_t bits = (uintptr_t)copy.from | (uintptr_t)copy.to | (uintptr_t)copy.items;
+    return bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : 1;
+}
+
+HOST_DEVICE int unit_count(const lt_cuda_copy &copy) {
+    return word_bytes(copy) ? copy.items / word_bytes(copy) : copy.items;
+}
+
+DEVICE void copy_part(const lt_cuda_copy &copy, int part) {
+    const int word = word_bytes(copy), share = (int)blockDim.x * THREAD_UNITS;
+    const int end = (int)smaller(unit_count(copy), (part + 1) * share);
+    for (int unit = part * share + (int)threadIdx.x; unit < end; unit += (int)blockDim.x) {
+        if (word == 16) {
+            move<uint4>(copy, unit, unit);
+        } else if (word == 4) {
+            move<uint32_t>(copy, unit, unit);
+        } else if (word == 1) {
+            move<uint8_t>(copy, unit, unit);
+        } else {
+            int64_t from = 0, to = 0;
+            for (int axis = 0, rest = unit; axis < copy.rank; rest /= copy.shape[axis++]) {
+                from += rest % copy.shape[axis] * copy.strides[axis][0];
+                to += rest % copy.shape[axis] * copy.strides[axis][1];
+            }
+            copy_element(copy, scaled_view{}, from, to);
+        }
     }
-    int done = wide * (int)sizeof(uint4);
-    FOR_BLOCK_ITEM(i, bytes - done) {
-        to[done + i] = from[done + i];
+}
+
+__global__ void __launch_bounds__(ITEM_THREADS)
+    small_copy_kernel(const __grid_constant__ lt_cuda_copy copy) {
+    copy_part(copy, (int)blockIdx.x);
+}
+
+__global__ void __launch_bounds__(ITEM_THREADS)
+    small_copies_kernel(const lt_cuda_copy *list, int count) {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+        int middle = (low + high) / 2;
+        if (list[middle].first_block <= (int)blockIdx.x)
+            low = middle;
+        else
+            high = middle;
     }
+    const lt_cuda_copy copy = list[low];
+    copy_part(copy, (int)blockIdx.x - copy.first_block);
 }
 
 } // namespace
@@ -119,11 +166,44 @@ lt_code lt_cuda_run_COPY(lt_cuda_device *device, const lt_call *call, lt_error *
                   (const float4 *)task.from, (__nv_bfloat16 *)task.to, quads, task.faults);
 }
 
-lt_code lt_cuda_collect(lt_cuda_device *device, char *to, const lt_cuda_pieces *list,
-                        lt_error *err) {
-    int64_t longest = 0;
-    for (int i = 0; i < list->count; i++)
-        longest = lt_max(longest, list->pieces[i].bytes);
-    return launch(device, err, {list->count, threads_for(longest, 32), 0}, collect_kernel, to,
-                  *list);
+lt_cuda_copy lt_cuda_describe_copy(const lt_call *call) {
+    const lt_tensor *from = &call->inputs[0], *to = &call->outputs[0];
+    const walk<2> plan = plan_walk<2>(to->shape, 0, to->rank, {from->strides, to->strides});
+    const bool narrows = from->dtype != to->dtype && lt_dtype_bytes(to->dtype) == 2;
+    lt_cuda_copy copy = {address(from),
+                         address(to),
+                         narrows ? call->faults : NULL,
+                         from->dtype,
+                         to->dtype,
+                         (int32_t)plan.items,
+                         0,
+                         plan.rank};
+    for (int axis = 0; axis < plan.rank; axis++) {
+        copy.shape[axis] = (int32_t)plan.shape[axis];
+        memcpy(copy.strides[axis], plan.strides[axis], sizeof copy.strides[axis]);
+    }
+    return copy;
+}
+
+lt_cuda_copy_grid lt_cuda_plan_copies(lt_cuda_copy *list, int count) {
+    int64_t units = 0;
+    for (int i = 0; i < count; i++)
+        units += unit_count(list[i]);
+    lt_cuda_copy_grid grid = {0, threads_for(units / count, THREAD_UNITS, ITEM_THREADS)};
+    for (int i = 0; i < count; i++) {
+        list[i].first_block = grid.blocks;
+        grid.blocks += (int)lt_div_up(unit_count(list[i]), (int64_t)grid.threads * THREAD_UNITS);
+    }
+    return grid;
+}
+
+lt_code lt_cuda_run_copies(lt_cuda_device *device, const lt_cuda_copy *list, int count,
+                           lt_cuda_copy_grid grid, lt_error *err) {
+    return launch(device, err, {grid.blocks, grid.threads, 0}, small_copies_kernel, list, count);
+}
+
+lt_code lt_cuda_run_copy(lt_cuda_device *device, const lt_cuda_copy *copy, lt_error *err) {
+    lt_cuda_copy planned = *copy;
+    const lt_cuda_copy_grid grid = lt_cuda_plan_copies(&planned, 1);
+    return launch(device, err, {grid.blocks, grid.threads, 0}, small_copy_kernel, planned);
 }

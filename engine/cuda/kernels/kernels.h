@@ -13,18 +13,31 @@ extern "C" {
     lt_code lt_cuda_run_##constant(lt_cuda_device *device, const lt_call *call, lt_error *err);
 LT_KERNELS(LT_CUDA_DECLARE)
 
-// Many small copies in one launch. The list travels as the kernel's argument, which may take 4 KiB.
-enum { LT_CUDA_PIECES = 240, LT_CUDA_PIECE_BYTES = 64 << 10 };
+// A small copy that shares a launch with others; see host/copies.c.
 typedef struct {
-    int count;
-    struct {
-        const char *from;
-        int32_t offset, bytes; // the offset is into `to`, and a multiple of 16
-    } pieces[LT_CUDA_PIECES];
-} lt_cuda_pieces;
+    const void *from;
+    void *to;
+    int32_t *faults; // NULL unless it narrows floats
+    lt_dtype from_type, to_type;
+    int32_t items;
+    int32_t first_block;             // of the launch
+    int32_t rank;                    // 0 with LT_BYTE: the items are consecutive
+    int32_t shape[LT_MAX_RANK];      // the last axis first
+    int64_t strides[LT_MAX_RANK][2]; // of `from` and `to`
+} lt_cuda_copy;
 
-lt_code lt_cuda_collect(lt_cuda_device *device, char *to, const lt_cuda_pieces *list,
-                        lt_error *err);
+typedef struct {
+    int blocks, threads;
+} lt_cuda_copy_grid;
+
+// Of a call of LT_OP_COPY whose source is not scaled. It queues nothing.
+lt_cuda_copy lt_cuda_describe_copy(const lt_call *call);
+// Sets each copy's `first_block`. It queues nothing.
+lt_cuda_copy_grid lt_cuda_plan_copies(lt_cuda_copy *list, int count);
+// The list is in the card's memory, and none of its copies touches what another writes.
+lt_code lt_cuda_run_copies(lt_cuda_device *device, const lt_cuda_copy *list, int count,
+                           lt_cuda_copy_grid grid, lt_error *err);
+lt_code lt_cuda_run_copy(lt_cuda_device *device, const lt_cuda_copy *copy, lt_error *err);
 
 #ifdef __cplusplus
 }
