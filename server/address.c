@@ -75,10 +75,13 @@ static lt_code try_each(lt_address *address, const struct addrinfo *found, lt_er
             return cannot_listen(address, failure, err);
         if (failure)
             cause = failure;
-        else if (!address->first.ss_family)
-            memcpy(&address->first, found->ai_addr, found->ai_addrlen);
+        else if (address->count == LT_MOST_RESOLVED)
+            return lt_fail(err, LT_UNAVAILABLE, "%s names more than %d addresses; give one of them",
+                           address->text, LT_MOST_RESOLVED);
+        else
+            memcpy(&address->resolved[address->count++], found->ai_addr, found->ai_addrlen);
     }
-    return address->first.ss_family ? LT_OK : cannot_listen(address, cause, err);
+    return address->count ? LT_OK : cannot_listen(address, cause, err);
 }
 
 static lt_code open_tcp(lt_address *address, lt_error *err) {

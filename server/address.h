@@ -7,12 +7,16 @@
 #include <stdbool.h>
 #include <sys/socket.h>
 
+enum { LT_MOST_RESOLVED = 16 };
+
 typedef struct {
     const char *text;      // as it was given, and borrowed
     const char *unix_path; // within `text`, or NULL
     char host[256];        // as it was given, with any brackets
     bool local;            // only this machine can reach it
-    struct sockaddr_storage first;
+    // Those of the host's that can be listened on.
+    struct sockaddr_storage resolved[LT_MOST_RESOLVED];
+    int count;
 } lt_address;
 
 // Resolves HOST:PORT or unix:PATH, and makes sure that it is free, since gRPC does not say why it

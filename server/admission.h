@@ -55,7 +55,7 @@ lt_code lt_admission_enter(lt_admission *admission, lt_ticket *ticket, const cha
 // `start` is called when it is this one's turn, which may be before this returns.
 void lt_admission_await_upload(lt_admission *admission, lt_ticket *ticket,
                                void (*start)(void *user), void *user);
-// May start another's. Harmless if it has no turn.
+// Its message has come, or has had long enough. May start another's. Harmless if it has no turn.
 void lt_admission_uploaded(lt_admission *admission, lt_ticket *ticket);
 
 // Says how much memory the request now holds.

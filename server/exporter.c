@@ -117,7 +117,7 @@ lt_code lt_exporter_open(lt_exporter *exporter, lt_server *server, const lt_addr
     exporter->listener.data = exporter;
     struct sockaddr_in6 bound = {0}; // has its port where an IPv4 address does
     int bytes = sizeof bound;
-    int failure = uv_tcp_bind(&exporter->listener, (const struct sockaddr *)&address->first, 0);
+    int failure = uv_tcp_bind(&exporter->listener, (const struct sockaddr *)address->resolved, 0);
     if (!failure)
         failure = uv_listen((uv_stream_t *)&exporter->listener, MAX_SCRAPES, on_connection);
     if (!failure)

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <unistd.h>
 
 static lt_code name_caller(lt_rpc *call, const char *kind, const char *name, size_t bytes,
                            lt_error *err) {
@@ -54,6 +55,12 @@ static lt_code identify_by_certificate(lt_rpc *call, lt_error *err) {
     return code;
 }
 
+static lt_code identify_by_account(lt_rpc *call, uid_t user, lt_error *err) {
+    char number[16];
+    return name_caller(call, "user", number, (size_t)snprintf(number, sizeof number, "%u", user),
+                       err);
+}
+
 // A peer is "ipv4:HOST:PORT", "ipv6:HOST:PORT" or "unix:".
 static lt_code identify_by_host(lt_rpc *call, lt_error *err) {
     const char *first = strchr(call->peer, ':'), *last = strrchr(call->peer, ':');
@@ -82,17 +89,42 @@ static const char *find_proxied_name(const lt_rpc *call, const char *header, siz
     return begin;
 }
 
+#define HOW_TO_SERVE_OTHERS                                                            \
+    "it serves only its own account and root unless it is started with --token-file, " \
+    "--tls-client-ca or --allow-unauthenticated"
+
+// `user` is NULL where the kernel will not say.
+static lt_code check_account(const uid_t *user, lt_error *err) {
+    if (!user)
+        return lt_fail(err, LT_UNAUTHENTICATED,
+                       "the server cannot tell which account is calling, and " HOW_TO_SERVE_OTHERS
+                       "; with --listen unix:PATH it need not ask");
+    if (*user != 0 && *user != geteuid())
+        return lt_fail(err, LT_UNAUTHENTICATED,
+                       "the server is another account's, and " HOW_TO_SERVE_OTHERS);
+    return LT_OK;
+}
+
 static lt_code identify(lt_rpc *call, lt_error *err) {
-    const lt_options *options = call->server->options;
-    if (options->token_file && !(call->method && call->method->probe))
+    lt_server *server = call->server;
+    const lt_options *options = server->options;
+    const bool probe = call->method && call->method->probe;
+    if (options->token_file && !probe)
         return identify_by_token(call, err);
+    uid_t user = 0;
+    const bool known = !probe && lt_accounts_find(&server->accounts, call->peer, &user);
+    lt_code code;
     size_t bytes;
     const char *proxied = find_proxied_name(call, options->caller_header, &bytes);
     if (bytes > 0)
-        return name_caller(call, "proxied", proxied, bytes, err);
-    if (options->tls_client_ca)
-        return identify_by_certificate(call, err);
-    return identify_by_host(call, err);
+        code = name_caller(call, "proxied", proxied, bytes, err);
+    else if (options->tls_client_ca)
+        code = identify_by_certificate(call, err);
+    else
+        code = known ? identify_by_account(call, user, err) : identify_by_host(call, err);
+    if (code != LT_OK || probe || server->unix_path || !lt_options_are_private(options))
+        return code;
+    return check_account(known ? &user : NULL, err);
 }
 
 lt_code lt_gate_check(lt_rpc *call, lt_error *err) {

@@ -4,6 +4,7 @@
 #include "server/tls.h"
 
 #include <limits.h>
+#include <sys/stat.h>
 
 enum { LEAST_PING_MILLISECONDS = 5000, QUOTA_MARGIN = 256 << 20 };
 
@@ -25,7 +26,8 @@ static grpc_server *create_server(const lt_options *options) {
          {.pointer = {quota, grpc_resource_quota_arg_vtable()}}},
         number_argument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET,
                         1 << GRPC_COMPRESS_NONE),
-        number_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, options->max_request_bytes),
+        // Its own check would come no sooner than ours, and name no flag.
+        number_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1),
         number_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         number_argument(GRPC_ARG_ENABLE_CHANNELZ, 0),
         // A client looks a name up again only when it loses a connection.
@@ -80,7 +82,12 @@ static lt_exit add_port(lt_server *server, const lt_address *address,
         out += snprintf(out, 4, *at == '%' ? "%%25" : "%c", *at);
     server->handle = create_server(server->options);
     grpc_server_register_completion_queue(server->handle, server->mailbox.queue, NULL);
+    // gRPC does not say who is at a Unix socket, so its file's mode keeps other accounts out. No
+    // other thread makes a file yet.
+    const mode_t usual = umask(0);
+    umask(lt_options_are_private(server->options) ? usual | S_IRWXG | S_IRWXO : usual);
     int port = grpc_server_add_http2_port(server->handle, escaped, credentials);
+    umask(usual);
     if (port == 0) {
         lt_error_set(err, LT_UNAVAILABLE,
                      "gRPC cannot listen on %s%s; set GRPC_VERBOSITY=ERROR to see why",
@@ -91,6 +98,7 @@ static lt_exit add_port(lt_server *server, const lt_address *address,
         snprintf(server->address, sizeof server->address, "%s", address->text);
     else
         snprintf(server->address, sizeof server->address, "%s:%d", address->host, port);
+    lt_accounts_open(&server->accounts, address, port);
     grpc_server_start(server->handle);
     return LT_EXIT_OK;
 }
@@ -102,8 +110,7 @@ lt_exit lt_listen(lt_server *server, lt_error *err) {
     if (status != LT_EXIT_OK)
         return status;
     server->local = address.local;
-    if (!address.local && !options->token_file && !options->tls_client_ca &&
-        !options->allow_unauthenticated) {
+    if (!address.local && lt_options_are_private(options)) {
         lt_error_set(err, LT_INVALID_ARGUMENT,
                      "anybody who can reach %s could use the server; give --token-file or "
                      "--tls-client-ca, or --allow-unauthenticated",

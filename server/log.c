@@ -110,6 +110,59 @@ void lt_log(const lt_options *options, const char *event, json_t *fields) {
     json_decref(line);
 }
 
+// A failure's message may quote its request, so the log has one of these in its place.
+static const char *fixed_cause(lt_code code) {
+    switch (code) {
+    case LT_CANCELLED:
+        return "the client cancelled or went away";
+    case LT_DEADLINE_EXCEEDED:
+        return "the client's deadline passed";
+    case LT_INVALID_ARGUMENT:
+        return "the request is wrong";
+    case LT_NOT_FOUND:
+        return "the server lacks an operand's data";
+    case LT_RESOURCE_EXHAUSTED:
+        return "the request met a limit, or memory ran out";
+    case LT_FAILED_PRECONDITION:
+        return "the request is for another model, or needs a tokenizer";
+    case LT_OUT_OF_RANGE:
+        return "a result is out of range";
+    case LT_UNIMPLEMENTED:
+        return "there is no such method or feature";
+    case LT_UNAVAILABLE:
+        return "the server is loading or shutting down";
+    case LT_UNAUTHENTICATED:
+        return "the caller has no token, certificate or account that is served";
+    default:
+        return "the server failed";
+    }
+}
+
+// The limit that a message names first, as the table of flags spells it. NULL if it names none.
+static const char *limit_named_in(const lt_options *options, const char *message) {
+    const char *name, *first = NULL, *first_at = NULL;
+    int64_t value;
+    for (int i = 0; lt_options_limit(options, i, &name, &value); i++) {
+        const char *at = strstr(message, name);
+        if (at && (!first || at < first_at)) {
+            first = name;
+            first_at = at;
+        }
+    }
+    return first;
+}
+
+static void add_failure(json_t *line, const lt_options *options, const lt_error *failure) {
+    const char *limit =
+        failure->code == LT_RESOURCE_EXHAUSTED ? limit_named_in(options, failure->message) : NULL;
+    const bool quotes = options->log_level == LT_LOG_PROMPTS;
+    json_object_set_new(
+        line, "error",
+        lt_log_text(quotes ? failure->message : fixed_cause(failure->code), LT_MESSAGE_BYTES));
+    if (limit)
+        json_object_set_new(line, "limit", json_string(limit));
+}
+
 void lt_log_call(const lt_rpc *call) {
     const lt_options *options = call->server->options;
     const lt_method *method = call->method;
@@ -122,7 +175,7 @@ void lt_log_call(const lt_rpc *call) {
         "queue_seconds", call->queue_seconds, "received_bytes", (json_int_t)call->received_bytes,
         "sent_bytes", (json_int_t)call->sent_bytes);
     if (call->outcome.code != LT_OK)
-        json_object_set_new(line, "error", lt_log_text(call->outcome.message, LT_MESSAGE_BYTES));
+        add_failure(line, options, &call->outcome);
     if (line && method && method->report && call->state)
         method->report(call, line);
     lt_log(options, "request", line);

@@ -1,3 +1,4 @@
+#include "server/descriptors.h"
 #include "server/probe.h"
 #include "server/server.h"
 
@@ -15,11 +16,7 @@ static void prepare_process(void) {
     // gRPC's own lines would break up the log, and any stranger's failed handshake makes one.
     if (!getenv("GRPC_VERBOSITY"))
         gpr_set_log_function(stay_silent);
-    struct rlimit files; // each connection takes one
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
+    lt_descriptors_prepare();
 }
 
 static lt_exit check_health(const lt_options *options) {

@@ -1,6 +1,7 @@
 #include "server/metrics.h"
 
 #include "base/util.h"
+#include "server/descriptors.h"
 #include "server/log.h"
 #include "server/server.h"
 
@@ -105,6 +106,8 @@ void lt_metrics_write(const lt_server *server, FILE *out) {
     const lt_load *load = &server->admission.load;
     size_t resident = 0;
     uv_resident_set_memory(&resident);
+    write_number(out, "layertap_connections_refused_total", lt_connections_turned_away(),
+                 "Connections that there was no file descriptor for.");
     write_number(out, "layertap_serving", server->phase == LT_SERVING,
                  "1 unless loading or draining.");
     write_number(out, "layertap_active_requests", load->active, "Requests being served.");

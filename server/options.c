@@ -79,7 +79,7 @@ static const flag flags[] = {
     FLAG(tls_client_ca, TEXT, "FILE", "require client certificates signed by these authorities"),
     FLAG(token_file, TEXT, "FILE", "require a bearer token; each line is TOKEN, or NAME TOKEN"),
     FLAG(caller_header, TEXT, "NAME", "without tokens, take the caller from this header, which a proxy sets"),
-    FLAG(allow_unauthenticated, SWITCH, NULL, "listen beyond loopback with neither tokens nor client certificates"),
+    FLAG(allow_unauthenticated, SWITCH, NULL, "serve other accounts and machines with neither tokens nor client certificates"),
     FLAG(public_metrics, SWITCH, NULL, "let the metrics, which are open to all, go beyond loopback"),
 
     {"Limits of the server", HEADING},

@@ -48,6 +48,11 @@ lt_code lt_options_parse(int count, char *const *arguments, lt_options *options,
 
 void lt_options_print_help(FILE *out);
 
+// Whether nothing else says who may call, so that only the server's own account and root may.
+static inline bool lt_options_are_private(const lt_options *options) {
+    return !options->token_file && !options->tls_client_ca && !options->allow_unauthenticated;
+}
+
 // The `index`th limit, or false past the last. One that the engine chooses by itself is 0.
 bool lt_options_limit(const lt_options *options, int index, const char **name, int64_t *value);
 

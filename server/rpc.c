@@ -18,6 +18,11 @@ enum {
     FREED_BYTES_A_WEIGHT = 4 << 10,
 };
 
+// A call whose message is slow to come lets its caller's next one begin after this long.
+#define UPLOAD_TURN_SECONDS 0.5
+// How long a client may leave its results unread while others wait for what its request holds.
+#define BLOCKING_SECONDS 2
+
 static const char RETRY_MILLISECONDS[] = "250";
 
 // ---- Lifetime
@@ -223,10 +228,7 @@ static void note_lost(lt_rpc *call) {
     if (gpr_time_cmp(soon, deadline) >= 0)
         settle(call, LT_DEADLINE_EXCEEDED, "the client's deadline passed");
     else
-        settle(call, LT_CANCELLED,
-               call->received_bytes || call->greeted
-                   ? "the client cancelled or went away"
-                   : "no message came: the client went away, or passed max_request_bytes");
+        settle(call, LT_CANCELLED, "the client cancelled or went away");
 }
 
 static void on_sent(void *user, bool ok) {
@@ -336,6 +338,14 @@ static void take_request(lt_rpc *call) {
                    call->method->name, SMALL_REQUEST_BYTES);
         return;
     }
+    if (call->method->admitted && bytes > call->server->options->max_request_bytes) {
+        lt_rpc_end(call, LT_RESOURCE_EXHAUSTED,
+                   "the message has %" PRId64 " bytes, and max_request_bytes is %" PRId64
+                   "; send fewer runs at once and large operands in chunks, or raise the server's "
+                   "--max-request-bytes",
+                   bytes, call->server->options->max_request_bytes);
+        return;
+    }
     if (call->method->admitted &&
         !lt_rpc_reserve(call, call->ticket.bytes + COPIES_WHILE_DECODING * bytes))
         return;
@@ -369,23 +379,25 @@ void lt_rpc_receive(lt_rpc *call) {
     start_batch(call, &op, 1, &call->on_received);
 }
 
-static void receive_now(void *user) {
-    lt_rpc_receive(user);
-}
-
-void lt_rpc_receive_in_turn(lt_rpc *call) {
-    if (!call->ended)
-        lt_admission_await_upload(&call->server->admission, &call->ticket, receive_now, call);
+static bool holds_up_others(const lt_rpc *call) {
+    return call->state && call->method->holds_up_others && call->method->holds_up_others(call);
 }
 
 void lt_rpc_check_patience(lt_rpc *call, double now) {
     const lt_options *options = call->server->options;
     double unread = call->sending ? now - call->sending_since : 0;
+    if (call->receiving && now - call->receiving_since > UPLOAD_TURN_SECONDS)
+        lt_admission_uploaded(&call->server->admission, &call->ticket);
     if (unread > (double)options->max_stall_seconds)
         lt_rpc_cut_off(call, LT_RESOURCE_EXHAUSTED,
                        "the client left results unread for longer than max_stall_seconds, which "
                        "is %" PRId64 "; read them as they come",
                        options->max_stall_seconds);
+    else if (unread > BLOCKING_SECONDS && !call->ended && holds_up_others(call))
+        lt_rpc_cut_off(call, LT_RESOURCE_EXHAUSTED,
+                       "the client left results unread while other callers waited for the "
+                       "request's part of cache_bytes or max_total_held_memory; read them as they "
+                       "come, or send smaller requests");
     else if (unread > 1 && !call->ended &&
              lt_admission_is_to_blame(&call->server->admission, &call->ticket)) {
         lt_rpc_cut_off(call, LT_RESOURCE_EXHAUSTED,

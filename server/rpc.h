@@ -12,6 +12,7 @@
 #include "wire/wire.h"
 
 #include <jansson.h>
+#include <stdatomic.h>
 
 typedef struct lt_rpc lt_rpc;
 typedef struct lt_server lt_server;
@@ -31,6 +32,8 @@ typedef struct {
     void (*on_last)(lt_rpc *call);
     // A response has gone, or the call has ended, or the server's phase has changed.
     void (*advance)(lt_rpc *call);
+    // Others wait for what it holds while its client does not read.
+    bool (*holds_up_others)(const lt_rpc *call);
     // Adds to the call's line in the log.
     void (*report)(const lt_rpc *call, json_t *line);
     // Frees what `call->state` holds, on any thread.
@@ -40,7 +43,7 @@ typedef struct {
 struct lt_rpc {
     lt_server *server;
     const lt_method *method; // NULL if the server has none of that name
-    // Who is calling: "token:NAME", "proxied:NAME", "cert:SUBJECT" or "host:ADDRESS".
+    // Who is calling: "token:NAME", "proxied:NAME", "cert:SUBJECT", "user:UID" or "host:ADDRESS".
     char *caller;
     char *peer;
     lt_arena arena;            // a worker has it during lt_rpc_work; the method may empty it
@@ -48,7 +51,8 @@ struct lt_rpc {
     void *state;               // the method's, zeroed at first
     lt_ticket ticket;
     bool sending; // a response is on its way
-    bool ended;   // its outcome is settled, and nothing more can be sent
+    // Its outcome is settled, and nothing more can be sent. Its work may read this, to stop early.
+    atomic_bool ended;
     lt_error outcome;
     int64_t received_bytes, sent_bytes;
     double arrived_at, queue_seconds, first_result_seconds;
@@ -76,9 +80,6 @@ bool lt_rpc_accept(lt_server *server);
 
 // Asks for the next message of a stream.
 void lt_rpc_receive(lt_rpc *call);
-
-// The same in its caller's turn, for an admitted call's messages, which may be large.
-void lt_rpc_receive_in_turn(lt_rpc *call);
 
 // Runs `work`, off the loop unless `weight` is tiny, and then `then` unless the call has ended by
 // then. A failure ends it. `work` may use the call's arena, request and state, and nothing else.

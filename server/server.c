@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "base/util.h"
+#include "server/descriptors.h"
 #include "server/listener.h"
 #include "server/log.h"
 
@@ -15,6 +16,7 @@ enum {
     FATAL_DRAIN_SECONDS = 2,
     // For clients to take their last bytes. An idle one may not answer gRPC's goodbye for 20.
     GOODBYE_SECONDS = 1,
+    SECONDS_BETWEEN_WARNINGS = 10,
 };
 
 void lt_server_accept(lt_server *server) {
@@ -91,6 +93,20 @@ static void warn_of_slow_paths(lt_server *server) {
     }
 }
 
+static void warn_of_lost_connections(lt_server *server, double now) {
+    const int64_t untold = lt_connections_turned_away() - server->turned_away_told;
+    if (untold == 0 ||
+        (server->turned_away_told && now < server->turned_away_told_at + SECONDS_BETWEEN_WARNINGS))
+        return;
+    server->turned_away_told += untold;
+    server->turned_away_told_at = now;
+    lt_log(server->options, "warning",
+           json_pack("{ss sI}", "message",
+                     "there were no file descriptors or memory for new connections; raise the "
+                     "limit on open files (ulimit -n)",
+                     "connections", (json_int_t)untold));
+}
+
 static void on_tick(uv_timer_t *tick) {
     lt_server *server = tick->data;
     double now = lt_now();
@@ -102,6 +118,7 @@ static void on_tick(uv_timer_t *tick) {
         grpc_server_cancel_all_calls(server->handle);
     if (server->phase != LT_LOADING)
         warn_of_slow_paths(server);
+    warn_of_lost_connections(server, now);
     lt_log_flush(server->options, 0);
     // Either may have found no memory earlier.
     lt_server_accept(server);
@@ -279,6 +296,7 @@ static void close_server(lt_server *server) {
     uv_walk(&server->loop, close_handle, NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
     uv_loop_close(&server->loop);
+    lt_accounts_close(&server->accounts);
     lt_tokens_free(&server->tokens);
 }
 

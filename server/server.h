@@ -5,6 +5,7 @@
 #ifndef LT_SERVER_SERVER_H
 #define LT_SERVER_SERVER_H
 
+#include "server/accounts.h"
 #include "server/exporter.h"
 #include "server/metrics.h"
 #include "server/rpc.h"
@@ -24,6 +25,7 @@ struct lt_server {
     lt_phase phase;
     lt_served served; // the loader's until the phase is LT_SERVING
     lt_tokens tokens;
+    lt_accounts accounts;
 
     uv_loop_t loop;
     lt_mailbox mailbox;
@@ -46,6 +48,8 @@ struct lt_server {
     lt_task loading;
     lt_letter on_fatal, on_shut_down;
     double cut_off_at; // when the phase at hand stops waiting for clients
+    int64_t turned_away_told;
+    double turned_away_told_at;
     bool hurried, shut_down, lost_backend;
     uint64_t slow_paths_logged[LT_SLOW_PATH_COUNT];
     lt_exit status; // of loading

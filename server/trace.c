@@ -116,6 +116,7 @@ static lt_code prepare(lt_rpc *call, lt_error *err) {
     LT_TRY(lt_request_from_wire((const Layertap__V1__TraceRequest *)call->request, &call->arena,
                                 &trace->request, err));
     trace->request.caller = call->caller;
+    trace->request.abandoned = &call->ended;
     LT_TRY(lt_call_operands_bind(&trace->upload.operands, call, &trace->request, err));
     if (trace->upload.operands.missing)
         return LT_OK;
@@ -145,7 +146,8 @@ static void start(lt_rpc *call) {
     lt_job_start(trace->job, wake, call);
 }
 
-// The request's own edits and captures are planned once for each run.
+// The request's own edits and captures are planned once for each run, and each token that may be
+// generated as a row.
 static int64_t planning_weight(const lt_rpc *call, const Layertap__V1__TraceRequest *request) {
     if (call->received_bytes > LT_LIGHT_WEIGHT)
         return call->received_bytes;
@@ -154,7 +156,10 @@ static int64_t planning_weight(const lt_rpc *call, const Layertap__V1__TraceRequ
         shared += layertap__v1__edit__get_packed_size(request->edits[i]);
     for (size_t i = 0; i < request->n_captures; i++)
         shared += layertap__v1__capture__get_packed_size(request->captures[i]);
-    return call->received_bytes + (int64_t)(shared * request->n_runs);
+    int64_t weight = call->received_bytes + (int64_t)(shared * request->n_runs);
+    for (size_t i = 0; i < request->n_runs; i++)
+        weight += request->runs[i]->generation ? request->runs[i]->generation->max_new_tokens : 0;
+    return weight;
 }
 
 static void on_request(lt_rpc *call) {
@@ -169,6 +174,11 @@ static void on_request(lt_rpc *call) {
 static void on_upload_end(lt_rpc *call) {
     if (lt_upload_end(call))
         on_request(call);
+}
+
+static bool holds_up_others(const lt_rpc *call) {
+    const trace_state *trace = call->state;
+    return trace->running && lt_job_holds_up_others(trace->job);
 }
 
 static json_t *prompt_for_log(const lt_run_spec *run) {
@@ -213,6 +223,7 @@ const lt_method lt_trace_method = {
     .state_bytes = sizeof(trace_state),
     .on_request = on_request,
     .advance = advance,
+    .holds_up_others = holds_up_others,
     .report = report,
     .release = release,
 };
@@ -227,6 +238,7 @@ const lt_method lt_trace_upload_method = {
     .on_request = lt_upload_take,
     .on_last = on_upload_end,
     .advance = advance,
+    .holds_up_others = holds_up_others,
     .report = report,
     .release = release,
 };

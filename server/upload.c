@@ -18,7 +18,7 @@ static bool reserve(lt_rpc *call) {
 
 static void await_more(lt_rpc *call) {
     if (reserve(call))
-        lt_rpc_receive_in_turn(call);
+        lt_rpc_receive(call);
 }
 
 static lt_code list_operands(lt_rpc *call, lt_error *err) {

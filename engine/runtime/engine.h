@@ -109,6 +109,10 @@ void lt_job_start(lt_job *job, void (*wake)(void *user), void *user);
 lt_event *lt_job_next(lt_job *job);
 void lt_job_drop(lt_job *job, lt_event *event);
 
+// Whether the job is paused for want of a reader, and another caller's waits for the pages or the
+// memory that it holds. Nothing is preempted, so only cancelling it lets the other go on.
+bool lt_job_holds_up_others(const lt_job *job);
+
 // Asks a started job to end soon, with LT_CANCELLED. Harmless if it has ended.
 void lt_job_cancel(lt_job *job);
 

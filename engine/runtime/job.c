@@ -64,6 +64,7 @@ lt_code lt_job_prepare(lt_engine *engine, const lt_request *request, lt_job **jo
         .no_sharing = engine->options.no_sharing,
         .no_fusing = engine->options.no_fusing,
         .preloaded = engine->preloaded,
+        .abandoned = request->abandoned,
     };
     lt_job *made = calloc(1, sizeof *made);
     if (!made)

@@ -60,8 +60,8 @@ static void take_cached_pages(lt_lane_state *lane) {
     const lt_run_state *run = &lane->job->runs[lane->plan->run];
     int end = (int)lt_min(lane->plan->end, run->known),
         first_edited = first_edited_position(run->plan);
-    lt_prefix *prefix = NULL;
-    for (int page = 0; page < end / LT_PAGE_SLOTS; page++) {
+    lt_prefix *prefix = lt_prefix_of_caller(pages, lane->job->caller->name);
+    for (int page = 0; prefix && page < end / LT_PAGE_SLOTS; page++) {
         if (!(prefix =
                   lt_prefix_find(pages, prefix, run->tokens + (ptrdiff_t)page * LT_PAGE_SLOTS)))
             return;
@@ -83,7 +83,8 @@ static void offer_pages(lt_lane_state *lane) {
         count = lane->pages[i].stage ? i + 1 : count;
     }
     if (count > 0)
-        lt_prefix_keep(&lane->job->engine->pages, run->tokens, first, count, lane->pages);
+        lt_prefix_keep(&lane->job->engine->pages, lane->job->caller->name, run->tokens, first,
+                       count, lane->pages);
 }
 
 bool lt_lane_skips(const lt_lane_state *lane, int position) {

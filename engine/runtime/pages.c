@@ -111,6 +111,30 @@ lt_prefix *lt_prefix_find(const lt_pages *pages, const lt_prefix *prefix, const 
     return found;
 }
 
+// A caller's name is spelt out, with its NUL, in pages that come before its tokens and have no
+// keys.
+typedef struct {
+    int32_t words[LT_PAGE_SLOTS];
+} name_page;
+
+static int name_pages(const char *caller) {
+    return (int)(strlen(caller) / sizeof(name_page)) + 1;
+}
+
+static name_page page_of_name(const char *caller, int index) {
+    name_page page = {{0}};
+    const char *part = caller + (size_t)index * sizeof page;
+    memcpy(&page, part, strnlen(part, sizeof page));
+    return page;
+}
+
+lt_prefix *lt_prefix_of_caller(const lt_pages *pages, const char *caller) {
+    lt_prefix *prefix = lt_prefix_find(pages, NULL, page_of_name(caller, 0).words);
+    for (int i = 1, count = name_pages(caller); prefix && i < count; i++)
+        prefix = lt_prefix_find(pages, prefix, page_of_name(caller, i).words);
+    return prefix;
+}
+
 int32_t lt_prefix_take(lt_pages *pages, lt_prefix *prefix, int stage) {
     if (prefix->keys.page < 0 || prefix->keys.stage < stage)
         return -1;
@@ -131,10 +155,24 @@ static lt_prefix *extend(lt_pages *pages, lt_prefix *prefix, const int32_t *toke
     return *bucket = longer;
 }
 
-void lt_prefix_keep(lt_pages *pages, const int32_t *tokens, int first, int count,
-                    const lt_page_of_keys *keys) {
+// NULL if memory runs out.
+static lt_prefix *add_caller(lt_pages *pages, const char *caller) {
     lt_prefix *prefix = NULL;
-    for (int i = 0; i < first + lt_min(count, pages->most_kept); i++) {
+    for (int i = 0, count = name_pages(caller); i < count; i++) {
+        lt_prefix *longer = extend(pages, prefix, page_of_name(caller, i).words);
+        if (!longer) {
+            prune(pages, prefix);
+            return NULL;
+        }
+        prefix = longer;
+    }
+    return prefix;
+}
+
+void lt_prefix_keep(lt_pages *pages, const char *caller, const int32_t *tokens, int first,
+                    int count, const lt_page_of_keys *keys) {
+    lt_prefix *prefix = add_caller(pages, caller);
+    for (int i = 0; prefix && i < first + lt_min(count, pages->most_kept); i++) {
         lt_prefix *longer = extend(pages, prefix, tokens + (ptrdiff_t)i * LT_PAGE_SLOTS);
         if (!longer)
             break;

@@ -31,8 +31,11 @@ void lt_pages_close(lt_pages *pages);
 int32_t lt_page_take(lt_pages *pages);
 void lt_page_give_back(lt_pages *pages, int32_t page);
 
-// `prefix`, which is NULL for none, and then one more page of tokens. NULL if the cache has nothing
-// that starts so. Taking a page, or keeping one, may free any prefix.
+// The empty prefix, from which all of a caller's own start, and nobody else's: otherwise one could
+// tell from its usage or its timing what another had sent. NULL if the cache has none of them.
+lt_prefix *lt_prefix_of_caller(const lt_pages *pages, const char *caller);
+// `prefix` and then one more page of tokens. NULL if the cache has nothing that starts so. Taking a
+// page, or keeping one, may free any prefix.
 lt_prefix *lt_prefix_find(const lt_pages *pages, const lt_prefix *prefix, const int32_t *tokens);
 // The prefix's last page, to give back later, if its keys are good up to `stage`; or else -1.
 int32_t lt_prefix_take(lt_pages *pages, lt_prefix *prefix, int stage);
@@ -44,7 +47,7 @@ typedef struct {
 } lt_page_of_keys;
 
 // Keeps what it has room for of `count` pages, which are those of `tokens` from page `first` on.
-void lt_prefix_keep(lt_pages *pages, const int32_t *tokens, int first, int count,
-                    const lt_page_of_keys *keys);
+void lt_prefix_keep(lt_pages *pages, const char *caller, const int32_t *tokens, int first,
+                    int count, const lt_page_of_keys *keys);
 
 #endif

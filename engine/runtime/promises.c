@@ -11,6 +11,8 @@
 
 #include "base/util.h"
 
+#include <math.h>
+
 // Borrowing leaves this fraction to newcomers.
 enum { LEFT_FOR_NEWCOMERS = 8 };
 
@@ -101,6 +103,54 @@ static bool is_past_its_promise(const lt_job *job) {
     return job->admitted_as && job->bytes_held >= promise_for(job).bytes;
 }
 
+// Whether paused jobs, which claim `idle` of all that is `claimed`, are why the job cannot go on.
+static bool waits_for_paused_jobs(const lt_job *job, room claimed, room idle) {
+    const lt_engine *engine = job->engine;
+    if (job->admitted_as)
+        return !lt_job_is_paused(job) && lt_job_memory_left(job) == 0 && engine->overdrawn &&
+               lt_job_is_paused(engine->overdrawn);
+    const room wanted = promise_for(job);
+    const room working = {claimed.pages - idle.pages, claimed.bytes - idle.bytes};
+    return !fits(engine, plus(idle, wanted)) ||
+           (!fits(engine, plus(claimed, wanted)) && fits(engine, plus(working, wanted)));
+}
+
+// The greater of its fractions of the pages and of the memory.
+static double part_taken(const lt_engine *engine, room taken) {
+    return fmax((double)taken.pages / engine->pages.count,
+                (double)taken.bytes / (double)engine->info.max_total_held_memory);
+}
+
+// Of the paused jobs that another caller waits for, those that hold an equal part or more.
+static void mark_jobs_in_the_way(lt_engine *engine) {
+    room idle = {0};
+    int paused = 0;
+    for (const lt_job *job = engine->jobs; job; job = job->next)
+        if (job->admitted_as && lt_job_is_paused(job)) {
+            idle = plus(idle, claim_of(job));
+            paused++;
+        }
+    const room claimed = paused ? claimed_before(engine, UINT64_MAX) : idle;
+    const lt_caller *waiter = NULL;
+    bool several_wait = false, for_overdraft = false;
+    for (const lt_job *job = engine->jobs; paused && job; job = job->next)
+        if (waits_for_paused_jobs(job, claimed, idle)) {
+            several_wait |= waiter && waiter != job->caller;
+            for_overdraft |= job->admitted_as != 0;
+            waiter = job->caller;
+        }
+    const double equal_part = 0.99 * part_taken(engine, idle) / (double)lt_max(paused, 1);
+    for (lt_job *job = engine->jobs; job; job = job->next)
+        job->in_the_way = waiter && (several_wait || waiter != job->caller) && job->admitted_as &&
+                          lt_job_is_paused(job) &&
+                          (part_taken(engine, claim_of(job)) >= equal_part ||
+                           (for_overdraft && job == engine->overdrawn));
+}
+
+bool lt_job_holds_up_others(const lt_job *job) {
+    return job->in_the_way;
+}
+
 void lt_admit_jobs(lt_engine *engine) {
     if (engine->overdrawn && !is_past_its_promise(engine->overdrawn))
         engine->overdrawn = NULL;
@@ -118,6 +168,7 @@ void lt_admit_jobs(lt_engine *engine) {
     int64_t all = engine->info.max_total_held_memory;
     engine->bytes_to_lend =
         lt_max(0, all - all / LEFT_FOR_NEWCOMERS - claimed_before(engine, UINT64_MAX).bytes);
+    mark_jobs_in_the_way(engine);
 }
 
 void lt_job_give_up_promise(lt_job *job) {

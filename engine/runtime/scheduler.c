@@ -231,11 +231,11 @@ static void rotate(lt_engine *engine) {
 bool lt_schedule(lt_engine *engine) {
     schedule s = {engine};
     int most_rows = engine->info.max_step_rows;
-    lt_admit_jobs(engine);
-    for (lt_job *job = engine->jobs; job; job = job->next) {
-        job->hungry = wants_rows(job);
+    for (lt_job *job = engine->jobs; job; job = job->next)
         job->bytes_planned = 0;
-    }
+    lt_admit_jobs(engine);
+    for (lt_job *job = engine->jobs; job; job = job->next)
+        job->hungry = wants_rows(job);
     int hungry = count_hungry_callers(engine);
     for (lt_caller *at = TAILQ_FIRST(&engine->callers); at; at = TAILQ_NEXT(at, link))
         at->effort_left = (double)engine->info.limits.max_burst_work / (double)lt_max(1, hungry);

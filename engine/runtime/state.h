@@ -114,7 +114,8 @@ struct lt_job {
     // Shared with the job's user.
     atomic_llong unsent_bytes;
     atomic_bool cancelled;
-    lt_event_list ready; // under the engine's lock
+    atomic_bool in_the_way; // see lt_job_holds_up_others
+    lt_event_list ready;    // under the engine's lock
     void (*wake)(void *user);
     void *user;
 };

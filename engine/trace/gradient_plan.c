@@ -424,6 +424,7 @@ static lt_code plan_run(planner *p) {
         LT_TRY(lt_check_operands_reach(&p->reach, p->pass, p->run, p->err));
         LT_TRY(add_inputs(p));
         LT_TRY(fit_limits(p));
+        LT_TRY(lt_plan_may_go_on(p->plan, p->err));
     }
     return LT_OK;
 }
@@ -432,7 +433,7 @@ lt_code lt_plan_gradients(lt_plan *plan, lt_arena *scratch, lt_error *err) {
     planner p = {plan, lt_model_facts_of(plan->setting.model), scratch, .err = err,
                  .reach = {plan, scratch}};
     for (; p.run < plan->run_count; p.run++)
-        if (plan_run(&p) != LT_OK)
+        if (lt_plan_may_go_on(plan, err) != LT_OK || plan_run(&p) != LT_OK)
             return lt_error_context(err, "%s: grad", lt_label_run(plan, p.run).text);
     return LT_OK;
 }

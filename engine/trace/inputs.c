@@ -126,6 +126,12 @@ static lt_code check_generation(const lt_generation_spec *generation,
     if (!(generation->top_p >= 0 && generation->top_p <= 1))
         return lt_fail(err, LT_INVALID_ARGUMENT, "top_p is %g; it must be from 0 to 1",
                        generation->top_p);
+    const bool filters_by_p = generation->top_p > 0 && generation->top_p < 1;
+    if (generation->temperature == 0 && (filters_by_p || generation->top_k > 1))
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "%s would do nothing, since a temperature of 0 takes the likeliest token; "
+                       "give a temperature, such as 1, or leave it out",
+                       filters_by_p ? "top_p" : "top_k");
     if ((int64_t)generation->stop_count > setting->limits->max_stop_strings)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                        "it has more stop strings than max_stop_strings, which is %" PRId64,

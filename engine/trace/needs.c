@@ -64,29 +64,39 @@ static lt_code cover(needs *n, const lt_lane *lane, lt_store *store, int positio
     return LT_OK;
 }
 
-// Has a row stored for one more use, by whoever holds `claims`.
-static lt_code need_stored(needs *n, lt_lane *owner, int position, const lt_store_key *key,
-                           lt_store_list *claims) {
-    lt_store *store;
-    if (++n->rows_read > n->plan->setting.limits->max_read_rows)
+static lt_code count_rows(needs *n, int64_t rows) {
+    const int64_t limit = n->plan->setting.limits->max_read_rows;
+    n->rows_read += rows;
+    if (n->rows_read > limit)
         return lt_fail(n->err, LT_RESOURCE_EXHAUSTED,
-                       "the request reads more rows than max_read_rows, which is %" PRId64,
-                       n->plan->setting.limits->max_read_rows);
-    LT_TRY(find_store(n, owner, key, &store));
-    LT_TRY(cover(n, owner, store, position));
-    lt_row *row = lt_lane_row(owner, position);
-    if (store->uses[position - store->low]++ == 0)
-        row->bytes += 4 * (float)key->width;
-    row->read = true;
-    need_stage(owner, position, lt_key_stage(key));
-    if (store->last_reader == claims)
+                       "the request reads more rows than max_read_rows, which is %" PRId64, limit);
+    return lt_plan_may_go_on(n->plan, n->err);
+}
+
+// Finds a lane's store for whoever holds `claims`.
+static lt_code claim_store(needs *n, lt_lane *owner, const lt_store_key *key, lt_store_list *claims,
+                           lt_store **store) {
+    LT_TRY(find_store(n, owner, key, store));
+    if ((*store)->last_reader == claims)
         return LT_OK;
     lt_store **claim = LT_PUSH(&n->plan->lane_arena, claims);
     if (!claim)
         return lt_fail_memory(n->err);
-    *claim = store;
-    store->last_reader = claims;
-    store->readers++;
+    *claim = *store;
+    (*store)->last_reader = claims;
+    (*store)->readers++;
+    return LT_OK;
+}
+
+// Has a row stored for one more use.
+static lt_code need_stored(needs *n, lt_lane *owner, lt_store *store, int position) {
+    LT_TRY(cover(n, owner, store, position));
+    if (store->uses[position - store->low]++ > 0)
+        return LT_OK;
+    lt_row *row = lt_lane_row(owner, position);
+    row->bytes += 4 * (float)store->key.width;
+    row->read = true;
+    need_stage(owner, position, lt_key_stage(&store->key));
     return LT_OK;
 }
 
@@ -121,15 +131,44 @@ static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_
         return by->waits && through != by->lane && n->plan->runs[run].new_tokens > 1
                    ? link_lane(n, &by->lane->sources, through)
                    : LT_OK;
+    LT_TRY(lt_plan_may_go_on(n->plan, n->err));
     lt_store_key key = lt_read_key(n->plan, run, read, by->edit);
+    const lt_lane *previous = NULL;
+    lt_store *store = NULL;
     for (int64_t i = begin; i < end; i++) {
         int position = (int)lt_pick_at(&read->rows, i);
         lt_lane *owner = lt_lane_owner(through, position, lt_key_stage(&key));
-        LT_TRY(need_stored(n, owner, position, &key, by->claims));
-        if (by->waits && owner != by->lane)
-            LT_TRY(link_lane(n, &by->lane->sources, owner));
+        if (!store || owner != previous) {
+            LT_TRY(claim_store(n, owner, &key, by->claims, &store));
+            if (by->waits && owner != by->lane)
+                LT_TRY(link_lane(n, &by->lane->sources, owner));
+        }
+        LT_TRY(need_stored(n, owner, store, position));
+        previous = owner;
     }
     return LT_OK;
+}
+
+static int64_t stored_rows(const lt_read *read) {
+    return read->gradient || lt_read_is_free(read) ? 0 : read->rows.count;
+}
+
+// Known without visiting a row, so that a request which reads too many is refused at once.
+static int64_t rows_of_captures(const lt_run_plan *run) {
+    int64_t rows = 0;
+    for (int i = 0; i < run->captures.count; i++) {
+        const lt_formula *formula = run->captures.items[i].formula;
+        for (int j = 0; j < formula->terms.count; j++)
+            if (formula->terms.items[j]->kind == LT_TERM_READ)
+                rows += stored_rows(&formula->terms.items[j]->read);
+    }
+    for (int i = 0; i < run->passes.count; i++)
+        for (int j = 0; j < run->passes.items[i].inputs.count; j++) {
+            const lt_pass_input *input = &run->passes.items[i].inputs.items[j];
+            if (input->stored && !input->recalled) // Nobody asked for those.
+                rows += stored_rows(&input->read);
+        }
+    return rows;
 }
 
 static lt_code need_captures(needs *n, const lt_run_plan *run) {
@@ -146,7 +185,6 @@ static lt_code need_captures(needs *n, const lt_run_plan *run) {
         reader by = {run->lane, &run->lane->capture_claims};
         for (int j = 0; j < run->passes.items[i].inputs.count; j++) {
             const lt_pass_input *input = &run->passes.items[i].inputs.items[j];
-            n->rows_read -= input->recalled ? input->read.rows.count : 0; // Nobody asked for those.
             if (input->stored && !input->read.gradient)
                 LT_TRY(need_read(n, &by, &input->read, 0, input->read.rows.count));
         }
@@ -202,9 +240,14 @@ static lt_code need_keys_and_twins(needs *n, lt_lane *lane) {
         LT_TRY(link_lane(n, &lane->lenders, row->twin));
         lane->new_table |= (uint64_t)1
                            << lt_div_up(row->join - LT_STAGE_KEYS, LT_BLOCK_STAGES) % 64;
+        if (row->leave <= row->join)
+            continue;
         lt_store_key entry = lt_entry_key(n->plan, row->join);
-        if (row->leave > row->join)
-            LT_TRY(need_stored(n, lt_lane_owner(lane, p, row->join - 1), p, &entry, &lane->claims));
+        lt_lane *owner = lt_lane_owner(lane, p, row->join - 1);
+        lt_store *store;
+        LT_TRY(count_rows(n, 1));
+        LT_TRY(claim_store(n, owner, &entry, &lane->claims, &store));
+        LT_TRY(need_stored(n, owner, store, p));
     }
     if (!lane->parent)
         return LT_OK;
@@ -218,7 +261,8 @@ static lt_code need_edit(needs *n, lt_lane *lane, const lt_edit *edit) {
     const lt_target *target = &formula->target;
     int64_t begin = lt_pick_below(&target->rows, lane->first);
     int64_t end = lt_pick_below(&target->rows, lane->end);
-    int lowest = lane->end, highest = -1;
+    int lowest = lane->end, highest = -1, applied = 0;
+    LT_TRY(lt_plan_may_go_on(n->plan, n->err));
     for (int64_t i = begin; i < end; i++) {
         int position = (int)lt_pick_at(&target->rows, i);
         if (lt_lane_applies(lane, edit, position)) {
@@ -226,6 +270,7 @@ static lt_code need_edit(needs *n, lt_lane *lane, const lt_edit *edit) {
                 (float)(formula->row_effort + (highest < 0 ? formula->other_effort : 0));
             lowest = (int)lt_min(lowest, position);
             highest = position;
+            applied++;
         }
     }
     for (int p = lowest; lt_point_is_pattern(target->node->point) && p <= highest; p++)
@@ -236,7 +281,9 @@ static lt_code need_edit(needs *n, lt_lane *lane, const lt_edit *edit) {
         if (term->kind != LT_TERM_READ || term->read.gradient)
             continue;
         reader by = {lane, &lane->claims, .waits = true};
-        if (!lt_follows_edited_rows(formula, term)) {
+        const bool follows = lt_follows_edited_rows(formula, term);
+        LT_TRY(count_rows(n, lt_min(stored_rows(&term->read), follows ? applied : INT64_MAX)));
+        if (!follows) {
             LT_TRY(need_read(n, &by, &term->read, 0, term->read.rows.count));
             continue;
         }
@@ -295,6 +342,8 @@ static lt_code count_least_pages(needs *n) {
 
 static lt_code find_all(needs *n) {
     const lt_plan *plan = n->plan;
+    for (int i = 0; i < plan->run_count; i++)
+        LT_TRY(count_rows(n, rows_of_captures(&plan->runs[i])));
     for (int i = 0; i < plan->run_count; i++)
         LT_TRY(need_captures(n, &plan->runs[i]));
     for (int i = plan->lanes.count - 1; i >= 0; i--) {

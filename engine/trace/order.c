@@ -82,6 +82,7 @@ lt_code lt_order_runs(lt_plan *plan, lt_arena *scratch, lt_error *err) {
     if (!visits || !plan->order)
         return lt_fail_memory(err);
     for (int i = 0; i < plan->run_count; i++) {
+        LT_TRY(lt_plan_may_go_on(plan, err));
         const lt_run_plan *run = &plan->runs[i];
         for (int j = 0; j < run->edits.count; j++)
             LT_TRY(list_reads(plan, visits, i, run->edits.items[j].formula, scratch, err));

@@ -103,6 +103,7 @@ static lt_code introduce_run(planner *p, int index) {
     lt_compiler *c = &p->compiler;
     lt_run_plan *run = &c->plan->runs[index];
     const lt_run_spec *spec = run->spec;
+    LT_TRY(lt_plan_may_go_on(c->plan, c->err));
     LT_TRY(lt_take_tokens(c->plan, run, c->err));
     LT_TRY(name_operands(p, &c->run_names[index], spec->operands, spec->operand_count));
     LT_TRY(name_captures(p, &c->run_names[index], spec->captures, spec->capture_count));
@@ -228,6 +229,7 @@ static lt_code add_taps(planner *p, int index, bool edit) {
     size_t common = edit ? p->request->edit_count : p->request->capture_count;
     const lt_tap_spec *tap;
     for (size_t i = 0; (tap = tap_of(p, p->compiler.plan->runs[index].spec, edit, i)); i++) {
+        LT_TRY(lt_plan_may_go_on(p->compiler.plan, p->compiler.err));
         p->compiler.unknown_name = NULL;
         if (add_tap(p, index, tap, edit) != LT_OK && !(i < common && is_for_other_runs(p, index)))
             return in_tap(p, edit, tap);

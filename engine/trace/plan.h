@@ -65,6 +65,7 @@ typedef struct {
     int64_t pages;  // that the cache has
     bool no_sharing, no_fusing;
     lt_preloaded preloaded;
+    const atomic_bool *abandoned; // as in lt_request
 } lt_plan_setting;
 
 typedef struct {
@@ -89,6 +90,13 @@ typedef struct {
 lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_setting *setting,
                       lt_error *err);
 void lt_plan_free(lt_plan *plan);
+
+// LT_CANCELLED once the request has been abandoned. Every long loop of planning asks.
+static inline lt_code lt_plan_may_go_on(const lt_plan *plan, lt_error *err) {
+    if (plan->setting.abandoned && *plan->setting.abandoned)
+        return lt_fail(err, LT_CANCELLED, "the request was cancelled");
+    return LT_OK;
+}
 
 // Refuses to edit or differentiate a point that is the heads' own inputs, if the run edits the
 // block's common input: they go round it, so the result would quietly miss that edit.

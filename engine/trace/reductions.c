@@ -231,6 +231,7 @@ lt_code lt_plan_reductions(lt_plan *plan, lt_arena *scratch, lt_error *err) {
     pooler p = {plan, scratch, .err = err};
     for (int run = 0; run < plan->run_count; run++)
         for (int i = 0; i < plan->runs[run].captures.count; i++) {
+            LT_TRY(lt_plan_may_go_on(plan, err));
             lt_capture *capture = &plan->runs[run].captures.items[i];
             if (capture->pooling && add_capture(&p, run, capture) != LT_OK)
                 return lt_error_context(err, "%s: capture \"%.100s\"", lt_label_run(plan, run).text,

@@ -5,6 +5,7 @@
 
 #include "base/encoded.h"
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -84,9 +85,12 @@ typedef struct {
     size_t edit_count, capture_count;
     const lt_operand_spec *operands;
     size_t operand_count;
-    const char *caller; // requests of one caller share one turn; NULL: a caller of its own
+    // Requests of one caller share one turn and their cached prefixes. NULL: a turn of its own, and
+    // the prefixes of other such requests.
+    const char *caller;
     bool batch_axis;
     bool dry_run; // each result comes once, with the shape that it would reach and no data
+    const atomic_bool *abandoned; // any thread may set it, to stop the planning; may be NULL
 } lt_request;
 
 #endif

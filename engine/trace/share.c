@@ -170,6 +170,7 @@ static lt_code part_at_stage(sharing *s, int stage) {
         s->active[i]->position = first_change(s, s->active[i]);
     // Runs that stay together started at one position, so they move through the rows in step.
     for (lt_map partings = {0}; count > 0;) {
+        LT_TRY(lt_plan_may_go_on(s->plan, s->err));
         int kept = 0;
         for (int i = 0; i < count; i++)
             if (s->active[i]->position < s->active[i]->shared)
@@ -248,6 +249,7 @@ static lt_code add_lanes(sharing *s, int run, int head_stage) {
     lt_plan *plan = s->plan;
     const sharer *of = &s->runs[run];
     int start = plan->lanes.count;
+    LT_TRY(lt_plan_may_go_on(plan, s->err));
     LT_TRY(place_shared_rows(s, run));
     // A run samples from its own rows, so it takes the prompt's last into the head itself.
     int first = (int)lt_min(of->shared, of->plan->prompt - (of->plan->new_tokens > 0));

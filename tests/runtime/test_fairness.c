@@ -214,6 +214,45 @@ Test(fairness, small_jobs_pass_a_large_one_but_cannot_starve_it) {
         finish(small[i]);
 }
 
+Test(fairness, an_unread_job_is_in_the_way_only_of_another_caller_that_needs_its_pages) {
+    lt_engine *sizing = open_engine("llama", (lt_engine_options){0});
+    lt_engine *engine =
+        open_engine("llama", (lt_engine_options){.max_unsent_bytes = 1500,
+                                                 .cache_bytes = cache_bytes_of(sizing, 6)});
+    outcome *small = start_unread(engine, 1);
+    outcome *large =
+        start(engine, &(lt_request){RUNS({RANDOM_PROMPT(60, 1), GENERATE(4, .ignore_eos = true)}),
+                                    CAPTURES(TAP("logits[-1:]")), .caller = "deaf"});
+    while (!lt_job_is_paused(large->job) || !lt_job_is_paused(small->job))
+        poll(NULL, 0, 1);
+    lt_request needy = {RUNS({RANDOM_PROMPT(40, 2), GENERATE(1)}), .caller = "deaf"};
+    outcome *own = start(engine, &needy);
+    TRACE(engine, RUNS({TOKENS(1, 2), GENERATE(2)}));
+    cr_assert_not(lt_job_holds_up_others(large->job));
+    needy.caller = "other";
+    outcome *other = start(engine, &needy);
+    while (!lt_job_holds_up_others(large->job))
+        poll(NULL, 0, 1);
+    cr_assert_not(lt_job_holds_up_others(small->job));
+    lt_job_cancel(large->job);
+    cr_assert(finish(own)->error.code == LT_OK && finish(other)->error.code == LT_OK);
+    finish(large);
+    cr_assert_eq(finish(small)->error.code, LT_OK);
+}
+
+Test(fairness, rows_that_are_read_are_counted_exactly) {
+    lt_limits limits = LT_DEFAULT_LIMITS;
+    const lt_request request = {
+        RUNS({"a", RANDOM_PROMPT(10, 1), CAPTURES(TAP("layers.*.layer_output"))},
+             {RANDOM_PROMPT(10, 2), EDITS(TAP(STREAM "[2:]", "a")), CAPTURES(TAP("logits[-1]"))})};
+    limits.max_read_rows = 4 * 10 + 8 + 1;
+    trace(open_engine("llama", (lt_engine_options){.limits = &limits}), &request);
+    limits.max_read_rows--;
+    const outcome *got =
+        start(open_engine("llama", (lt_engine_options){.limits = &limits}), &request);
+    cr_assert(!got->job && strstr(got->error.message, "max_read_rows"), "%s", got->error.message);
+}
+
 Test(fairness, what_all_jobs_hold_is_bounded_and_none_fails_for_it) {
     enum { JOBS = 4, ROWS = 32, HELD = ROWS * 32 * 4, STEP = 8 * 32 * 4 };
     // The plan shows what the first holds. The second's rows wait for its last one.

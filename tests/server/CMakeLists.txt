@@ -3,7 +3,8 @@ add_executable(rigged-server rig/rig.c ${PROJECT_SOURCE_DIR}/server/main.c)
 set_target_properties(rigged-server PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(rigged-server PRIVATE -Wno-missing-prototypes)
 target_link_libraries(rigged-server PRIVATE lt_server)
-foreach(function malloc calloc realloc aligned_alloc lt_engine_open lt_job_prepare)
+foreach(function malloc calloc realloc aligned_alloc lt_engine_open lt_identify_weights
+                 lt_job_prepare)
   target_link_options(rigged-server PRIVATE LINKER:--wrap=${function})
 endforeach()
 

@@ -45,23 +45,57 @@ Test(load, one_caller_cannot_take_every_place) {
     abandon(&blocker);
 }
 
-Test(load, a_caller_uploads_a_few_messages_at_a_time) {
-    const char *tokens = write_text("tokens", "slow 0123456789abcdef\nother fedcba9876543210\n");
-    serve(LT_FLAGS("--token-file", tokens, "--max-caller-uploads", "1"));
-    bearer = "Bearer 0123456789abcdef";
-    stream uploading = open_stream(LT_METHOD_TRACE, 60);
-    EVENTUALLY(metric("layertap_queued_requests") == 1);
-    stream given_up = start_trace(tiny_request()), held = start_trace(tiny_request());
-    EVENTUALLY(metric("layertap_queued_requests") == 3);
-    abandon(&given_up);
-    EVENTUALLY(metric("layertap_queued_requests") == 2);
-    cr_assert_eq(metric("layertap_received_bytes_total"), 0);
-    bearer = "Bearer fedcba9876543210";
+Test(load, calls_that_send_nothing_lose_their_turns) {
+    serve(LT_FLAGS("--max-caller-uploads", "1"));
+    stream silent[2];
+    for (int i = 0; i < LT_COUNT(silent); i++)
+        silent[i] = open_stream(LT_METHOD_TRACE, 60);
+    EVENTUALLY(metric("layertap_queued_requests") == LT_COUNT(silent));
     good_trace(tiny_request());
-    send_message(&uploading, &tiny_request()->base, true);
-    ASSERT_OK(close_stream(&held));
-    ASSERT_OK(close_stream(&uploading));
+    for (int i = 0; i < LT_COUNT(silent); i++) {
+        send_message(&silent[i], &tiny_request()->base, true);
+        ASSERT_OK(close_stream(&silent[i]));
+    }
     assert_idle();
+}
+
+Test(load, planning_stops_with_its_request) {
+    enum { RUNS = 100 };
+    lt_rig *rig = make_rig();
+    serve_rigged(NULL);
+    rig->hold_runs = RUNS;
+    stream call = open_stream(LT_METHOD_TRACE, 60);
+    send_message(&call, &make_request(RUNS, 1, 0, "logits")->base, true);
+    EVENTUALLY(rig->held == 1);
+    abandon(&call);
+    for (int i = 0; i < 3; i++) // By now the server has seen the cancel.
+        cr_assert_eq(health(""), SERVING);
+    rig->hold_runs = 0;
+    assert_idle();
+    cr_assert_eq(rig->prepared_as, LT_CANCELLED);
+}
+
+static bool warned_of(const char *cause) {
+    char *said = lt_test_server_log(&server);
+    const bool found = strstr(said, cause);
+    free(said);
+    return found;
+}
+
+Test(load, running_out_of_descriptors_is_survived_and_logged) {
+    enum { FILES = 64 };
+    serve(NULL);
+    good_trace(tiny_request());
+    cr_assert_eq(prlimit(server.pid, RLIMIT_NOFILE, &(struct rlimit){FILES, FILES}, NULL), 0);
+    int crowd[FILES + 16];
+    for (int i = 0; i < LT_COUNT(crowd); i++)
+        crowd[i] = connect_to_port((int)strtol(strchr(server.address, ':') + 1, NULL, 10));
+    EVENTUALLY(warned_of("ulimit -n"));
+    good_trace(tiny_request()); // on the connection that it had
+    for (int i = 0; i < LT_COUNT(crowd); i++)
+        close(crowd[i]);
+    EVENTUALLY(health_check(server.address, NULL) == 0);
+    cr_assert_geq(metric("layertap_connections_refused_total"), 16);
 }
 
 Test(load, admission_counts_memory) {
@@ -295,25 +329,14 @@ Test(load, limits_are_met_before_a_cap_on_memory_is) {
     assert_idle();
 }
 
-// The first caller's requests hold the cache and go unread, so its others wait in the engine.
-Test(load, the_engine_tells_callers_apart) {
+Test(load, a_stalled_reader_gives_its_pages_to_another_caller) {
     serve(LT_FLAGS("--caller-header", "x-forwarded-for", "--cache-bytes", "128KiB",
                    "--max-unsent-bytes", "1MiB", "--no-sharing"));
     forwarded_for = "greedy";
-    wire_request *bulky = bulky_request(40);
-    stream calls[4] = {stall(bulky)};
-    for (int i = 1; i < LT_COUNT(calls); i++) {
-        calls[i] = start_trace(bulky);
-        EVENTUALLY(metric("layertap_engine_jobs") == i + 1);
-    }
+    stream deaf = stall(bulky_request(40));
     forwarded_for = "modest";
-    stream modest = start_trace(tiny_request());
-    EVENTUALLY(metric("layertap_engine_jobs") == LT_COUNT(calls) + 1);
-    abandon(&calls[0]);
-    abandon(&calls[1]);
-    ASSERT_OK(close_stream(&modest));
-    abandon(&calls[2]);
-    abandon(&calls[3]);
+    good_trace(tiny_request());
+    ASSERT_FAILS(close_stream(&deaf), LT_RESOURCE_EXHAUSTED, "other callers waited");
     assert_idle();
 }
 

@@ -96,6 +96,22 @@ Test(operands, the_digest_is_as_documented) {
                      "39ee06538ffe8f62c8ee68a8cd8043864e81f67e24e493e2c387f964d4ef7716");
 }
 
+Test(operands, paused_uploads_hold_up_nobody) {
+    serve(LT_FLAGS("--max-caller-uploads", "1"));
+    wire_tensor *w = with_digest(matrix(LT_F32, HIDDEN, FEATURES, 1));
+    stream paused[5];
+    for (int i = 0; i < LT_COUNT(paused); i++) {
+        paused[i] = start_upload(using("x @ w", digest_alone(w)));
+        cr_assert_str_eq(read_header(&paused[i], LT_MISSING_OPERANDS), hex_of(w));
+        send_chunk(&paused[i], w, 0, 1000);
+    }
+    good_trace(tiny_request());
+    for (int i = 0; i < LT_COUNT(paused); i++) {
+        send_chunk(&paused[i], w, 1000, MATRIX_BYTES - 1000);
+        ASSERT_OK(end_upload(&paused[i]));
+    }
+}
+
 Test(operands, a_miss_names_them_and_chunks_pass_the_message_limit) {
     serve(LT_FLAGS("--max-request-bytes", "20000"));
     wire_tensor *w = with_digest(matrix(LT_F32, HIDDEN, FEATURES, 1));

@@ -114,6 +114,24 @@ Test(parts, a_free_place_goes_to_the_caller_with_the_fewest) {
     cr_assert(admission.load.requests == 0 && admission.load.active == 0);
 }
 
+Test(parts, a_caller_uploads_a_few_messages_at_a_time) {
+    static const char *const callers[] = {"a", "a", "a", "b"};
+    lt_admission admission;
+    lt_ticket tickets[4] = {0};
+    bool started[4] = {0};
+    lt_admission_init(&admission, (lt_admission_limits){4, 4, 100, 100, 1});
+    for (int i = 0; i < 4; i++) {
+        cr_assert_eq(lt_admission_enter(&admission, &tickets[i], callers[i], &err), LT_OK);
+        lt_admission_await_upload(&admission, &tickets[i], note_start, &started[i]);
+    }
+    cr_assert_arr_eq(started, ((bool[]){1, 0, 0, 1}), 4);
+    lt_admission_leave(&admission, &tickets[1]);
+    lt_admission_uploaded(&admission, &tickets[0]);
+    cr_assert_arr_eq(started, ((bool[]){1, 0, 1, 1}), 4);
+    for (int i = 0; i < 4; i++)
+        lt_admission_leave(&admission, &tickets[i]);
+}
+
 static void do_nothing(void *user) {
     (void)user;
 }
@@ -288,7 +306,7 @@ Test(parts, a_hub_model_answers_to_its_commit) {
                                         "lab/tiny@",        "lab/tiny@0",
                                         "lab/tiny@1123456", "lab/tiny@0123456789abcdef0"};
     for (int i = 0; i < LT_COUNT(right); i++)
-        cr_assert_eq(lt_served_check_name(&served, right[i], &err), LT_OK, "%s", right[i]);
+        cr_assert_eq(lt_served_check(&served, right[i], "", &err), LT_OK, "%s", right[i]);
     for (int i = 0; i < LT_COUNT(wrong); i++)
-        cr_assert_eq(lt_served_check_name(&served, wrong[i], &err), LT_FAILED_PRECONDITION);
+        cr_assert_eq(lt_served_check(&served, wrong[i], "", &err), LT_FAILED_PRECONDITION);
 }

@@ -59,6 +59,22 @@ Test(refusals, wrong_operands_are_named) {
     assert_idle();
 }
 
+Test(refusals, a_filter_that_greedy_decoding_would_ignore) {
+    serve(NULL);
+    wire_request *request = tiny_request();
+    generate(request, 2);
+    Layertap__V1__Generation *generation = request->runs[0]->generation;
+    generation->top_p = 1;
+    generation->top_k = 1;
+    good_trace(request);
+    generation->top_k = 40;
+    ASSERT_FAILS(trace(request).ending, LT_INVALID_ARGUMENT, "top_k would do nothing");
+    generation->top_p = 0.9F;
+    ASSERT_FAILS(trace(request).ending, LT_INVALID_ARGUMENT, "top_p would do nothing");
+    generation->temperature = 1;
+    good_trace(request);
+}
+
 Test(refusals, calls_without_a_method_or_a_request) {
     serve(NULL);
     ASSERT_FAILS(call_with_bytes("/layertap.v1.TraceService/Train", "", 0), LT_UNIMPLEMENTED,
@@ -75,7 +91,7 @@ Test(refusals, size_limits_are_quoted_and_final) {
     wire_request *request = tiny_request();
     add_operand(request, "v", filled(300000, 1));
     outcome ending = trace(request).ending;
-    ASSERT_FAILS(ending, LT_RESOURCE_EXHAUSTED, "1048576");
+    ASSERT_FAILS(ending, LT_RESOURCE_EXHAUSTED, "max_request_bytes is 1048576");
     cr_assert_not(ending.may_retry);
 
     enum { EMPTY_RUNS = 100000 };

@@ -1,11 +1,16 @@
 // Tokens, TLS, and what the log and the metrics say.
 #include "traces.h"
 
+#include "server/accounts.h"
 #include "server/options.h"
 
+#include <arpa/inet.h>
+#include <fcntl.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 SERVER_SUITE(security);
@@ -84,6 +89,10 @@ static const char *logged_field(size_t index, const char *name) {
     return kept;
 }
 
+static const char *own_account(void) {
+    return lt_arena_printf(&arena, "\"user:%u\"", geteuid());
+}
+
 static void assert_log_lacks(const char *text) {
     char *said = lt_test_server_log(&server);
     cr_assert_null(strstr(said, text), "%s", said);
@@ -118,7 +127,7 @@ Test(security, a_proxy_names_the_caller_only_where_the_operator_says_so) {
     forwarded_for = "10.0.0.1, 10.0.0.2";
     serve(NULL);
     good_trace(tiny_request());
-    cr_assert_str_eq(logged_field(0, "caller"), "\"host:127.0.0.1\"");
+    cr_assert_str_eq(logged_field(0, "caller"), own_account());
     stop();
     serve(LT_FLAGS("--caller-header", "X-Forwarded-For", "--max-active-requests", "2",
                    "--max-queued-requests", "0", "--max-caller-percent", "50"));
@@ -128,7 +137,7 @@ Test(security, a_proxy_names_the_caller_only_where_the_operator_says_so) {
     cr_assert_str_eq(logged_field(0, "caller"), "\"proxied:10.0.0.2\"");
     forwarded_for = NULL;
     good_trace(tiny_request());
-    cr_assert_str_eq(logged_field(1, "caller"), "\"host:127.0.0.1\"");
+    cr_assert_str_eq(logged_field(1, "caller"), own_account());
     abandon(&blocker);
     stop();
 
@@ -141,6 +150,81 @@ Test(security, a_proxy_names_the_caller_only_where_the_operator_says_so) {
     cr_assert_str_eq(logged_field(1, "caller"), "\"token:alice\"");
     assert_no_start(MODEL, LT_FLAGS("--caller-header", "Authorization"), LT_EXIT_USAGE,
                     "x-real-ip");
+}
+
+Test(security, usage_does_not_tell_what_another_caller_sent) {
+    serve(LT_FLAGS("--caller-header", "x-forwarded-for"));
+    const wire_request *secret = make_request(1, 40, 0, "logits[-1, 0]");
+    // With "proxied:" before them, these end just before, at and after the end of a page of names.
+    for (int length = 55; length <= 58; length++) {
+        forwarded_for = memset(keep((size_t)length + 1, 1), 'a', (size_t)length);
+        cr_assert_eq(good_trace(secret).usage->block_rows, 40 * BLOCKS);
+        cr_assert_eq(good_trace(secret).usage->block_rows, 8 * BLOCKS);
+    }
+}
+
+enum { NOBODY = 65534 };
+
+// Whether the command can describe the server's model. What it says goes to the file "said".
+static bool is_served_as_nobody(void) {
+    char *arguments[] = {"layertap", "describe",     "--retries", "0",
+                         "--server", server.address, NULL};
+    const int program = open(LT_BUILD_DIR "/layertap", O_RDONLY | O_CLOEXEC);
+    const int said = open(write_text("said", ""), O_WRONLY | O_CLOEXEC);
+    const pid_t child = fork();
+    if (child == 0) {
+        if (dup2(said, 1) == 1 && dup2(said, 2) == 2 && setgid(NOBODY) == 0 && setuid(NOBODY) == 0)
+            fexecve(program, arguments, (char *[]){NULL});
+        _exit(127);
+    }
+    int status;
+    cr_assert(waitpid(child, &status, 0) == child && close(program) == 0 && close(said) == 0);
+    cr_assert(WIFEXITED(status) && WEXITSTATUS(status) != 127);
+    return WEXITSTATUS(status) == 0;
+}
+
+Test(security, another_account_is_served_only_when_the_operator_says_so) {
+    if (geteuid() != 0)
+        cr_skip_test("only root can be another account");
+    cr_assert_eq(chmod(scratch(""), 0755), 0);
+    umask(0);
+    const char *addresses[] = {"127.0.0.1:0", "localhost:0",
+                               lt_arena_printf(&arena, "unix:%s", scratch("socket"))};
+    for (int i = 0; i < LT_COUNT(addresses); i++) {
+        serve(LT_FLAGS("--listen", addresses[i], "--caller-header", "x-forwarded-for"));
+        cr_assert_not(is_served_as_nobody(), "%s", addresses[i]);
+        if (i < 2)
+            cr_assert_str_eq(logged_field(0, "code"), "\"UNAUTHENTICATED\"");
+        good_trace(tiny_request());
+        stop();
+        serve(LT_FLAGS("--listen", addresses[i], "--allow-unauthenticated"));
+        cr_assert(is_served_as_nobody(), "%s", addresses[i]);
+        cr_assert_str_eq(logged_field(0, "caller"), i < 2 ? "\"user:65534\"" : "\"host:local\"");
+        stop();
+    }
+}
+
+// The kernel gives root as the owner of a socket that has been closed.
+Test(security, only_an_open_connection_has_an_account) {
+    char text[32];
+    lt_address address;
+    lt_error err;
+    cr_assert_eq(lt_address_open("127.0.0.1:0", &address, &err), LT_OK);
+    const int listener = reserve_port(text), port = (int)strtol(strchr(text, ':') + 1, NULL, 10);
+    cr_assert_eq(listen(listener, 1), 0);
+    const int client = connect_to_port(port);
+    struct sockaddr_in from;
+    cr_assert_eq(getsockname(client, (struct sockaddr *)&from, &(socklen_t){sizeof from}), 0);
+    const char *peer = lt_arena_printf(&arena, "ipv4:127.0.0.1:%d", ntohs(from.sin_port));
+    lt_accounts accounts;
+    uid_t user = (uid_t)-1;
+    lt_accounts_open(&accounts, &address, port);
+    cr_assert(lt_accounts_find(&accounts, peer, &user) && user == geteuid());
+    cr_assert_not(lt_accounts_find(&accounts, lt_arena_printf(&arena, "ipv4:%s", text), &user));
+    close(client);
+    cr_assert_not(lt_accounts_find(&accounts, peer, &user));
+    lt_accounts_close(&accounts);
+    close(listener);
 }
 
 Test(security, tls_keeps_out_plain_clients) {
@@ -201,7 +285,7 @@ Test(security, wrong_credentials_are_explained) {
                     LT_FLAGS("--tls-cert", certificate, "--tls-key", key, "--tls-client-ca", key),
                     LT_EXIT_CREDENTIALS, "--tls-client-ca");
     assert_no_start(MODEL, LT_FLAGS("--token-file", write_text("empty", "")), LT_EXIT_CREDENTIALS,
-                    "no token");
+                    lt_arena_printf(&arena, "--token-file: %s: it has no token", scratch("empty")));
 }
 
 // The absent files stop each server that gets past the check before it listens.
@@ -231,13 +315,27 @@ Test(security, the_log_has_a_line_for_each_request_and_no_prompt) {
     serve(NULL);
     trace_result result = good_trace(confidential_request());
     cr_assert_str_eq(logged_field(0, "method"), "\"Trace\"");
-    cr_assert_str_eq(logged_field(0, "caller"), "\"host:127.0.0.1\"");
+    cr_assert_str_eq(logged_field(0, "caller"), own_account());
     cr_assert_str_eq(logged_field(0, "generated_tokens"), "3");
     cr_assert_str_eq(logged_field(0, "sent_bytes"), lt_arena_printf(&arena, "%zu", result.bytes));
     health("");
     trace(make_request(1, 1, 0, "no\nsuch"));
     cr_assert_str_eq(logged_field(1, "code"), "\"INVALID_ARGUMENT\"");
-    ASSERT_MENTIONS(logged_field(1, "error"), "such");
+    cr_assert_str_eq(logged_field(1, "error"), "\"the request is wrong\"");
+    wire_request *quoting = make_request(1, 1, 0, "logits[-1, \" lymphoma\"]");
+    ASSERT_FAILS(trace(quoting).ending, LT_INVALID_ARGUMENT, "lymphoma");
+    quoting->model = "lymphoma";
+    ASSERT_FAILS(trace(quoting).ending, LT_FAILED_PRECONDITION, "lymphoma");
+    quoting = make_request(1, 1, 0, NULL);
+    quoting->runs[0]->name = "lymphoma";
+    generate(quoting, 1);
+    quoting->runs[0]->generation->n_stop = 65;
+    quoting->runs[0]->generation->stop = KEEP(char *, 65);
+    for (int i = 0; i < 65; i++)
+        quoting->runs[0]->generation->stop[i] = ".";
+    ASSERT_FAILS(trace(quoting).ending, LT_RESOURCE_EXHAUSTED, "lymphoma");
+    cr_assert_str_eq(logged_field(4, "limit"), "\"max_stop_strings\"");
+    assert_log_lacks("lymphoma");
     assert_log_lacks("Mary");
 }
 
@@ -245,6 +343,8 @@ Test(security, prompts_are_logged_when_asked_for_and_stay_text) {
     serve(LT_FLAGS("--log", "prompts"));
     good_trace(confidential_request());
     cr_assert_str_eq(logged_field(0, "prompts"), "[\"When Mary\\n\\u001B[2J\\\"é\"]");
+    trace(make_request(1, 1, 0, "no\nsuch"));
+    ASSERT_MENTIONS(logged_field(1, "error"), "such");
     assert_log_lacks("\x1b");
     stop();
     serve(LT_FLAGS("--log", "off"));

@@ -57,6 +57,12 @@ lt_code __wrap_lt_engine_open(const lt_engine_options *options, lt_engine **engi
     return __real_lt_engine_open(options, engine, err);
 }
 
+lt_code __real_lt_identify_weights(const void *checkpoint, lt_fingerprint *whole, lt_error *err);
+lt_code __wrap_lt_identify_weights(const void *checkpoint, lt_fingerprint *whole, lt_error *err) {
+    wait_while(&rig->hold_weights, 1);
+    return __real_lt_identify_weights(checkpoint, whole, err);
+}
+
 lt_code __real_lt_job_prepare(lt_engine *engine, const lt_request *request, lt_job **job,
                               lt_error *err);
 lt_code __wrap_lt_job_prepare(lt_engine *engine, const lt_request *request, lt_job **job,
@@ -66,5 +72,8 @@ lt_code __wrap_lt_job_prepare(lt_engine *engine, const lt_request *request, lt_j
     if (atomic_exchange(&rig->lose_backend, 0))
         opened_with.on_fatal(opened_with.user,
                              &(lt_error){LT_INTERNAL, "the GPU fell off the bus"});
-    return __real_lt_job_prepare(engine, request, job, err);
+    const lt_code code = __real_lt_job_prepare(engine, request, job, err);
+    if (code != LT_OK)
+        rig->prepared_as = (int)code;
+    return code;
 }
