@@ -21,7 +21,7 @@ typedef struct {
     size_t offset, bytes;
     const char *value; // as --help shows it; the choices, between bars
     const char *help;
-    const char *text; // the default of a TEXT or a CHOICE
+    const char *text; // the default of a TEXT, a CHOICE or a SWITCH that is on
     int64_t number;   // the default of a NUMBER; 0 is "auto"
     int64_t most;     // 0: whatever the field holds
     bool may_be_zero, limit;
@@ -48,7 +48,7 @@ static const flag flags[] = {
     FLAG(model_name, TEXT, "NAME", "what clients see it called, if not as --model has it"),
     FLAG(dtype, CHOICE, "auto|float32|float16|bfloat16", "the type to hold its matrices in", "auto"),
     FLAG(quantize, CHOICE, "none|mxfp8|mxfp4|nvfp4", "quantise its matrices as they load, which makes it another model", "none"),
-    ENGINE(dense_embeddings, SWITCH, NULL, "with --quantize, leave the token embeddings and the head as they are"),
+    ENGINE(dense_embeddings, SWITCH, NULL, "with --quantize, leave the token embeddings and the head as they are; =false quantises them too", "true"),
 
     {"The engine", HEADING},
     ENGINE(device, CHOICE, "auto|cpu|cuda|reference", "where it runs; reference is the CPU's plain kernels", "auto"),
@@ -199,7 +199,7 @@ static lt_code set_switch(bool *field, const char *text, lt_error *err) {
 static lt_code set(lt_options *options, const flag *entry, const char *text, lt_error *err) {
     void *field = (char *)options + entry->offset;
     if (entry->kind == SWITCH)
-        return set_switch(field, text, err);
+        return set_switch(field, *text || !entry->text ? text : entry->text, err);
     if (entry->kind == NUMBER)
         return set_number(options, entry, text, err);
     if (entry->kind == CHOICE && *text && find_choice(entry->value, text) < 0)
@@ -272,6 +272,9 @@ static lt_code complete(lt_options *options, lt_error *err) {
         if (strcmp(options->dtype, lt_dtype_name(dtype)) == 0)
             options->engine.dtype = dtype;
     options->engine.quantise = lt_format_named(options->quantize);
+    if (!options->engine.dense_embeddings && options->engine.quantise == LT_UNSCALED)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "--dense-embeddings=false needs a format; add --quantize");
     if (strcmp(options->engine.instructions, "auto") == 0)
         options->engine.instructions = NULL;
     options->log_level = (lt_log_level)find_choice("off|requests|prompts", options->log);

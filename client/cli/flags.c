@@ -105,7 +105,8 @@ static lt_code find_flag(const char *command, uint64_t allowed, const char *spel
 
 static lt_code set_flag(lt_args *args, lt_flag flag, const char *value, lt_error *err) {
     const lt_flag_info *info = &lt_flag_table[flag];
-    if (info->kind == LT_TAKES_NOTHING && value)
+    // The private server checks the value of the one switch that is on by default.
+    if (info->kind == LT_TAKES_NOTHING && value && flag != LT_FLAG_DENSE_EMBEDDINGS)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--%s takes no value", info->name);
     if (info->kind != LT_TAKES_NOTHING && !value)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--%s needs a value: --%s %s", info->name,

@@ -66,7 +66,7 @@ typedef enum {
     X(MODEL, "model", 'm', FILE, "MODEL", "Start a private server on this folder or hub id; with --server, insist on this model") \
     X(DEVICE, "device", 0, CHOICE, "auto|cpu|cuda", "The private server's device") \
     X(QUANTIZE, "quantize", 0, CHOICE, "none|mxfp8|mxfp4|nvfp4", "Have the private server quantise the weights") \
-    X(DENSE_EMBEDDINGS, "dense-embeddings", 0, NOTHING, "", "With --quantize, leave the embeddings and the head as they are") \
+    X(DENSE_EMBEDDINGS, "dense-embeddings", 0, NOTHING, "", "With --quantize, leave the embeddings and the head as they are (the default; =false quantises them too)") \
     X(THREADS, "threads", 0, COUNT, "N", "The private server's threads") \
     X(TLS, "tls", 0, NOTHING, "", "Use TLS, trusting the system's authorities") \
     X(TLS_CA, "tls-ca", 0, FILE, "FILE", "Use TLS, trusting these PEM certificates") \

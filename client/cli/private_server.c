@@ -89,8 +89,7 @@ static char **server_arguments(const char *model, const lt_args *args, const cha
     for (lt_flag flag = LT_FLAG_DEVICE; flag <= LT_FLAG_THREADS; flag++)
         if (lt_given(args, flag))
             *LT_APPEND(&list) =
-                LT_FORMAT("--%s=%s", lt_flag_table[flag].name,
-                          flag == LT_FLAG_DENSE_EMBEDDINGS ? "true" : lt_flag_text(args, flag, ""));
+                LT_FORMAT("--%s=%s", lt_flag_table[flag].name, lt_flag_text(args, flag, ""));
     *LT_APPEND(&list) = NULL;
     return (char **)list.items;
 }

@@ -46,6 +46,7 @@ static double *values_for(lt_trial *trial, const quantise_setup *s, lt_element_t
 
 static void quantise(lt_trial *trial, const void *setup) {
     const quantise_setup *s = setup;
+    trial->faults = s->kind == SPECIALS ? LT_FAULT_NOT_FINITE : 0;
     for (lt_format format = LT_UNSCALED + 1; format < LT_FORMAT_COUNT; format++) {
         const lt_format_traits traits = lt_traits_of(format);
         lt_tensor x = lt_trial_tensor(trial, values_for(trial, s, traits.element), LT_F32,

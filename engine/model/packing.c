@@ -5,6 +5,7 @@
 #include "model/identity.h"
 #include "model/narrowing.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -41,6 +42,26 @@ bool lt_add_chunks(lt_chunks *chunks, lt_arena *arena, lt_stored_rows rows) {
     return true;
 }
 
+// A weight that rounds to infinity would turn every result into NaN.
+static lt_code check_range(const lt_stored_rows *chunk, const void *values, lt_dtype dtype,
+                           lt_error *err) {
+    const lt_dtype held = chunk->matrix->dtype;
+    if (held == LT_F32 || held == dtype || dtype == LT_F16)
+        return LT_OK;
+    const float limit = held == LT_F16 ? 65520 : 0x1.ffp127F;
+    const int64_t count = chunk->rows * chunk->source->stored->shape[1];
+    for (int64_t i = 0; i < count; i++) {
+        const float value = dtype == LT_F32 ? ((const float *)values)[i]
+                                            : lt_bf16_to_float(((const uint16_t *)values)[i]);
+        if (fabsf(value) >= limit && isfinite(value))
+            return lt_fail(err, LT_OUT_OF_RANGE,
+                           "%s: tensor '%s' holds %g, which is too large for %s; use --dtype %s",
+                           chunk->source->file->path, chunk->source->stored->name, value,
+                           lt_dtype_name(held), held == LT_F16 ? "bfloat16 or float32" : "float32");
+    }
+    return LT_OK;
+}
+
 static lt_code pack_chunk(lt_backend *backend, const lt_stored_rows *chunk, void *buffer,
                           lt_error *err) {
     if (is_scaled(chunk))
@@ -54,6 +75,7 @@ static lt_code pack_chunk(lt_backend *backend, const lt_stored_rows *chunk, void
             ? (lt_host_matrix){buffer, stored->dtype, width,         chunk->rows,
                                1,      width,         chunk->to_row, chunk->first}
             : (lt_host_matrix){buffer, stored->dtype, chunk->rows, width, width, 1, chunk->to_row};
+    LT_TRY(check_range(chunk, buffer, part.dtype, err));
     lt_identify_rows(chunk, buffer, part.dtype);
     return backend->pack(backend, chunk->matrix, &part, err);
 }

@@ -59,7 +59,7 @@ typedef enum {
 enum { LT_MAX_INPUTS = 2 + LT_PROGRAM_INPUTS, LT_MAX_OUTPUTS = LT_PROGRAM_OUTPUTS };
 
 // What only a kernel can find wrong. It ors a bit into the call's `faults`, and goes on.
-enum { LT_FAULT_INDEX = 1, LT_FAULT_OVERFLOW = 2, LT_FAULT_OFFSETS = 4 };
+enum { LT_FAULT_INDEX = 1, LT_FAULT_OVERFLOW = 2, LT_FAULT_OFFSETS = 4, LT_FAULT_NOT_FINITE = 8 };
 
 typedef struct {
     lt_op op;
@@ -311,6 +311,7 @@ static inline bool lt_is_activation(lt_function function) {
 }
 
 // quantise: [rows, n] -> bytes [rows, m], each row as base/encoded.h has it with its scales in it.
+// E2M1 has no code for an infinity or a NaN, which would spoil its block: LT_FAULT_NOT_FINITE.
 typedef struct {
     lt_format format;
 } lt_quantise_attributes;

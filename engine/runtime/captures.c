@@ -63,10 +63,10 @@ static void send_result(lt_evaluation *evaluation, lt_context *ctx, int result, 
         return;
     }
     lt_dtype dtype = value.dtype == LT_I32 ? LT_I32 : capture->plan->dtype;
-    if (lt_dtype_bytes(dtype) == 2)
-        lt_evaluation_watch_faults(evaluation, ctx);
     const lt_format format =
         format_of(capture->plan, evaluation->formula->results.items[result].term);
+    if (format ? lt_traits_of(format).element == LT_E2M1 : lt_dtype_bytes(dtype) == 2)
+        lt_evaluation_watch_faults(evaluation, ctx);
     lt_tensor sent = format ? lt_quantise(ctx, value, format) : lt_contiguous(ctx, value, dtype);
     ctx->faults = NULL;
     if (lt_failed(ctx))

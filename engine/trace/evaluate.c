@@ -113,7 +113,10 @@ void lt_evaluation_watch_faults(lt_evaluation *ev, lt_context *ctx) {
 const char *lt_fault_text(int32_t faults) {
     return faults & LT_FAULT_INDEX      ? "an index is out of range"
            : faults & LT_FAULT_OVERFLOW ? "a value is too large for a 16-bit type; use float32"
-                                        : "the offsets fall, or do not end at their axis's length";
+           : faults & LT_FAULT_NOT_FINITE
+               ? "a value is not finite, which a 4-bit type cannot hold; use float32 or a 16-bit "
+                 "type"
+               : "the offsets fall, or do not end at their axis's length";
 }
 
 static void fail_short(lt_context *ctx) {

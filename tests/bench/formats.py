@@ -71,8 +71,8 @@ def measure(name: str, program: Path) -> Iterator[str]:
             yield f"| {dtype} | the wire | {costs(exact, read_through(model, dtype))} |"
     for dtype in WEIGHT_FORMATS:
         for what, flags in (
-            ("all matrices", {}),
-            ("the blocks' matrices", {"dense_embeddings": True}),
+            ("all matrices", {"dense_embeddings": False}),
+            ("the blocks' matrices", {}),
         ):
             with serve(quantize=dtype, **flags) as model:
                 yield f"| {dtype} | {what} | {costs(exact, read(model))} |"

@@ -20,12 +20,16 @@ Test(private, serves_the_command_and_leaves_nothing) {
 Test(private, a_quantised_model_is_another_model) {
     json_t *model = parse(succeed("layertap describe -m \"$MODEL\" --quantize nvfp4 --json"));
     cr_expect_str_eq(json_string_value(at(model, "weight_dtype")), "nvfp4");
-    expect_text(json_string_value(at(model, "model")), "+nvfp4");
+    expect_text(json_string_value(at(model, "model")), "+nvfp4-blocks");
+    model = parse(succeed(
+        "layertap describe -m \"$MODEL\" --quantize nvfp4 --dense-embeddings=false --json"));
+    cr_expect_str_eq(strchr(json_string_value(at(model, "model")), '+'), "+nvfp4");
+    expect_failure(2, "add --quantize", "layertap describe -m \"$MODEL\" --dense-embeddings=false");
 #define HARVEST_LOGITS "layertap harvest p.txt -m \"$MODEL\" -c 'logits[-1]' -o out --quantize "
     succeed("seq 3 >p.txt && " HARVEST_LOGITS "mxfp4 && grep -q '\"quantisation\": *\"mxfp4' "
             "out/harvest.json");
     expect_failure(2, "another model", HARVEST_LOGITS "mxfp8");
-    expect_failure(2, "another model", HARVEST_LOGITS "mxfp4 --dense-embeddings");
+    expect_failure(2, "another model", HARVEST_LOGITS "mxfp4 --dense-embeddings=false");
 }
 
 Test(private, passes_on_the_servers_failures) {

@@ -113,6 +113,34 @@ Test(refusals, a_weight_of_another_type) {
     expect_refused_and_close(d, LT_UNIMPLEMENTED, "up_proj.weight' is I16");
 }
 
+// 65,520 is the least that rounds to float16's infinity.
+Test(refusals, a_weight_too_large_for_float16) {
+    static const struct {
+        bool wide;
+        float value;
+        bool loads;
+    } cases[] = {{true, 65519, true}, {true, -65520}, {false, 65280, true}, {false, 65536}};
+    for (int i = 0; i < LT_COUNT(cases); i++) {
+        draft *d = draft_open("llama3");
+        draft_tensor *up = draft_find(d, "model.layers.1.mlp.up_proj.weight");
+        ((uint16_t *)up->data)[5] = lt_float_to_bf16(cases[i].value);
+        if (cases[i].wide) {
+            draft_widen(d, up);
+            ((float *)up->data)[5] = cases[i].value;
+        }
+        draft_save(d, 1);
+        lt_error err = {0};
+        rig *r = rig_try_open(d->folder, LT_F16, &err);
+        cr_assert_eq(r != NULL, cases[i].loads, "case %d: %s", i, err.message);
+        if (r)
+            rig_close(r);
+        else
+            cr_expect(strstr(err.message, "up_proj.weight") && strstr(err.message, "for float16"));
+        rig_close(rig_open(d->folder));
+        draft_close(d);
+    }
+}
+
 Test(refusals, a_missing_expert_and_a_shared_one) {
     const char *down = "model.layers.1.block_sparse_moe.experts.3.w2.weight";
     draft *d = draft_open("mixtral");

@@ -170,7 +170,7 @@ Test(methods, describe_gives_the_model_and_every_limit) {
 }
 
 Test(methods, describe_says_which_weights_are_quantised) {
-    serve(LT_FLAGS("--quantize", "mxfp4", "--dense-embeddings"));
+    serve(LT_FLAGS("--quantize", "mxfp4"));
     const Layertap__V1__DescribeResponse *got = describe();
     cr_assert(strstr(got->model, "+mxfp4-blocks"), "%s", got->model);
     cr_assert_eq(got->weight_dtype, LAYERTAP__V1__DTYPE__DTYPE_MXFP4);

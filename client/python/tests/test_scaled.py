@@ -70,13 +70,18 @@ def test_a_row_may_span_responses(model):
     assert_array_equal(narrow, rounded(wide, "mxfp8"))
 
 
-def test_what_is_not_finite_comes_as_nan(model):
+def test_what_is_not_finite_spoils_no_other_element(model):
     w = np.ones(40, np.float32)
     w[35] = -np.inf
-    for dtype, spoilt in (("mxfp8", [35]), ("fp8_row", [35]), ("nvfp4", range(32, 40))):
+    for dtype in ("mxfp8", "fp8_row"):
         got = model.capture([1], expr="w", dtype=dtype, operands={"w": w})
-        assert list(np.flatnonzero(np.isnan(got))) == list(spoilt)
+        assert list(np.flatnonzero(np.isnan(got))) == [35]
         assert_close(got[:32], w[:32])
+    for dtype in ("mxfp4", "nvfp4"):
+        with pytest.raises(layertap.LayertapError, match="not finite"):
+            model.capture([1], expr="w", dtype=dtype, operands={"w": w})
+        with pytest.raises(layertap.LayertapError, match="not finite"):
+            model.capture([1, 2], "layers.0.self_attn.attention_scores", dtype=dtype)
 
 
 @every_format

@@ -62,17 +62,19 @@ INLINE void encode_block(uint8_t *to, const float *from, int64_t count, float sc
                     codes_of(load_part(from + at, count - at) / scale, type), count - at, type);
 }
 
-INLINE void encode_row(uint8_t *codes, const float *row, int64_t columns, lt_format format,
+// Gives whether every element is finite.
+INLINE bool encode_row(uint8_t *codes, const float *row, int64_t columns, lt_format format,
                        lt_element_type type) {
     const lt_format_traits traits = lt_traits_of(format);
     const int64_t width = traits.block_columns ? traits.block_columns : columns;
     uint8_t *scales = codes + lt_code_bytes(type, columns);
-    bool finite;
+    bool finite, all_finite = true;
     const float outer =
         format == LT_NVFP4 ? lt_float_scale(format, survey(row, columns, &finite)) : 1;
     for (int64_t first = 0; first < columns; first += width) {
         const int64_t count = lt_min(width, columns - first);
         const float largest = survey(row + first, count, &finite);
+        all_finite &= finite;
         float scale;
         if (traits.scale == LT_SCALE_F32) {
             scale = lt_float_scale(format, largest);
@@ -86,6 +88,7 @@ INLINE void encode_row(uint8_t *codes, const float *row, int64_t columns, lt_for
     }
     if (format == LT_NVFP4)
         memcpy(scales, &outer, sizeof outer);
+    return all_finite;
 }
 
 static void quantise_range(void *argument, int64_t begin, int64_t end, int worker) {
@@ -96,8 +99,9 @@ static void quantise_range(void *argument, int64_t begin, int64_t end, int worke
     for (int64_t at = begin; at < end; at++)
         if (lt_traits_of(format).element == LT_E4M3)
             encode_row(row_of(out, at), row_of(source, at), source->shape[1], format, LT_E4M3);
-        else
-            encode_row(row_of(out, at), row_of(source, at), source->shape[1], format, LT_E2M1);
+        else if (!encode_row(row_of(out, at), row_of(source, at), source->shape[1], format,
+                             LT_E2M1))
+            lt_cpu_fault(call, LT_FAULT_NOT_FINITE);
 }
 
 lt_code KERNEL(QUANTISE)(lt_backend *backend, const lt_call *call, lt_error *err) {

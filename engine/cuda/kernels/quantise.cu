@@ -14,6 +14,7 @@ struct quantise_task {
     lt_element_type element;
     bool float_scales;
     int width; // of a block; 0 for the whole row
+    int32_t *faults;
 };
 
 // A row's floats lie at any address.
@@ -48,6 +49,8 @@ DEVICE float block_scale(const quantise_task &task, const float (&values)[SHARE]
     const uint8_t code = lt_block_scale_code(task.format, largest, finite, outer);
     if (stores)
         scales[block] = code;
+    if (stores && !finite && task.element == LT_E2M1)
+        raise_fault(task.faults, LT_FAULT_NOT_FINITE);
     return lt_block_scale(task.format, code, outer);
 }
 
@@ -104,7 +107,8 @@ lt_code lt_cuda_run_QUANTISE(lt_cuda_device *device, const lt_call *call, lt_err
                                 format,
                                 traits.element,
                                 traits.scale == LT_SCALE_F32,
-                                traits.block_columns};
+                                traits.block_columns,
+                                call->faults};
     return launch(device, err, {source->shape[0], threads_for(columns, SHARE, ITEM_THREADS), 0},
                   quantise_kernel, task);
 }

@@ -41,7 +41,8 @@ def check_same(ours: Generated, theirs: Generated) -> None:
 @workload("decode-mxfp4", "decode-1 under --quantize mxfp4", form="mxfp4")
 def decode(bench: Bench, form: str) -> Trial:
     ids = bench.prompts(1, PROMPT)[0]
-    wide, narrow = bench.other_server(dequantised(bench, form)), bench.server("--quantize", form)
+    wide = bench.other_server(dequantised(bench, form))
+    narrow = bench.server("--quantize", form, "--dense-embeddings=false")
 
     def generate(server: Server) -> Generated:
         return generated(server.trace([run(ids, STEPS)]))
