@@ -3,10 +3,9 @@
 #include "base/utf8.h"
 #include "model/checkpoint.h"
 #include "server/describe.h"
+#include "wire/model_name.h"
 
 #include <stdlib.h>
-
-enum { SHORTEST_COMMIT = 7 };
 
 // The loop sends a piece with every prompt token, and has no time to decode them.
 static lt_code list_pieces(lt_served *served, lt_error *err) {
@@ -93,23 +92,10 @@ void lt_served_close(lt_served *served) {
     *served = (lt_served){0};
 }
 
-static bool answers_to(const lt_served *served, const char *name) {
-    const char *commit = served->location.revision;
-    if (!*name || strcmp(name, served->name) == 0)
-        return true;
-    size_t stem = strcspn(served->name, "@");
-    if (!*commit || strncmp(name, served->name, stem) != 0)
-        return false;
-    const char *rest = name + stem;
-    return !*rest ||
-           (*rest == '@' && strlen(rest + 1) >= SHORTEST_COMMIT &&
-            strncmp(rest + 1, commit, strnlen(rest + 1, sizeof served->location.revision)) == 0);
-}
-
 lt_code lt_served_check(const lt_served *served, const char *name, const char *fingerprint,
                         lt_error *err) {
     const char *commit = served->location.revision;
-    if (!answers_to(served, name))
+    if (!lt_model_answers_to(served->name, commit, name))
         return lt_fail(err, LT_FAILED_PRECONDITION,
                        "the request is for %.200s, but this server has %s%s%s; send it to another",
                        name, served->name, *commit ? " at " : "", commit);

@@ -149,10 +149,16 @@ void layertap_options_set_token(layertap_options *options, const char *token, bo
 void layertap_options_set_timeout(layertap_options *options, double seconds);
 // How many more rounds of the replicas a call makes while they are down or busy. The default is 2.
 void layertap_options_set_retries(layertap_options *options, int rounds);
+// Has the client take answers from no other model than that of this fingerprint, as one of an
+// earlier result. By default it takes the model that answers first, and then no other.
+void layertap_options_set_fingerprint(layertap_options *options, const char *fingerprint);
 
 // `addresses` is HOST:PORT or unix:PATH, or several with commas between them. Calls are spread over
 // them, and over all the addresses that a host name has. Names are looked up, but nothing is sent
 // to a server until the first call. `options` may be NULL.
+//
+// A client keeps to one model. Once a server has answered, a call that reaches another model, on a
+// replica or after a restart, fails with LAYERTAP_FAILED_PRECONDITION.
 layertap_code layertap_connect(const char *addresses, const layertap_options *options,
                                layertap_client **client);
 
@@ -196,6 +202,10 @@ typedef struct {
     const layertap_limit *const *limits;
     size_t operand_count;
     const layertap_value *const *operands; // that every request can name; without their data
+    // Differs between models whose results must not be mixed: in weights, config, tokenizer, types
+    // or preloaded operands.
+    const char *fingerprint;
+    const char *generation_config; // the checkpoint's suggestions, as JSON; empty if it has none
 } layertap_description;
 
 layertap_code layertap_describe(layertap_client *client, layertap_description **description);
@@ -261,8 +271,9 @@ void layertap_request_set_batch_axis(layertap_request *request, bool batch_axis)
 // Has the server check the request and run none of it. Each value then comes with no data, in the
 // largest shape that it could reach.
 void layertap_request_set_dry_run(layertap_request *request, bool dry_run);
-// Has a server that serves another model refuse the request.
+// Each has a server that serves another model refuse the request.
 void layertap_request_set_model(layertap_request *request, const char *model);
+void layertap_request_set_fingerprint(layertap_request *request, const char *fingerprint);
 
 // Lets other runs' expressions read this run's values.
 void layertap_run_set_name(layertap_run *run, const char *name);
@@ -282,7 +293,8 @@ void layertap_run_add_scaled_operand(layertap_run *run, const char *name, layert
 // Makes `name`, in this run's expressions, stand for the run named `source`.
 void layertap_run_add_source(layertap_run *run, const char *name, const char *source);
 
-// Generation is greedy until a temperature is set. A top_k or top_p of 0 is off.
+// Generation is greedy until a temperature is set. A top_k or top_p of 0 is off, and one that
+// would filter needs a temperature.
 void layertap_run_generate(layertap_run *run, uint32_t max_new_tokens);
 void layertap_run_set_sampling(layertap_run *run, float temperature, uint32_t top_k, float top_p);
 void layertap_run_set_seed(layertap_run *run, uint64_t seed);
@@ -336,6 +348,7 @@ typedef struct {
     // The reductions, as the values of a run that has nothing else. It lacks any that a failed run
     // was part of.
     const layertap_run_result *reduced;
+    const char *fingerprint; // of the model that ran it
 } layertap_result;
 
 // Runs the request and joins what comes back. If a replica dies midway, another runs it again.

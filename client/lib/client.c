@@ -149,6 +149,8 @@ static lt_code configure(layertap_client *client, const char *addresses,
     client->tls = options->tls;
     client->timeout = options->timeout;
     client->retries = options->retries;
+    if (options->fingerprint && *options->fingerprint)
+        LT_TRY(lt_client_pin(client, options->fingerprint, err));
     LT_TRY(set_token(client, options->token, err));
     return add_replicas(client, addresses ? addresses : "", options, err);
 }
@@ -218,4 +220,27 @@ void lt_client_return_replica(layertap_client *client, lt_replica *replica, bool
     replica->calls--;
     replica->failed_at = failed ? lt_now() : 0;
     pthread_mutex_unlock(&client->lock);
+}
+
+const char *lt_client_fingerprint(layertap_client *client) {
+    pthread_mutex_lock(&client->lock);
+    const char *pinned = client->fingerprint;
+    pthread_mutex_unlock(&client->lock);
+    return pinned ? pinned : "";
+}
+
+lt_code lt_client_pin(layertap_client *client, const char *fingerprint, lt_error *err) {
+    pthread_mutex_lock(&client->lock);
+    if (!client->fingerprint)
+        client->fingerprint = lt_arena_copy(&client->arena, fingerprint, strlen(fingerprint));
+    const char *pinned = client->fingerprint;
+    pthread_mutex_unlock(&client->lock);
+    if (!pinned)
+        return lt_fail_memory(err);
+    if (strcmp(pinned, fingerprint) != 0)
+        return lt_fail(err, LT_FAILED_PRECONDITION,
+                       "the server's model has the fingerprint '%.64s', and this client's '%.64s': "
+                       "the weights, config, tokenizer, types or preloaded operands differ",
+                       fingerprint, pinned);
+    return LT_OK;
 }

@@ -1,8 +1,9 @@
-// A client's replicas, and the choice among them.
+// A client's replicas, the choice among them, and the one model that they must all have.
 #ifndef LT_CLIENT_CLIENT_H
 #define LT_CLIENT_CLIENT_H
 
 #include "base/arena.h"
+#include "base/status.h"
 #include "layertap.h"
 
 #include <grpc/grpc.h>
@@ -28,10 +29,16 @@ struct layertap_client {
     atomic_bool cancelled;
     pthread_mutex_t lock;
     int turn;
+    const char *fingerprint; // NULL until it is known. It is set once, under the lock
 };
 
 // The least busy replica that has not failed lately, or else the one that failed longest ago.
 lt_replica *lt_client_take_replica(layertap_client *client);
 void lt_client_return_replica(layertap_client *client, lt_replica *replica, bool failed);
+
+// What a request should insist on: empty until a server has answered. It lasts as the client does.
+const char *lt_client_fingerprint(layertap_client *client);
+// Takes an answer's fingerprint as the client's if it is the first, and fails if it is another.
+lt_code lt_client_pin(layertap_client *client, const char *fingerprint, lt_error *err);
 
 #endif

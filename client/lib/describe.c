@@ -59,6 +59,7 @@ static lt_code describe(layertap_client *client, owned_description *owner, lt_er
     LT_TRY(lt_call_unary(client, LT_METHOD_DESCRIBE, &request.base,
                          &layertap__v1__describe_response__descriptor, arena, &message, err));
     const Layertap__V1__DescribeResponse *response = (Layertap__V1__DescribeResponse *)message;
+    LT_TRY(lt_client_pin(client, response->fingerprint, err));
 
     layertap_node *nodes = LT_NEW(arena, layertap_node, response->n_nodes);
     const layertap_node **node_list = LT_NEW(arena, const layertap_node *, response->n_nodes);
@@ -97,6 +98,8 @@ static lt_code describe(layertap_client *client, owned_description *owner, lt_er
         .limits = limit_list,
         .operand_count = response->n_operands,
         .operands = operands,
+        .fingerprint = response->fingerprint,
+        .generation_config = response->generation_config,
     };
     return LT_OK;
 }
@@ -117,22 +120,25 @@ void layertap_description_free(layertap_description *description) {
     free(description);
 }
 
-static layertap_code tokenize(layertap_client *client, const Layertap__V1__TokenizeRequest *request,
+static layertap_code tokenize(layertap_client *client, Layertap__V1__TokenizeRequest *request,
                               layertap_tokens **tokens) {
     lt_error *err = lt_client_error();
     *tokens = NULL;
     owned_tokens *owner = calloc(1, sizeof *owner);
     if (!owner)
         return (layertap_code)lt_fail_memory(err);
-    ProtobufCMessage *message;
+    request->fingerprint = (char *)lt_client_fingerprint(client);
+    ProtobufCMessage *message = NULL;
     lt_code code =
         lt_call_unary(client, LT_METHOD_TOKENIZE, &request->base,
                       &layertap__v1__tokenize_response__descriptor, &owner->arena, &message, err);
+    const Layertap__V1__TokenizeResponse *response = (Layertap__V1__TokenizeResponse *)message;
+    if (code == LT_OK)
+        code = lt_client_pin(client, response->fingerprint, err);
     if (code != LT_OK) {
         layertap_tokens_free(&owner->record);
         return (layertap_code)code;
     }
-    const Layertap__V1__TokenizeResponse *response = (Layertap__V1__TokenizeResponse *)message;
     bool has_pieces = response->n_pieces == response->n_ids;
     owner->record = (layertap_tokens){response->n_ids, response->ids,
                                       has_pieces ? (const char *const *)response->pieces : NULL,

@@ -67,6 +67,11 @@ void layertap_options_set_retries(layertap_options *options, int rounds) {
         options->retries = rounds;
 }
 
+void layertap_options_set_fingerprint(layertap_options *options, const char *fingerprint) {
+    if (options)
+        options->fingerprint = keep(options, fingerprint);
+}
+
 // Leaves `text` NULL when there is no path.
 static lt_code read_pem(const char *path, lt_arena *arena, const char **text, lt_error *err) {
     if (!path)

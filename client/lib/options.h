@@ -11,7 +11,7 @@ struct layertap_options {
     lt_arena arena;
     bool out_of_memory;
     bool tls, allow_plaintext;
-    const char *ca_file, *certificate_file, *key_file, *server_name, *token;
+    const char *ca_file, *certificate_file, *key_file, *server_name, *token, *fingerprint;
     double timeout;
     int retries;
 };

@@ -218,6 +218,11 @@ void layertap_request_set_model(layertap_request *request, const char *model) {
         request->message.model = copy_text(request, model);
 }
 
+void layertap_request_set_fingerprint(layertap_request *request, const char *fingerprint) {
+    if (request)
+        request->message.fingerprint = copy_text(request, fingerprint);
+}
+
 void layertap_run_set_name(layertap_run *run, const char *name) {
     if (run)
         run->message->name = copy_text(run->request, name);
@@ -295,11 +300,16 @@ void layertap_run_generate(layertap_run *run, uint32_t max_new_tokens) {
 
 void layertap_run_set_sampling(layertap_run *run, float temperature, uint32_t top_k, float top_p) {
     Layertap__V1__Generation *generation = generation_of(run);
-    if (generation) {
-        generation->temperature = temperature;
-        generation->top_k = top_k;
-        generation->top_p = top_p;
-    }
+    if (!generation)
+        return;
+    generation->temperature = temperature;
+    generation->top_k = top_k;
+    generation->top_p = top_p;
+    bool filters = top_k > 1 || (top_p > 0 && top_p < 1);
+    if (filters && temperature == 0 && run->request->fault.code == LT_OK)
+        lt_error_set(&run->request->fault, LT_INVALID_ARGUMENT,
+                     "%s does nothing while decoding is greedy; give a temperature",
+                     top_k > 1 ? "top_k" : "top_p");
 }
 
 void layertap_run_set_seed(layertap_run *run, uint64_t seed) {

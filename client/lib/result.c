@@ -194,8 +194,12 @@ static lt_code check_whole(const layertap_value *value, lt_error *err) {
     return LT_OK;
 }
 
-lt_code lt_result_seal(layertap_result *result, bool dry_run, lt_error *err) {
+lt_code lt_result_seal(layertap_result *result, bool dry_run, const char *fingerprint,
+                       lt_error *err) {
     joined_result *joined = (joined_result *)result;
+    result->fingerprint = copy_text(&joined->arena, fingerprint);
+    if (!result->fingerprint)
+        return lt_fail_memory(err);
     for (joined_run *run = joined->runs; run <= joined->runs + result->run_count; run++) {
         bool has_pieces = run->pieces.count == run->ids.count;
         run->prompt = (layertap_tokens){(size_t)run->ids.count, run->ids.items,

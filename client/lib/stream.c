@@ -40,10 +40,13 @@ static lt_code open_stream(layertap_client *client, const layertap_request *requ
     stream->result = keep ? lt_result_new(stream->run_count) : NULL;
     if (keep && !stream->result)
         return lt_fail_memory(err);
-    LT_TRY(lt_large_operands_find(&stream->large, &request->message, outlives_request, err));
+    Layertap__V1__TraceRequest pinned = request->message; // which other threads may be sending
+    if (!*pinned.fingerprint)
+        pinned.fingerprint = (char *)lt_client_fingerprint(client);
+    LT_TRY(lt_large_operands_find(&stream->large, &pinned, outlives_request, err));
     if (stream->large.list.count > 0)
         return lt_call_open_upload(&stream->call, client, &stream->large, err);
-    return lt_call_open(&stream->call, client, LT_METHOD_TRACE, &request->message.base, err);
+    return lt_call_open(&stream->call, client, LT_METHOD_TRACE, &pinned.base, err);
 }
 
 static layertap_code new_stream(layertap_client *client, const layertap_request *request, bool keep,
@@ -106,6 +109,9 @@ static void convert_event(layertap_stream *stream, const Layertap__V1__Event *wi
 }
 
 static lt_code take_event(layertap_stream *stream, const Layertap__V1__Event *wire, lt_error *err) {
+    // A request that left before the client's first answer came insisted on no model.
+    if (stream->next == 1)
+        LT_TRY(lt_client_pin(stream->call.client, stream->response->fingerprint, err));
     convert_event(stream, wire);
     const layertap_event *event = &stream->event;
     if (!event->usage && !event->reduced && event->run >= stream->run_count)
@@ -176,7 +182,8 @@ static lt_code finish(layertap_stream *stream, layertap_result **result, lt_erro
     if (result) {
         if (!stream->result)
             return lt_fail(err, LT_FAILED_PRECONDITION, "the stream keeps no result");
-        LT_TRY(lt_result_seal(stream->result, stream->dry_run, err));
+        LT_TRY(lt_result_seal(stream->result, stream->dry_run,
+                              lt_client_fingerprint(stream->call.client), err));
         *result = stream->result;
         stream->result = NULL;
     }

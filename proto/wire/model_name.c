@@ -1,0 +1,16 @@
+#include "wire/model_name.h"
+
+#include <string.h>
+
+enum { SHORTEST_COMMIT = 7 };
+
+bool lt_model_answers_to(const char *served, const char *commit, const char *name) {
+    if (!*name || strcmp(name, served) == 0)
+        return true;
+    size_t stem = strcspn(served, "@");
+    if (!*commit || strncmp(name, served, stem) != 0)
+        return false;
+    const char *rest = name + stem;
+    return !*rest || (*rest == '@' && strlen(rest + 1) >= SHORTEST_COMMIT &&
+                      strncmp(rest + 1, commit, strlen(rest + 1)) == 0);
+}
