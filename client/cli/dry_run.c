@@ -64,16 +64,35 @@ static void print_table(const layertap_result *result, totals all) {
                  ? "...\n"
                  : "");
     }
-    printf("%s with %s would return %s, %s. Nothing was run.\n",
+    printf("%s with %s would return %s, %s. %sNothing was run.%s\n",
            lt_counted((int64_t)result->run_count, "run"), lt_counted(all.tokens, "prompt token"),
-           lt_counted(all.values, "value"), lt_size_text((double)all.bytes));
+           lt_counted(all.values, "value"), lt_size_text((double)all.bytes), LT_BOLD, LT_PLAIN);
+}
+
+// The runs of all the requests, as one result. Only a lone request may have reductions.
+static lt_code plan(const lt_session *session, layertap_request *const *requests, int count,
+                    layertap_result *joined, lt_error *err) {
+    LT_LIST(const layertap_run_result *) runs = {0};
+    for (int i = 0; i < count; i++) {
+        layertap_request_set_dry_run(requests[i], true);
+        const layertap_result *result;
+        LT_TRY(lt_session_trace(session, requests[i], &result, err));
+        for (size_t r = 0; r < result->run_count; r++)
+            *LT_APPEND(&runs) = result->runs[r];
+        *joined = (layertap_result){(size_t)runs.count, runs.items, .reduced = result->reduced};
+    }
+    return LT_OK;
 }
 
 lt_code lt_dry_run(const lt_args *args, const lt_session *session, layertap_request *request,
                    lt_error *err) {
-    layertap_request_set_dry_run(request, true);
-    const layertap_result *result;
-    LT_TRY(lt_session_trace(session, request, &result, err));
+    return lt_dry_run_all(args, session, &request, 1, err);
+}
+
+lt_code lt_dry_run_all(const lt_args *args, const lt_session *session,
+                       layertap_request *const *requests, int count, lt_error *err) {
+    layertap_result *result = LT_MAKE(layertap_result, 1);
+    LT_TRY(plan(session, requests, count, result, err));
     totals all = {0};
     for (size_t r = 0; r <= result->run_count; r++) {
         const layertap_run_result *run = r < result->run_count ? result->runs[r] : result->reduced;

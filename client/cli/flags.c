@@ -184,9 +184,8 @@ static long read_index(const char **cursor, int count) {
     return !found ? -1 : index < 0 ? index + count : index;
 }
 
-lt_code lt_flag_selection(const lt_args *args, lt_flag flag, int count, lt_integers *chosen,
-                          lt_error *err) {
-    const char *list = lt_flag_text(args, flag, "0--1"), *cursor = list;
+bool lt_parse_selection(const char *list, int count, lt_integers *chosen) {
+    const char *cursor = list;
     bool *seen = LT_MAKE(bool, count);
     do {
         long first = read_index(&cursor, count), last = first;
@@ -195,12 +194,20 @@ lt_code lt_flag_selection(const lt_args *args, lt_flag flag, int count, lt_integ
             last = read_index(&cursor, count);
         }
         if (first < 0 || last < first || (*cursor && *cursor != ','))
-            return lt_fail(err, LT_INVALID_ARGUMENT,
-                           "--%s takes numbers and ranges from 0 to %d, as in 0,2-4,-1, not '%s'",
-                           lt_flag_table[flag].name, count - 1, list);
+            return false;
         for (long index = first; index <= last; seen[index++] = true)
             if (!seen[index])
                 *LT_APPEND(chosen) = (int32_t)index;
     } while (*cursor++);
-    return LT_OK;
+    return true;
+}
+
+lt_code lt_flag_selection(const lt_args *args, lt_flag flag, int count, lt_integers *chosen,
+                          lt_error *err) {
+    const char *list = lt_flag_text(args, flag, "0--1");
+    if (lt_parse_selection(list, count, chosen))
+        return LT_OK;
+    return lt_fail(err, LT_INVALID_ARGUMENT,
+                   "--%s takes numbers and ranges from 0 to %d, as in 0,2-4,-1, not '%s'",
+                   lt_flag_table[flag].name, count - 1, list);
 }

@@ -23,12 +23,12 @@ typedef enum {
 #define LT_FLAG_LIST(X) \
     X(CAPTURE, "capture", 'c', TEXTS, "SPEC", "Return a value: '[NAME:] PATH', '[NAME:] PATH -> EXPR' or '[NAME:] EXPR'") \
     X(EDIT, "edit", 'e', TEXTS, "SPEC", "Change a value: '[NAME:] PATH = EXPR'; @FILE reads EXPR from a file") \
-    X(OPERAND, "operand", 0, TEXTS, "NAME=FILE", "A tensor for expressions: v=v.npy, v=f.safetensors:KEY, v=[1,2], W:mxfp8=W.npy to quantise it, or every tensor of f.safetensors") \
+    X(OPERAND, "operand", 0, TEXTS, "NAME=FILE", "A tensor for expressions: v=v.npy, v=v.pt, v=f.safetensors:KEY, v=[1,2], W:mxfp8=W.npy to quantise it, or every tensor of f.safetensors") \
     X(SOURCE, "source", 0, TEXTS, "NAME=TEXT", "Another prompt, run unedited, whose values expressions read by that name") \
     X(DTYPE, "dtype", 0, CHOICE, "float32|float16|bfloat16|" LT_SCALED_TYPES, "The type that captures come in (default float32)") \
     X(REQUEST, "request", 0, FILE, "FILE", "Read the request from a JSON file; - is standard input") \
     X(IDS, "ids", 0, TEXTS, "ID,ID,...", "A prompt as token ids") \
-    X(PROMPTS, "prompts", 0, FILE, "FILE", "Read prompts from text, JSON Lines or CSV; - is standard input") \
+    X(PROMPTS, "prompts", 0, FILE, "FILE", "Read prompts from text, JSON Lines or CSV, gzipped or not; - is standard input") \
     X(FORMAT, "format", 0, CHOICE, "text|jsonl|csv", "The form of the prompts' file (default: by its extension)") \
     X(COLUMN, "column", 0, TEXT, "NAME", "The column or key that holds a prompt (default text or prompt)") \
     X(ENCODING, "encoding", 0, TEXT, "NAME", "The file's encoding, as in cp1252 (default: UTF-8, 16 or 32, detected)") \
@@ -118,7 +118,9 @@ lt_code lt_refuse_flags(const lt_args *args, uint64_t set, const char *why, lt_e
 
 typedef LT_LIST(int32_t) lt_integers;
 
-// A list like "0,5-8,-1" of numbers below `count`. All of them when the flag was not given.
+// Whether the text is a list like "0,5-8,-1" of numbers below `count`.
+bool lt_parse_selection(const char *list, int count, lt_integers *chosen);
+// A flag's such list. All the numbers when the flag was not given.
 lt_code lt_flag_selection(const lt_args *args, lt_flag flag, int count, lt_integers *chosen,
                           lt_error *err);
 

@@ -215,7 +215,11 @@ lt_code lt_read_prompts(const lt_args *args, lt_inputs *inputs, lt_error *err) {
     LT_TRY(read_prompt_file(args, inputs, err));
     if (inputs->prompts.count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "give a prompt, as text in quotes or with --ids");
-    return LT_OK;
+    bool has_text = inputs->sources.count > 0;
+    for (int i = 0; i < inputs->prompts.count; i++)
+        has_text |= inputs->prompts.items[i].text != NULL;
+    return lt_refuse_flags(args, has_text ? 0 : LT_WITH(NO_SPECIAL_TOKENS),
+                           "is for text; ids are run as they are given", err);
 }
 
 lt_code lt_read_inputs(const lt_args *args, int count, lt_inputs *inputs, lt_error *err) {

@@ -47,7 +47,10 @@ static lt_code run(int argc, char **argv, lt_error *err) {
         lt_print_help(command);
         return LT_OK;
     }
-    lt_terminal_setup(lt_flag_text(args, LT_FLAG_COLOR, "auto"));
+    const char *color = lt_flag_text(args, LT_FLAG_COLOR, "auto");
+    if (strcmp(color, "always") == 0)
+        LT_TRY(lt_refuse_flags(args, LT_WITH(JSON), "has no colour; drop --color always", err));
+    lt_terminal_setup(color);
     return command->run(args, err);
 }
 

@@ -67,13 +67,18 @@ void lt_report_prompt(const lt_report *report, size_t run) {
     putchar('\n');
 }
 
+static bool is_decoded(const lt_report *report, const layertap_value *value) {
+    return value->dtype == LAYERTAP_INT32 && !value->reduced_over &&
+           lt_given(report->args, LT_FLAG_DECODE);
+}
+
 static lt_code first_elements(const lt_report *report, const layertap_value *value,
                               const char **text, lt_error *err) {
     size_t count = layertap_value_count(value);
     size_t shown = count <= SHOWN_WHOLE ? count : ELEMENTS_SHOWN;
     bool integers = value->dtype == LAYERTAP_INT32;
     const char *const *names = NULL;
-    if (integers && shown > 0 && !value->reduced_over && lt_given(report->args, LT_FLAG_DECODE))
+    if (shown > 0 && is_decoded(report, value))
         LT_TRY(lt_session_name_tokens(report->session, value->data, shown, &names, err));
     lt_buffer line = {0};
     for (size_t i = 0; i < shown; i++) {
@@ -144,14 +149,38 @@ static const char *tensor_name(const lt_report *report, size_t run, const layert
     return lt_report_runs(report) > 1 ? LT_FORMAT("%s/%s", run_label(report, run), label) : label;
 }
 
+// The tokens of all the decoded values, end to end. They are fetched first, so that a failure
+// leaves no half of a line of JSON.
+static lt_code decode_values(const lt_report *report, lt_strings *tokens, lt_error *err) {
+    for (size_t r = 0; r < lt_report_runs(report); r++) {
+        const layertap_run_result *run = report->result->runs[r];
+        for (size_t i = 0; run->finish->reason != LAYERTAP_FINISH_ERROR && i < run->value_count;
+             i++) {
+            const layertap_value *value = run->values[i];
+            size_t count = is_decoded(report, value) ? layertap_value_count(value) : 0;
+            const char *const *names = NULL;
+            if (count > 0)
+                LT_TRY(lt_session_name_tokens(report->session, value->data, count, &names, err));
+            for (size_t at = 0; at < count; at++)
+                *LT_APPEND(tokens) = names[at];
+        }
+    }
+    return LT_OK;
+}
+
+// Moves `tokens` past those of the value.
 static void put_value(lt_json_out *out, const lt_report *report, size_t run,
-                      const layertap_value *value) {
+                      const layertap_value *value, const char ***tokens) {
     lt_put_value_head(out, value);
     lt_put_string(out, "key", tensor_name(report, run, value));
     if (value->reduced_over)
         lt_put_integer(out, "count", (int64_t)value->reduced_over);
     if (!lt_given(report->args, LT_FLAG_OUT))
         lt_put_data(out, "data", value);
+    if (*tokens && is_decoded(report, value)) {
+        lt_put_labels(out, "tokens", value, *tokens);
+        *tokens += layertap_value_count(value);
+    }
     lt_put_close(out, '}');
 }
 
@@ -169,7 +198,7 @@ static void put_generation(lt_json_out *out, const layertap_run_result *run) {
     lt_put_close(out, ']');
 }
 
-static void put_run(lt_json_out *out, const lt_report *report, size_t index) {
+static void put_run(lt_json_out *out, const lt_report *report, size_t index, const char ***tokens) {
     static const char *const REASONS[] = {"unknown", "prompt", "length", "eos", "stop", "error"};
     const layertap_run_result *run = report->result->runs[index];
     unsigned reason = run->finish->reason;
@@ -185,22 +214,26 @@ static void put_run(lt_json_out *out, const lt_report *report, size_t index) {
         put_generation(out, run);
     lt_put_open(out, "values", '[');
     for (size_t i = 0; reason != LAYERTAP_FINISH_ERROR && i < run->value_count; i++)
-        put_value(out, report, index, run->values[i]);
+        put_value(out, report, index, run->values[i], tokens);
     lt_put_close(out, ']');
     lt_put_close(out, '}');
 }
 
-void lt_report_json(const lt_report *report) {
+lt_code lt_report_json(const lt_report *report, lt_error *err) {
+    lt_strings decoded = {0};
+    LT_TRY(decode_values(report, &decoded, err));
+    const char **tokens = decoded.items;
     lt_json_out out = {stdout};
     lt_put_open(&out, NULL, '{');
+    lt_put_string(&out, "fingerprint", report->result->fingerprint);
     lt_put_open(&out, "runs", '[');
     for (size_t run = 0; run < lt_report_runs(report); run++)
-        put_run(&out, report, run);
+        put_run(&out, report, run, &tokens);
     lt_put_close(&out, ']');
     lt_report reduced = of_reduced(report);
     lt_put_open(&out, "reduced", '[');
     for (size_t i = 0; i < report->result->reduced->value_count; i++)
-        put_value(&out, &reduced, 0, report->result->reduced->values[i]);
+        put_value(&out, &reduced, 0, report->result->reduced->values[i], &(const char **){NULL});
     lt_put_close(&out, ']');
     lt_put_open(&out, "usage", '{');
     lt_put_integer(&out, "block_rows", (int64_t)report->result->usage->block_rows);
@@ -208,6 +241,7 @@ void lt_report_json(const lt_report *report) {
     lt_put_float(&out, "compute_seconds", (float)report->result->usage->compute_seconds);
     lt_put_close(&out, '}');
     lt_put_close(&out, '}');
+    return LT_OK;
 }
 
 // Each run's tokens, as JSON, so that a file's rows can be read without the command that made it.
@@ -280,17 +314,16 @@ lt_code lt_report_write(const lt_report *report, lt_error *err) {
         return lt_fail(err, LT_INVALID_ARGUMENT, "there is nothing for %s; add --capture", path);
     LT_TRY(lt_session_describe(report->session, err));
     const layertap_description *model = report->session->model;
-    const char *metadata[] = {"layertap_format",
-                              "trace/1",
-                              "model",
-                              model->model,
-                              "revision",
-                              model->revision,
-                              "quantisation",
-                              lt_quantisation_of(model),
-                              "runs",
-                              runs_note(report),
-                              NULL};
+    // clang-format off
+    const char *metadata[] = {
+        "layertap_format", "trace/1",
+        "model", model->model,
+        "revision", model->revision,
+        "fingerprint", model->fingerprint,
+        "quantisation", lt_quantisation_of(model),
+        "runs", runs_note(report),
+        NULL};
+    // clang-format on
     lt_output output;
     LT_TRY(lt_output_open(path, &output, err));
     lt_code code =

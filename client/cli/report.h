@@ -28,7 +28,7 @@ lt_code lt_report_values(const lt_report *report, size_t run, lt_error *err);
 // Likewise for the request's reduced values.
 lt_code lt_report_reduced(const lt_report *report, lt_error *err);
 // The whole result. Values' numbers are left out if they go to a file.
-void lt_report_json(const lt_report *report);
+lt_code lt_report_json(const lt_report *report, lt_error *err);
 // Writes the values to --out, if that was given.
 lt_code lt_report_write(const lt_report *report, lt_error *err);
 

@@ -272,6 +272,8 @@ static void read_operands(object *at, const char *folder, layertap_request *requ
 static void read_generation(object *at, layertap_run *run) {
     layertap_run_generate(run, count(at, "max_new_tokens"));
     float temperature = number(at, "temperature"), top_p = number(at, "top_p");
+    if (temperature > 0 && top_p == 0 && field(at, "top_p"))
+        complain(at, "top_p", "of 0 leaves no token; leave it out, or give a top_k of 1");
     layertap_run_set_sampling(run, temperature, count(at, "top_k"), top_p);
     const json_t *seed = field(at, "seed"), *stop = list(at, "stop");
     if (seed)
@@ -335,6 +337,7 @@ lt_code lt_request_from_json(json_t *json, const char *folder, layertap_request 
     read_operands(&top, folder, request, NULL);
     layertap_request_set_batch_axis(request, truth(&top, "batch_axis"));
     layertap_request_set_model(request, text(&top, "model"));
+    layertap_request_set_fingerprint(request, text(&top, "fingerprint"));
     leave(&top);
     if (json_array_size(runs) == 0)
         complain(&top, "runs", "must list at least one run");

@@ -2,6 +2,7 @@
 
 #include "cli/formats/text.h"
 #include "cli/private_server.h"
+#include "wire/model_name.h"
 
 #include <signal.h>
 #include <stdatomic.h>
@@ -88,8 +89,13 @@ static const char *remote_addresses(const lt_args *args) {
     return joined;
 }
 
+const char *lt_wanted_model(const lt_args *args) {
+    return lt_flag_text(args, LT_FLAG_MODEL,
+                        lt_given(args, LT_FLAG_SERVER) ? NULL : from_environment("LAYERTAP_MODEL"));
+}
+
 static lt_code start_private(const lt_args *args, const char **address, lt_error *err) {
-    const char *model = lt_flag_text(args, LT_FLAG_MODEL, from_environment("LAYERTAP_MODEL"));
+    const char *model = lt_wanted_model(args);
     if (!model)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "say which model to use: --model FOLDER_OR_HUB_ID runs one here, and "
@@ -109,6 +115,21 @@ static lt_code connect_client(lt_session *session, lt_error *err) {
     return LT_OK;
 }
 
+// One server's name is enough: the client then holds every replica to that one's fingerprint.
+static lt_code insist_on_model(const lt_args *args, lt_session *session, lt_error *err) {
+    const char *wanted = lt_wanted_model(args);
+    if (!wanted)
+        return LT_OK;
+    LT_TRY(lt_session_describe(session, err));
+    if (lt_model_answers_to(session->model->model, session->model->revision, wanted))
+        return LT_OK;
+    return lt_fail(err, LT_FAILED_PRECONDITION,
+                   "the server has %s, not %s; %s, or use another server", session->model->model,
+                   wanted,
+                   lt_given(args, LT_FLAG_MODEL) ? "drop --model"
+                                                 : "unset LAYERTAP_MODEL or LAYERTAP_ADDRESS");
+}
+
 lt_code lt_session_open(const lt_args *args, lt_session *session, lt_error *err) {
     layertap_options *options = lt_must(layertap_options_new());
     lt_defer(release_options_free, options);
@@ -122,7 +143,6 @@ lt_code lt_session_open(const lt_args *args, lt_session *session, lt_error *err)
         LT_TRY(lt_refuse_flags(args, LT_WITH_ALL(DEVICE, THREADS),
                                "is for a private server, which --model alone starts", err));
         LT_TRY(set_security(args, options, err));
-        session->pinned_model = lt_flag_text(args, LT_FLAG_MODEL, NULL);
     } else {
         LT_TRY(start_private(args, &session->addresses, err));
     }
@@ -130,12 +150,15 @@ lt_code lt_session_open(const lt_args *args, lt_session *session, lt_error *err)
     setenv("GRPC_VERBOSITY", "NONE", false); // its logs would repeat our messages, less clearly
     catch_signal(SIGINT);
     catch_signal(SIGTERM);
-    return connect_client(session, err);
+    LT_TRY(connect_client(session, err));
+    return session->remote ? insist_on_model(args, session, err) : LT_OK;
 }
 
 lt_code lt_session_persist(const lt_args *args, int retries, lt_session *session, lt_error *err) {
     if (!session->remote || lt_given(args, LT_FLAG_RETRIES))
         return LT_OK;
+    LT_TRY(lt_session_describe(session, err));
+    layertap_options_set_fingerprint(session->options, session->model->fingerprint);
     layertap_options_set_retries(session->options, retries);
     return connect_client(session, err);
 }
@@ -147,12 +170,6 @@ lt_code lt_session_describe(lt_session *session, lt_error *err) {
     LT_TRY(lt_called(layertap_describe(session->client, &description), err));
     lt_defer(release_description_free, description);
     session->model = description;
-    const char *wanted = session->pinned_model, *served = description->model;
-    if (wanted && strcmp(wanted, served) != 0 &&
-        strcmp(wanted, LT_FORMAT("%s@%s", served, description->revision)) != 0)
-        return lt_fail(err, LT_FAILED_PRECONDITION,
-                       "the server has %s, not %s; drop --model, or use another server", served,
-                       wanted);
     return LT_OK;
 }
 
@@ -169,7 +186,8 @@ lt_code lt_session_name_tokens(const lt_session *session, const int32_t *ids, si
                                const char *const **names, lt_error *err) {
     layertap_tokens *tokens;
     layertap_code code = layertap_detokenize(session->client, ids, count, &tokens);
-    if (code != LAYERTAP_FAILED_PRECONDITION)
+    // The same code says that there is no tokenizer, and that another model has answered.
+    if (code != LAYERTAP_FAILED_PRECONDITION || strstr(layertap_error_message(), "fingerprint"))
         LT_TRY(lt_called(code, err));
     const char **list = LT_MAKE(const char *, count);
     for (size_t i = 0; i < count; i++) {
@@ -192,14 +210,8 @@ const layertap_result *lt_keep_result(layertap_result *result) {
     return result;
 }
 
-void lt_session_pin(const lt_session *session, layertap_request *request) {
-    if (session->pinned_model)
-        layertap_request_set_model(request, session->pinned_model);
-}
-
 lt_code lt_session_trace(const lt_session *session, layertap_request *request,
                          const layertap_result **result, lt_error *err) {
-    lt_session_pin(session, request);
     layertap_result *made;
     lt_code code = lt_called(layertap_trace(session->client, request, &made), err);
     *result = lt_keep_result(made);

@@ -10,12 +10,11 @@ typedef struct {
     layertap_options *options;
     const char *addresses;
     bool remote;
-    const char *pinned_model;          // that requests insist on, or NULL
     const layertap_description *model; // once lt_session_describe has been called
 } lt_session;
 
 // Connects as the flags and the environment say, starting a private server if need be. From here
-// on, Ctrl-C cancels the calls.
+// on, Ctrl-C cancels the calls, and all of them are answered by one model.
 lt_code lt_session_open(const lt_args *args, lt_session *session, lt_error *err);
 
 // Changes the default of --retries, for a long job that should outlast a remote server's restart.
@@ -30,12 +29,13 @@ lt_code lt_session_name_tokens(const lt_session *session, const int32_t *ids, si
                                const char *const **names, lt_error *err);
 
 layertap_request *lt_new_request(void);
-// Has the request insist on the pinned model, as lt_session_trace does.
-void lt_session_pin(const lt_session *session, layertap_request *request);
 // A result comes with LT_OK and LT_ABORTED, and is otherwise NULL.
 lt_code lt_session_trace(const lt_session *session, layertap_request *request,
                          const layertap_result **result, lt_error *err);
 const layertap_result *lt_keep_result(layertap_result *result);
+
+// What --model or LAYERTAP_MODEL names for this command, or NULL.
+const char *lt_wanted_model(const lt_args *args);
 
 // Takes over the outcome of a call into the library. Any thread may call it.
 lt_code lt_called(layertap_code code, lt_error *err);

@@ -1,5 +1,6 @@
 #include "cli/study.h"
 
+#include "cli/destination.h"
 #include "cli/dry_run.h"
 #include "cli/show/terminal.h"
 
@@ -34,11 +35,12 @@ static lt_code tokenize(lt_study *study, const lt_prompt *given, lt_study_prompt
 lt_code lt_study_begin(const lt_args *args, int prompt_count, lt_study *study, lt_error *err) {
     *study = (lt_study){args, .blocks = {"block"}, .heads = {"head"}, .positions = {"position"}};
     LT_TRY(lt_read_inputs(args, prompt_count, &study->inputs, err));
-    LT_TRY(lt_picture_check(args, err));
+    LT_TRY(lt_check_destination(args, LT_PICTURE_EXTENSIONS, err));
     LT_TRY(lt_session_open(args, &study->session, err));
     LT_TRY(lt_session_describe(&study->session, err));
     const layertap_description *model = study->session.model;
     study->picture.model = model->model;
+    study->picture.fingerprint = model->fingerprint;
     for (int i = 0; i < prompt_count; i++)
         LT_TRY(tokenize(study, &study->inputs.prompts.items[i], &study->prompts[i], err));
     const lt_study_prompt *last = &study->prompts[prompt_count - 1];

@@ -200,3 +200,58 @@ Test(command, ends_with_the_code_of_each_refusal) {
     expect_failure(10, "0.2 s", "layertap tokens a --timeout 0.2");
     kill(server.pid, SIGCONT);
 }
+
+Test(command, each_prompt_has_a_seed_of_its_own_that_repeats_it) {
+    // SplitMix64's outputs from the state mix(7), worked out in Python's integers.
+    static const char *const SEEDS[] = {"7", "9672475392221035855", "5573481420429128725"};
+    json_t *runs = at(parse(succeed("layertap generate a a a -t 2 -n 8 --seed 7 --json")), "runs");
+    for (int i = 0; i < LT_COUNT(SEEDS); i++) {
+        json_t *run = json_array_get(runs, (size_t)i);
+        cr_expect_str_eq(json_string_value(at(run, "seed")), SEEDS[i]);
+        json_t *alone = parse(succeed("layertap generate a -t 2 -n 8 --seed %s --json", SEEDS[i]));
+        cr_expect(json_equal(at(run, "tokens"), at(alone, "runs.0.tokens")));
+    }
+}
+
+Test(command, refuses_what_would_change_nothing) {
+    expect_failure(2, "--top-p 0", "layertap generate a -t 1 --top-p 0");
+    expect_failure(2, "the same tokens", "layertap patch ab ab --answer c --raw");
+    expect_failure(2, "the same tokens", "layertap attribute ab ab --answer c --raw");
+    static const char *const SAMPLINGS[][2] = {{"top_k does nothing", "\"top_k\": 5"},
+                                               {"top_p does nothing", "\"top_p\": 0.9"},
+                                               {"top_p of 0", "\"top_p\": 0, \"temperature\": 1"}};
+    for (int i = 0; i < LT_COUNT(SAMPLINGS); i++)
+        expect_failure(2, SAMPLINGS[i][0],
+                       LT_FORMAT("layertap trace --request - <<<'{\"runs\": [{\"text\": \"a\", "
+                                 "\"generation\": {\"max_new_tokens\": 1, %s}}]}'",
+                                 SAMPLINGS[i][1]));
+}
+
+Test(command, decodes_ids_in_json) {
+    json_t *runs = at(parse(succeed("layertap trace 12 345 --decode --json "
+                                    "-c 'input_ids -> reshape(x, [1, -1])'")),
+                      "runs");
+    cr_expect(json_equal(at(runs, "0.values.0.tokens"), parse("[[\"1\", \"2\"]]")));
+    cr_expect(json_equal(at(runs, "1.values.0.tokens"), parse("[[\"3\", \"4\", \"5\"]]")));
+}
+
+Test(command, no_output_replaces_an_input_or_a_checkpoint) {
+    succeed("cp -rL $MODEL model; ln -s v.npy link.npy; layertap trace a -o own.safetensors; "
+            "echo a | layertap harvest - -c logits -o acts; echo [1] >v.json");
+    const char *before = succeed("cksum v.* own.* model/* acts/*");
+    static const char *const CASES[][2] = {
+        {"trace a --operand v=v.npy -o ./link.npy", "this command reads"},
+        {"generate a --operand own.safetensors -c logits -o own.safetensors", "this command reads"},
+        {"lens a --operand v=v.json -o v.json", "this command reads"},
+        {"trace --request - -o v.npy <<<'{\"runs\": [{\"text\": \"a\"}], \"operands\": {\"v\": "
+         "\"v.npy\"}}'",
+         "this command reads"},
+        {"trace a -o model/model.safetensors", "a safetensors file that"},
+        {"trace a -o acts/shard-00000.safetensors", "a safetensors file that"},
+        {"lens a -m model -o model/config.json", "the model's checkpoint"},
+    };
+    for (int i = 0; i < LT_COUNT(CASES); i++)
+        expect_failure(2, CASES[i][1], LT_FORMAT("layertap %s", CASES[i][0]));
+    cr_expect_str_eq(succeed("cksum v.* own.* model/* acts/*"), before);
+    succeed("layertap lens a -o own.safetensors && layertap trace a -c logits -o v.npy");
+}

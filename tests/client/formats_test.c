@@ -78,9 +78,9 @@ Test(formats, refuses_npy_that_it_would_misread) {
         {"<f4", "(1,)", BYTES("12345678"), "one array"},
         {"<f4", "(4611686018427387904, 4)", BYTES(""), "cut short"},
         {"<f4", "(-1,)", BYTES(""), "no shape"},
-        {"<c8", "(1,)", BYTES("12345678"), "'<c8'"},
-        {"|O", "(1,)", BYTES("pickle"), "'|O'"},
-        {"<f16", "(1,)", BYTES("1234567812345678"), "'<f16'"},
+        {"<c8", "(1,)", BYTES("12345678"), "not numeric"},
+        {"|O", "(1,)", BYTES("pickle"), "not numeric"},
+        {"<f16", "(1,)", BYTES("1234567812345678"), "not numeric"},
         {"<i8", "(1,)", BYTES("\0\0\0\0\1\0\0\0"), "too large for int32"},
         {"<f8", "(1,)", BYTES("\0\0\0\0\0\0\0\x7f"), "too large for float32"},
     };
@@ -90,7 +90,7 @@ Test(formats, refuses_npy_that_it_would_misread) {
         expect_bad_operand("v=a.npy", CASES[i].words);
     }
     write_text("a.pt", "PK\3\4 and so on");
-    expect_bad_operand("v=a.pt", "numpy.save");
+    expect_bad_operand("v=a.pt", "a.pt");
     expect_bad_operand("v=absent.npy", "absent.npy");
     expect_bad_operand("v.npy", "NAME=v.npy");
     expect_bad_operand("v=[[1], [2, 3]]", "equal lengths");
@@ -108,7 +108,10 @@ Test(formats, reads_operands_from_safetensors_and_json) {
     lt_buffer_keep(&file);
     cr_expect_str_eq(shown(load("f.safetensors")), "bfloat16[] -2.5", "by the operand's name");
     cr_expect_str_eq(shown(load("f.safetensors:w.10")), "int32[1] 10");
-    cr_expect_str_eq(shown(load("f.safetensors:w.*")), "int32[2, 1] 9 10");
+    cr_expect_str_eq(shown(load("f.safetensors:w.{9-10}")), "int32[2, 1] 9 10");
+    cr_expect_str_eq(shown(load("f.safetensors:w.{10,9}")), "int32[2, 1] 10 9");
+    expect_bad_operand("v=f.safetensors:w.*", "write 'w.{9-10}'");
+    expect_bad_operand("v=f.safetensors:w.{8-10}", "the numbers 9-10");
     expect_bad_operand("v=f.safetensors", "w.10, w.9, it");
     lt_arrays all = {0};
     cr_assert_eq(lt_operands_add("f.safetensors", &all, &(lt_error){0}), LT_OK);
@@ -118,6 +121,21 @@ Test(formats, reads_operands_from_safetensors_and_json) {
     cr_expect_str_eq(shown(load("v.json")), "float32[2, 2] 1 2.5 3 4");
     cr_expect_str_eq(shown(load("[1,-2]")), "int32[2] 1 -2");
     cr_expect_str_eq(shown(load("0.5")), "float32[] 0.5");
+}
+
+Test(formats, reads_operands_that_pytorch_and_numpy_saved) {
+#define SAMPLES LT_SOURCE_DIR "/tests/files/samples/"
+    cr_expect_str_eq(shown(load(SAMPLES "deflated.npz:ids")), "int32[2] -3 70000");
+    cr_expect_str_eq(shown(load(SAMPLES "state.pt:by_default.a.*")), "int32[1, 3] 0 1 2");
+    expect_bad_operand("v=" SAMPLES "bare.pt:key", "one tensor with no key");
+    lt_arrays all = {0};
+    cr_assert_eq(lt_operands_add(SAMPLES "stored.npz", &all, &(lt_error){0}), LT_OK);
+    cr_expect_str_eq(all.items[0].name, "W_enc");
+
+    succeed("mkfifo pipe");
+    pid_t writer = launch("cp v.npy pipe");
+    cr_expect_str_eq(shown(load("pipe")), shown(load("v.npy")));
+    await_exit(writer);
 }
 
 // The prompts with | between them, or the message of a failure.
@@ -147,6 +165,7 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
         {"p.CSV", "Export\n\nId;\" TEXT \";x\n1;Café, \"noir\";\n;;\n2;\" two; 😀\";3;;\n"},
         {"p.csv", "sep=;\nPrompt\nCafé, \"noir\"\n two; 😀\n"},
         {"p.csv", "id, text\n1, \"Café, \"\"noir\"\"\"\n2,  two; 😀\n"},
+        {"p.csv.gz", "Export,,\nid,text,x\n1,\"Café, \"\"noir\"\"\",\n2, two; 😀,\n"},
         {"p.tsv", "prompt\tn\nCafé, \"noir\"\t1\n two; 😀\n"},
         {"p.jsonl",
          "{\"text\": \"Caf\\u00e9, \\\"noir\\\"\"}\n\n{\"n\": 1, \"Text\": \" two; 😀\"}\n"},
@@ -160,6 +179,7 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
         "sed 's/$/\\r/' | iconv -f UTF-8 -t UTF-16",
         "iconv -f UTF-8 -t UTF-16BE",
         "iconv -f UTF-8 -t UTF-32",
+        "gzip",
     };
     for (int i = 0; i < LT_COUNT(FILES); i++) {
         write_text("clean", FILES[i][1]);
@@ -175,6 +195,11 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
     cr_expect_str_eq(prompts_in("p", (lt_prompt_options){.format = "jsonl"}), "#1#2|#3|");
     write_text("p", "a,q\r\n1,\"two\r\nlines\"\r\n");
     cr_expect_str_eq(prompts_in("p", (lt_prompt_options){"csv", "Q"}), "two\nlines|");
+    write_text("p.csv", "id,text\n1,\"Dear Ann\nWell, yes\"\n");
+    cr_expect_str_eq(prompts_in("p.csv", (lt_prompt_options){0}), "Dear Ann\nWell, yes|");
+    write_text("p.jsonl", "{\"input_ids\": [0, 5, 6], \"attention_mask\": [0, 1, 1]}\n"
+                          "{\"input_ids\": [7, -100], \"attention_mask\": [true, false]}\n");
+    cr_expect_str_eq(prompts_in("p.jsonl", (lt_prompt_options){0}), "#5#6|#7|");
 }
 
 Test(formats, keeps_characters_that_straddle_its_buffers) {
@@ -196,7 +221,16 @@ Test(formats, names_the_line_and_the_cause) {
         {"p.txt", "one\ntwo\ncaf\xe9\n", "p.txt line 3: the byte 0xe9 is not valid UTF-8"},
         {"p.txt", "{\"text\": \"a\"}\n", "--format jsonl"},
         {"p.txt", "one\n\xf6\x96\x9b\x90\n", "p.txt line 2: the byte 0xf6"},
-        {"p.txt", "\x1f\x8b\x08", "zcat"},
+        {"p.txt", "\x1f\x8b\x08", "gzip data is damaged or cut short"},
+        {"p.arrow", "\xff\xff\xff\xff\x10\x01", "is an Arrow file"},
+        {"p.csv", "id,question,kind\n1,a,image\n2,b,text\n3,c,text\n", "line 1 above it"},
+        {"p.csv", "question\ntext\nwhy\n", "line 2 would be the header"},
+        {"p.csv", "id:text\n1:a\n", "separate fields with"},
+        {"p.tsv", "text\tn\n\"a\t1\nb\t2\nc\"\t3\n",
+         "line 2: a quote opens here and closes on line 4"},
+        {"p.tsv", "text\n\"a\nb\"\n", "looks like a row"},
+        {"p.csv", "id,text\n1,\"a\n\n2,b\"\n", "looks like a row"},
+        {"p.jsonl", "{\"input_ids\": [1, 2], \"attention_mask\": [1]}\n", "attention_mask must"},
         {"p.csv", "id,question\n1,a\n", "no column 'text' in its header, 'id,question'"},
         {"p.csv", "text,Text\na,b\n", "line 1: two columns"},
         {"p.csv", "id,text\n1,a\n2,b, c\n", "line 3: there are more fields"},
@@ -212,6 +246,9 @@ Test(formats, names_the_line_and_the_cause) {
         write_text(CASES[i][0], CASES[i][1]);
         expect_text(prompts_in(CASES[i][0], (lt_prompt_options){0}), CASES[i][2]);
     }
+    succeed("seq 100000 | gzip >all.gz; head -c 20000 all.gz >cut.gz; echo '\"a\"' >p.jsonl");
+    expect_failure(2, "cut short", "layertap tokens --prompts cut.gz");
+    expect_text(prompts_in("p.jsonl", (lt_prompt_options){.column = "q"}), "--column");
 }
 
 Test(formats, parses_edits_and_captures) {

@@ -150,3 +150,43 @@ Test(harvest, names_the_line_of_a_prompt_that_fails) {
                    "layertap harvest p.txt -o out -c 'logits[:1]' -c 'logits[-1:]'");
     cr_expect_str_eq(succeed("ls out"), "");
 }
+
+Test(harvest, never_adopts_another_harvest_s_shard) {
+    succeed("seq 100 399 >p.txt; seq 400 699 >q.txt;" HARVEST "p.txt -o out;" HARVEST
+            "q.txt -o other; cp other/shard-00001.safetensors out; test -e out/shard-00002.*");
+    expect_failure(2, "shard-00001.safetensors holds other prompts", HARVEST "p.txt -o out");
+}
+
+// The server is frozen until the file has been cut. Nothing is surveyed before it has answered.
+Test(harvest, is_not_complete_if_its_file_changed) {
+    succeed("seq 100 129 >p.txt; seq 100 109 >short.txt");
+    kill(server.pid, SIGSTOP);
+    pid_t harvest = launch(HARVEST "p.txt -o out 2>log");
+    await_success(LT_FORMAT("ls -l /proc/%d/fd | grep -q socket", (int)harvest));
+    succeed("cat short.txt >p.txt");
+    kill(server.pid, SIGCONT);
+    cr_expect_eq(await_exit(harvest), 2);
+    expect_text(read_text("log"), "p.txt changed during the harvest");
+    cr_expect_neq(access("out/harvest.json", F_OK), 0);
+}
+
+Test(harvest, cuts_a_line_that_is_too_long_to_tokenise) {
+    lt_test_server strict;
+    cr_assert(
+        lt_test_server_start(&strict, fixture->folder, LT_FLAGS("--max-tokenize-bytes", "1001")));
+    succeed("{ echo a; printf 'é 語%%.0s' {1..500}; printf '\\nb\\n'; } >p.txt");
+    succeed(HARVEST "p.txt --max-tokens 9 -o whole");
+    succeed(HARVEST "p.txt --max-tokens 9 -o out -s %s && diff -r whole out", strict.address);
+    expect_failure(2, "p.txt line 2: the prompt has over",
+                   LT_FORMAT(HARVEST "p.txt -o uncut -s %s", strict.address));
+    cr_expect_eq(lt_test_server_stop(&strict), 0);
+}
+
+Test(harvest, takes_a_model_at_a_named_revision) {
+#define COMMIT "0123456789abcdef0123456789abcdef01234567"
+    succeed("mkdir -p hub/models--a--b/{refs,snapshots}; cd hub/models--a--b; printf " COMMIT
+            " >refs/v1; cp -rL $MODEL snapshots/" COMMIT);
+    succeed("echo a | HF_HUB_OFFLINE=1 HF_HUB_CACHE=$PWD/hub " HARVEST "- -m a/b@v1 -o out");
+    cr_expect_str_eq(json_string_value(at(parse(read_text("out/harvest.json")), "revision")),
+                     COMMIT);
+}

@@ -129,7 +129,7 @@ Test(picture, attribution_is_the_slope_of_patching) {
 Test(picture, refuses_what_cannot_be_drawn) {
     expect_failure(2, "must line up", "layertap patch 123 12 --answer 1");
     expect_failure(2, "takes one token, and '123' is 3", "layertap patch 1 2 --answer 123");
-    expect_failure(2, "no share to restore", "layertap patch 1 1 --answer 1");
+    expect_failure(2, "no share to restore", "layertap patch 1 2 --metric 'logits[-1, 1] * 0'");
     expect_failure(2, "one number, and is [331]", "layertap patch 1 2 --metric 'logits[-1]'");
     expect_failure(2, "from 0 to 3", "layertap lens a --layers 4");
     expect_failure(2, "from 0 to 3", "layertap attention a --heads 2-1");

@@ -1,19 +1,31 @@
 // A .npy file either is refused, or gives an array that survives being written and read again.
 #include "cli/formats/npy.h"
+#include "cli/formats/operand.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static bool load(const void *data, size_t bytes, lt_array *array) {
+    int file = memfd_create("input", 0);
+    if (file < 0 || write(file, data, bytes) != (ssize_t)bytes)
+        abort();
+    lt_code code = lt_operand_load("v", LT_FORMAT("/proc/self/fd/%d", file), array, &(lt_error){0});
+    close(file);
+    return code == LT_OK;
+}
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     lt_array array, again;
-    lt_error err;
-    if (lt_npy_parse((const char *)data, size, &array, &err) == LT_OK) {
+    bool is_npy = size > strlen(LT_NPY_MAGIC) && !memcmp(data, LT_NPY_MAGIC, strlen(LT_NPY_MAGIC));
+    if (is_npy && load(data, size, &array)) {
         char *written = NULL;
         size_t bytes = 0;
         FILE *file = lt_must(open_memstream(&written, &bytes));
         lt_npy_write(file, &array);
         fclose(file);
-        if (lt_npy_parse(written, bytes, &again, &err) != LT_OK || again.dtype != array.dtype ||
+        if (!load(written, bytes, &again) || again.dtype != array.dtype ||
             memcmp(again.shape, array.shape, sizeof array.shape) != 0 ||
             memcmp(again.data, array.data, (size_t)lt_array_bytes(&array)) != 0)
             abort();

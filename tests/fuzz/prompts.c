@@ -5,12 +5,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-static void read_as(const char *format, const uint8_t *data, size_t size) {
+static void read_as(const char *format, const char *path) {
     lt_prompts *prompts;
     lt_error err;
-    FILE *file = lt_must(fmemopen((void *)data, size, "rb"));
-    if (lt_prompts_adopt(file, "input", &(lt_prompt_options){format}, &prompts, &err) != LT_OK)
+    if (lt_prompts_open(path, &(lt_prompt_options){format}, &prompts, &err) != LT_OK)
         return;
     for (const lt_prompt *next; lt_prompts_next(prompts, &next, &err) == LT_OK && next;)
         if (next->text ? !*next->text || !lt_utf8_valid(next->text, strlen(next->text))
@@ -20,9 +21,14 @@ static void read_as(const char *format, const uint8_t *data, size_t size) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    read_as("text", data, size);
-    read_as("csv", data, size);
-    read_as("jsonl", data, size);
+    int file = memfd_create("input", 0);
+    if (file < 0 || write(file, data, size) != (ssize_t)size)
+        abort();
+    const char *path = LT_FORMAT("/proc/self/fd/%d", file);
+    read_as("text", path);
+    read_as("csv", path);
+    read_as("jsonl", path);
+    close(file);
     lt_end_command();
     return 0;
 }

@@ -27,7 +27,7 @@ static void check(const uint8_t *data, uint64_t bytes, bool as_header) {
             abort();
         free(memory);
         lt_array array;
-        if (lt_safetensors_array(&file, tensor, &array, &err) == LT_OK &&
+        if (lt_stored_array(&file, tensor, &array, &err) == LT_OK &&
             layertap_dtype_is_scaled(array.dtype) && lt_array_bytes(&array) != tensor->bytes)
             abort();
     }

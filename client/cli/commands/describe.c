@@ -130,6 +130,7 @@ static void print_summary(const layertap_description *model) {
            lt_escaped(model->family, LT_AS_LINE), layertap_dtype_name(model->weight_dtype),
            model->layers, model->hidden_size, model->heads, model->head_dim, model->kv_heads,
            model->vocab_size, model->max_tokens);
+    printf("fingerprint %s\n", lt_escaped(model->fingerprint, LT_AS_LINE));
     puts(lt_escaped(LT_FORMAT("layertap-server %s on %s (%s)\n", model->server_version,
                               model->device, model->device_detail),
                     LT_AS_PROSE));
@@ -160,12 +161,14 @@ static void print_json(const lt_args *args, const layertap_description *model) {
     lt_put_open(&out, NULL, '{');
     lt_put_string(&out, "model", model->model);
     lt_put_string(&out, "revision", model->revision);
+    lt_put_string(&out, "fingerprint", model->fingerprint);
     lt_put_string(&out, "family", model->family);
     lt_put_string(&out, "weight_dtype", layertap_dtype_name(model->weight_dtype));
     lt_put_string(&out, "device", model->device);
     lt_put_string(&out, "device_detail", model->device_detail);
     lt_put_string(&out, "server_version", model->server_version);
     lt_put_string(&out, "chat_template", model->chat_template);
+    lt_put_string(&out, "generation_config", model->generation_config);
     lt_put_integer(&out, "layers", model->layers);
     lt_put_integer(&out, "hidden_size", model->hidden_size);
     lt_put_integer(&out, "heads", model->heads);
@@ -210,10 +213,14 @@ static lt_code describe(const lt_args *args, lt_error *err) {
         return LT_OK;
     }
     print_summary(model);
-    if (lt_given(args, LT_FLAG_LIMITS))
-        print_limits(model);
-    else
+    bool limits = lt_given(args, LT_FLAG_LIMITS);
+    bool nodes = !limits || lt_given(args, LT_FLAG_ALL) || args->words.count > 0;
+    if (nodes)
         print_nodes(args, model);
+    if (nodes && limits)
+        putchar('\n');
+    if (limits)
+        print_limits(model);
     return LT_OK;
 }
 

@@ -1,7 +1,7 @@
 #include "base/util.h"
 #include "cli/command.h"
+#include "cli/destination.h"
 #include "cli/dry_run.h"
-#include "cli/formats/output.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "cli/show/terminal.h"
@@ -24,7 +24,19 @@ static void add_generation(const lt_args *args, uint64_t seed, layertap_run *run
         layertap_run_add_stop(run, args->values[LT_FLAG_STOP].items[i]);
 }
 
-// Prompt i samples from the seed plus i, so that a prompt given twice is two samples.
+// SplitMix64's finaliser.
+static uint64_t mix(uint64_t z) {
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+    z = (z ^ z >> 27) * 0x94D049BB133111EB;
+    return z ^ z >> 31;
+}
+
+// A prompt given twice is two samples, and nearby seeds share none. The first prompt keeps the
+// seed, so that any result's seed repeats it alone. The Python client derives the same ones.
+static uint64_t seed_of_prompt(uint64_t seed, int number) {
+    return number == 0 ? seed : mix(mix(seed) + (uint64_t)number * 0x9E3779B97F4A7C15);
+}
+
 static void add_runs(const lt_args *args, const lt_inputs *inputs, uint64_t seed,
                      layertap_request *request, lt_strings *names) {
     bool compare = lt_given(args, LT_FLAG_COMPARE);
@@ -32,7 +44,7 @@ static void add_runs(const lt_args *args, const lt_inputs *inputs, uint64_t seed
     for (int i = 0; i < inputs->prompts.count; i++) {
         for (int edited = 0; edited <= (int)compare; edited++) {
             layertap_run *run = lt_add_prompt(request, inputs, &inputs->prompts.items[i]);
-            add_generation(args, seed + (uint64_t)i, run);
+            add_generation(args, seed_of_prompt(seed, i), run);
             lt_add_captures(request, run, &inputs->captures, inputs->dtype);
             if (edited || !compare)
                 lt_add_edits(request, run, &inputs->edits);
@@ -72,7 +84,6 @@ static const char *generated_text(const layertap_run_result *run) {
 static lt_code stream_text(lt_report *report, const lt_prompt *prompt, layertap_request *request,
                            lt_error *err) {
     layertap_stream *stream;
-    lt_session_pin(report->session, request);
     LT_TRY(lt_called(layertap_stream_open(report->session->client, request, true, &stream), err));
     bool started = false, has_tokenizer = false;
     for (const layertap_event *event; (event = layertap_stream_next(stream));) {
@@ -141,7 +152,7 @@ static lt_code run_and_print(lt_report *report, const lt_inputs *inputs, layerta
     if (lt_given(report->args, LT_FLAG_JSON)) {
         lt_code code = lt_session_trace(report->session, request, &report->result, err);
         if (report->result)
-            lt_report_json(report);
+            LT_TRY(lt_report_json(report, err));
         return code;
     }
     if (report->run_names.count == 1) {
@@ -160,13 +171,32 @@ static lt_code run_and_print(lt_report *report, const lt_inputs *inputs, layerta
     return LT_OK;
 }
 
+static bool samples(const lt_args *args) {
+    return (float)lt_flag_number(args, LT_FLAG_TEMPERATURE, 0) > 0;
+}
+
+static lt_code check_flags(const lt_args *args, const lt_inputs *inputs, lt_error *err) {
+    if (!samples(args))
+        LT_TRY(lt_refuse_flags(args, LT_WITH(TOP_K) | LT_WITH(TOP_P),
+                               "does nothing while decoding is greedy; add --temperature", err));
+    if ((float)lt_flag_number(args, LT_FLAG_TOP_P, 1) == 0)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "--top-p 0 leaves no token; leave it out, or give --top-k 1");
+    if (inputs->edits.count == 0)
+        LT_TRY(lt_refuse_flags(args, LT_WITH(COMPARE), "needs an --edit to compare with", err));
+    if (inputs->captures.count > 0)
+        return LT_OK;
+    // An edit may return values too, but they travel as float32.
+    uint64_t idle = LT_WITH(DTYPE) | (inputs->edits.count ? 0 : LT_WITH(OUT) | LT_WITH(DECODE));
+    return lt_refuse_flags(args, idle, "is for captured values; add --capture", err);
+}
+
 static lt_code choose_seed(const lt_args *args, uint64_t *seed, lt_error *err) {
     const char *given = lt_flag_text(args, LT_FLAG_SEED, NULL);
     if (given && !lt_parse_unsigned(given, seed))
         return lt_fail(err, LT_INVALID_ARGUMENT, "--seed takes a whole number, not '%s'", given);
-    if (lt_flag_number(args, LT_FLAG_TEMPERATURE, 0) == 0)
-        return lt_refuse_flags(args, LT_WITH(TOP_K) | LT_WITH(TOP_P),
-                               "does nothing while decoding is greedy; add --temperature", err);
+    if (!samples(args))
+        return LT_OK;
     uint32_t fresh = (uint32_t)getpid();
     if (!given && getrandom(&fresh, sizeof fresh, 0) < 0)
         return lt_fail(err, LT_UNKNOWN, "the system gives no random numbers; add --seed");
@@ -180,12 +210,8 @@ static lt_code generate(const lt_args *args, lt_error *err) {
     LT_TRY(lt_read_taps(args, &inputs, err));
     LT_TRY(lt_read_prompts(args, &inputs, err));
     LT_TRY(choose_seed(args, &seed, err));
-    if (inputs.edits.count == 0)
-        LT_TRY(lt_refuse_flags(args, LT_WITH(COMPARE), "needs an --edit to compare with", err));
-    if (inputs.captures.count == 0 && inputs.edits.count == 0)
-        LT_TRY(lt_refuse_flags(args, LT_WITH(OUT), "writes captured values; add --capture", err));
-    if (lt_given(args, LT_FLAG_OUT))
-        LT_TRY(lt_output_check(lt_flag_text(args, LT_FLAG_OUT, ""), LT_VALUE_EXTENSIONS, err));
+    LT_TRY(check_flags(args, &inputs, err));
+    LT_TRY(lt_check_destination(args, LT_VALUE_EXTENSIONS, err));
 
     lt_session session;
     lt_report report = {args, &session};
@@ -196,8 +222,7 @@ static lt_code generate(const lt_args *args, lt_error *err) {
     if (lt_given(args, LT_FLAG_DRY_RUN))
         return lt_dry_run(args, &session, request, err);
     LT_TRY(run_and_print(&report, &inputs, request, err));
-    if (lt_flag_number(args, LT_FLAG_TEMPERATURE, 0) > 0 && !lt_given(args, LT_FLAG_SEED) &&
-        isatty(STDERR_FILENO))
+    if (samples(args) && !lt_given(args, LT_FLAG_SEED) && isatty(STDERR_FILENO))
         fprintf(stderr, "(--seed %llu repeats this)\n", (unsigned long long)seed);
     return lt_report_write(&report, err);
 }

@@ -1,6 +1,7 @@
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/harvest/pipeline.h"
+#include "cli/harvest/resume.h"
 #include "cli/harvest/rows.h"
 #include "cli/show/json.h"
 
@@ -78,24 +79,29 @@ static lt_code open_prompts(const lt_args *args, lt_prompts **prompts, lt_error 
 // Only text with more bytes than the model takes tokens needs tokenising to tell.
 static lt_code check_length(const lt_pipeline *pipeline, const lt_prompt *prompt, lt_error *err) {
     size_t most = pipeline->session->model->max_tokens, count = prompt->id_count;
+    bool whole = true;
     if (prompt->text && strlen(prompt->text) + MOST_ADDED_TOKENS > most) {
         layertap_tokens *tokens;
-        LT_TRY(lt_called(layertap_tokenize(pipeline->session->client, prompt->text,
-                                           pipeline->inputs->special_tokens, &tokens),
-                         err));
+        LT_TRY(lt_pipeline_tokenize(pipeline, prompt->text, &tokens, &whole, err));
         count = tokens->count;
         layertap_tokens_free(tokens);
     }
     if (count > most)
         return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "%s line %lld: the prompt has %zu tokens, and the model takes %zu; cut "
+                       "%s line %lld: the prompt has %s%zu tokens, and the model takes %zu; cut "
                        "prompts with --max-tokens %zu",
-                       pipeline->file_name, (long long)prompt->line, count, most, most);
+                       pipeline->file_name, (long long)prompt->line, whole ? "" : "over ", count,
+                       most, most);
     return LT_OK;
 }
 
+typedef struct {
+    int64_t prompts; // 0 if the file could not be read ahead
+    lt_digest digest;
+} surveyed;
+
 // Reads the whole file once, so that a bad line shows now and not hours in. A pipe cannot be.
-static lt_code survey(const lt_args *args, const lt_pipeline *pipeline, int64_t *total,
+static lt_code survey(const lt_args *args, const lt_pipeline *pipeline, surveyed *file,
                       lt_error *err) {
     struct stat status;
     const char *path = args->words.items[0];
@@ -103,32 +109,30 @@ static lt_code survey(const lt_args *args, const lt_pipeline *pipeline, int64_t 
         return LT_OK;
     lt_prompts *prompts;
     LT_TRY(open_prompts(args, &prompts, err));
-    for (const lt_prompt *prompt;; ++*total) {
+    for (const lt_prompt *prompt;; file->prompts++) {
         LT_TRY(lt_prompts_next(prompts, &prompt, err));
         if (lt_session_interruption())
             return lt_fail(err, LT_CANCELLED, "cancelled");
         if (!prompt)
             return LT_OK;
+        lt_digest_prompt(&file->digest, prompt);
         if (pipeline->max_tokens == 0)
             LT_TRY(check_length(pipeline, prompt, err));
     }
 }
 
-static lt_code skip_harvested(const lt_pipeline *pipeline, lt_prompts *prompts,
-                              const lt_store *store, lt_error *err) {
-    lt_digest digest = {0};
-    for (int64_t i = 0; i < store->written.prompts; i++) {
-        const lt_prompt *prompt;
-        LT_TRY(lt_prompts_next(prompts, &prompt, err));
-        if (!prompt)
-            break;
-        lt_digest_prompt(&digest, prompt);
-    }
-    if (strcmp(digest.text, store->digest.text) != 0)
+// What was harvested must be what was surveyed, or the manifest would call a part the whole.
+static lt_code check_complete(const lt_pipeline *pipeline, const lt_store *store,
+                              const surveyed *file, lt_error *err) {
+    int64_t harvested = store->written.prompts + store->pending.prompts;
+    if (file->prompts > 0 && strcmp(file->digest.text, store->digest.text) != 0)
         return lt_fail(err, LT_FAILED_PRECONDITION,
-                       "%s does not start with the %s that %s holds; choose another --out",
-                       pipeline->file_name, lt_counted(store->written.prompts, "prompt"),
-                       store->folder);
+                       "%s changed during the harvest: it had %s, and %lld were then read that are "
+                       "not the same; run the command again once the file is final",
+                       pipeline->file_name, lt_counted(file->prompts, "prompt"),
+                       (long long)harvested);
+    if (harvested == 0)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no prompts", pipeline->file_name);
     return LT_OK;
 }
 
@@ -137,6 +141,7 @@ static void print_summary(const lt_args *args, const lt_store *store, int64_t re
     if (lt_given(args, LT_FLAG_JSON)) {
         lt_json_out out = {stdout};
         lt_put_open(&out, NULL, '{');
+        lt_put_string(&out, "fingerprint", store->fingerprint);
         lt_put_integer(&out, "prompts", all->prompts);
         lt_put_integer(&out, "resumed_prompts", resumed);
         lt_put_integer(&out, "rows", all->rows);
@@ -182,7 +187,6 @@ static lt_code read_flags(const lt_args *args, lt_inputs *inputs, lt_store *stor
     return read_shard_size(args, &store->shard_bytes, err);
 }
 
-// Every request insists on the model that the files name, whichever replica it reaches.
 static lt_code open_session(const lt_args *args, lt_session *session, lt_store *store,
                             lt_error *err) {
     LT_TRY(lt_session_open(args, session, err));
@@ -190,8 +194,7 @@ static lt_code open_session(const lt_args *args, lt_session *session, lt_store *
     store->model = session->model->model;
     store->revision = session->model->revision;
     store->quantisation = lt_quantisation_of(session->model);
-    session->pinned_model =
-        LT_FORMAT("%s%s%s", store->model, *store->revision ? "@" : "", store->revision);
+    store->fingerprint = session->model->fingerprint;
     return lt_session_persist(args, PATIENT_RETRIES, session, err);
 }
 
@@ -216,14 +219,14 @@ static lt_code harvest(const lt_args *args, lt_error *err) {
         .max_tokens = lt_flag_integer(args, LT_FLAG_MAX_TOKENS, 0),
         .dry_run = !store->folder,
     };
-    lt_progress progress = {"prompts"};
-    LT_TRY(survey(args, &pipeline, &progress.total, err));
+    surveyed file = {0};
+    LT_TRY(survey(args, &pipeline, &file, err));
+    lt_progress progress = {"prompts", file.prompts};
     LT_TRY(lt_store_open(store, err));
-    LT_TRY(skip_harvested(&pipeline, prompts, store, err));
+    LT_TRY(lt_skip_harvested(&pipeline, prompts, store, err));
     progress.previous = store->written.prompts;
     LT_TRY(lt_pipeline_run(&pipeline, prompts, store, &progress, err));
-    if (store->written.prompts + store->pending.prompts == 0)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no prompts", pipeline.file_name);
+    LT_TRY(check_complete(&pipeline, store, &file, err));
     LT_TRY(lt_store_finish(store, err));
     print_summary(args, store, progress.previous);
     return LT_OK;

@@ -142,6 +142,16 @@ static lt_code run_sweep(sweep *job, lt_error *err) {
     return code;
 }
 
+static lt_code plan_sweep(const sweep *job, lt_error *err) {
+    int64_t cells = lt_picture_cells(&job->study.picture);
+    int64_t batch = lt_flag_integer(job->study.args, LT_FLAG_BATCH, USUAL_BATCH);
+    LT_LIST(layertap_request *) requests = {0};
+    for (int64_t first = 0; first < cells; first += batch)
+        *LT_APPEND(&requests) = build_request(job, first, lt_min(cells, first + batch));
+    return lt_dry_run_all(job->study.args, &job->study.session, requests.items, requests.count,
+                          err);
+}
+
 static lt_code run_estimates(sweep *job, lt_error *err) {
     const layertap_result *result;
     LT_TRY(lt_session_trace(&job->study.session, build_request(job, 0, 0), &result, err));
@@ -177,16 +187,26 @@ static void finish_picture(sweep *job) {
         LT_FORMAT("corrupt: %s gives %.3g", job->study.prompts[CORRUPT].quoted, corrupt);
 }
 
+static lt_code check_prompts(const lt_study_prompt *prompts, lt_error *err) {
+    int count = prompts[CLEAN].count;
+    if (count != prompts[CORRUPT].count)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "the clean prompt has %d tokens and the corrupt one %d, and they must line "
+                       "up; 'layertap tokens' shows them",
+                       count, prompts[CORRUPT].count);
+    if (memcmp(prompts[CLEAN].ids, prompts[CORRUPT].ids, (size_t)count * sizeof(int32_t)) == 0)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "the clean and the corrupt prompt have the same tokens, so no patch would "
+                       "change anything; make them differ");
+    return LT_OK;
+}
+
 static lt_code draw(const lt_args *args, bool estimated, lt_error *err) {
     sweep job = {.estimated = estimated};
     lt_study *study = &job.study;
     LT_TRY(check_flags(args, &job, err));
     LT_TRY(lt_study_begin(args, PLAIN_RUNS, study, err));
-    if (study->prompts[CLEAN].count != study->prompts[CORRUPT].count)
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "the clean prompt has %d tokens and the corrupt one %d, and they must line "
-                       "up; 'layertap tokens' shows them",
-                       study->prompts[CLEAN].count, study->prompts[CORRUPT].count);
+    LT_TRY(check_prompts(study->prompts, err));
     LT_TRY(choose_metric(&job, err));
 
     lt_picture *picture = &study->picture;
@@ -196,8 +216,8 @@ static lt_code draw(const lt_args *args, bool estimated, lt_error *err) {
     picture->axes[0] = study->blocks;
     picture->axes[1] = job.by_head ? study->heads : study->positions;
     if (lt_given(args, LT_FLAG_DRY_RUN))
-        return lt_dry_run(args, &study->session,
-                          build_request(&job, 0, estimated ? 0 : lt_picture_cells(picture)), err);
+        return estimated ? lt_dry_run(args, &study->session, build_request(&job, 0, 0), err)
+                         : plan_sweep(&job, err);
     LT_TRY(lt_picture_allocate(picture, err));
     LT_TRY(estimated ? run_estimates(&job, err) : run_sweep(&job, err));
     finish_picture(&job);

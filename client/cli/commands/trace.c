@@ -1,6 +1,6 @@
 #include "cli/command.h"
+#include "cli/destination.h"
 #include "cli/dry_run.h"
-#include "cli/formats/output.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "cli/request_file.h"
@@ -60,6 +60,10 @@ static lt_code add_runs(const lt_args *args, lt_inputs *inputs, layertap_request
             return lt_fail(err, LT_INVALID_ARGUMENT, "a prompt %s", WHY);
         LT_TRY(
             lt_refuse_flags(args, LT_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | LT_WITH(SOURCE), WHY, err));
+        if (inputs->captures.count == 0)
+            LT_TRY(lt_refuse_flags(
+                args, LT_WITH(DTYPE),
+                "is for --capture; give each of the file's captures its own dtype", err));
         lt_add_edits(request, NULL, &inputs->edits);
         lt_add_captures(request, NULL, &inputs->captures, inputs->dtype);
         return lt_request_read(lt_flag_text(args, LT_FLAG_REQUEST, ""), request, names, err);
@@ -83,13 +87,15 @@ static lt_code trace(const lt_args *args, lt_error *err) {
 
     if (inputs.captures.count == 0)
         LT_TRY(lt_refuse_flags(args, LT_WITH(REDUCE), "needs a --capture to reduce", err));
+    if (lt_given(args, LT_FLAG_REDUCE))
+        LT_TRY(lt_refuse_flags(args, LT_WITH(DECODE), "cannot go with --reduce, which gives no ids",
+                               err));
     bool predicts = inputs.captures.count == 0 && !lt_given(args, LT_FLAG_REQUEST);
     if (predicts)
         *LT_APPEND(&inputs.captures) = PREDICTION;
     LT_TRY(add_runs(args, &inputs, request, &report.run_names, err));
     lt_add_referents(request, &inputs);
-    if (lt_given(args, LT_FLAG_OUT))
-        LT_TRY(lt_output_check(lt_flag_text(args, LT_FLAG_OUT, ""), LT_VALUE_EXTENSIONS, err));
+    LT_TRY(lt_check_destination(args, LT_VALUE_EXTENSIONS, err));
 
     LT_TRY(lt_session_open(args, &session, err));
     if (lt_given(args, LT_FLAG_DRY_RUN))
@@ -99,7 +105,7 @@ static lt_code trace(const lt_args *args, lt_error *err) {
     if (!report.result)
         return code;
     if (lt_given(args, LT_FLAG_JSON))
-        lt_report_json(&report);
+        LT_TRY(lt_report_json(&report, err));
     else
         LT_TRY(print_runs(&report, predicts, err));
     return code == LT_OK ? lt_report_write(&report, err) : code;

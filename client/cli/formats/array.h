@@ -42,18 +42,4 @@ lt_code lt_array_from_value(const layertap_value *value, const char *name, lt_ar
 // Joins arrays of one type and shape along a new first axis.
 lt_code lt_array_stack(const lt_array *parts, int count, lt_array *stacked, lt_error *err);
 
-// How a file stores elements. `kind` is NumPy's letter: f, i, u or b.
-typedef struct {
-    char kind;
-    int width;
-    bool big_endian, column_major;
-} lt_element_layout;
-
-bool lt_layout_is_known(lt_element_layout layout);
-
-// Sets the type and data of an array that has its shape. Integers become int32, float64 and
-// booleans float32, and a number that does not fit is an error.
-lt_code lt_array_convert(const void *stored, lt_element_layout layout, lt_array *array,
-                         lt_error *err);
-
 #endif

@@ -68,30 +68,81 @@ static void clear(lt_buffer *buffer) {
     lt_buffer_add(buffer, "", 0);
 }
 
+// Up to the last that is not blank, since a spreadsheet pads a title to the table's width.
+static int count_fields(const char *line, char delimiter) {
+    int fields = 0, field = 1;
+    for (bool quoted = false; *line; line += space_bytes(line) == 2 ? 2 : 1) {
+        quoted ^= *line == '"';
+        if (*line == delimiter && !quoted)
+            field++;
+        else if (*line != '"' && !space_bytes(line))
+            fields = field;
+    }
+    return fields;
+}
+
+// The lines above the one at hand.
+typedef struct {
+    char first[120];
+    struct {
+        int fields;
+        int64_t line;
+    } widest[sizeof DELIMITERS]; // by delimiter; the last is for none
+} titles;
+
+static void add_title(titles *above, const char *text, int64_t line) {
+    if (!*above->first)
+        snprintf(above->first, sizeof above->first, "%s", text);
+    for (size_t i = 0; i < sizeof DELIMITERS; i++) {
+        int fields = count_fields(text, DELIMITERS[i]);
+        if (fields > above->widest[i].fields) {
+            above->widest[i].fields = fields;
+            above->widest[i].line = line;
+        }
+    }
+}
+
+// A row that has the column's name in a cell is no header, if the true one came before it.
+static lt_code check_titles(const lt_csv *csv, const titles *above, const lt_text *text,
+                            lt_error *err) {
+    size_t i = (size_t)(strchr(DELIMITERS, csv->delimiter) - DELIMITERS);
+    if (above->widest[i].fields < csv->columns)
+        return LT_OK;
+    return lt_fail(err, LT_INVALID_ARGUMENT,
+                   "%s line %lld would be the header, but line %lld above it has too many fields "
+                   "for a title; name the prompts' column with --column, or remove the titles",
+                   text->name, (long long)csv->line, (long long)above->widest[i].line);
+}
+
+// Excel's note of the delimiter, as in "sep=;".
+static bool is_directive(const char *line) {
+    return strlen(line) == strlen("sep=;") && strncmp(line, "sep=", strlen("sep=")) == 0;
+}
+
 lt_code lt_csv_start(lt_csv *csv, lt_text *text, const char *const *names, lt_error *err) {
-    char first[120] = "";
+    titles above = {0};
     for (int lines = 0; lines < TITLE_LINES && lt_text_peek(text) != EOF;) {
         csv->line = text->line;
         clear(&csv->field);
         for (int byte; csv->field.bytes < LONGEST_HEADER && (byte = lt_text_next(text)) != EOF &&
                        byte != '\n';)
             lt_buffer_add(&csv->field, &(char){(char)byte}, 1);
-        if (lt_is_blank(csv->field.data))
+        if (lt_is_blank(csv->field.data) || is_directive(csv->field.data))
             continue;
-        if (lines++ == 0)
-            snprintf(first, sizeof first, "%s", csv->field.data);
         int matches = match_header(csv, csv->field.data, names);
         if (matches == 1)
-            return LT_OK;
+            return check_titles(csv, &above, text, err);
         if (matches > 1)
             return lt_fail(err, LT_INVALID_ARGUMENT,
                            "%s line %lld: two columns have the prompts' name; rename one",
                            text->name, (long long)csv->line);
+        add_title(&above, csv->field.data, csv->line);
+        lines++;
     }
     return lt_fail(err, LT_INVALID_ARGUMENT,
                    "%s has no column '%s' in its header, '%s'; name the prompts' column with "
-                   "--column, or use --format text",
-                   text->name, names[0], first);
+                   "--column, separate fields with , ; | or tabs, or use --format text",
+                   text->name, names[0], above.first);
 }
 
 static lt_code bad_record(const lt_csv *csv, const lt_text *text, const char *why, lt_error *err) {
@@ -103,8 +154,19 @@ static bool ends_field(const lt_csv *csv, int byte) {
     return byte == EOF || byte == '\n' || byte == csv->delimiter;
 }
 
+// Follows a quoted byte, as a reader for whom quotes are plain text would. But a comma of prose has
+// a space after it, and is no sign of a row.
+static void count_quoted(lt_csv *csv, int byte, int next) {
+    if (byte == csv->delimiter)
+        csv->delimiters += byte == '\t' || (next == ' ') == csv->spaced;
+    if (byte == '\n' && next != '\n') {
+        csv->lines_are_rows &= csv->delimiters + 1 == csv->columns;
+        csv->delimiters = 0;
+    }
+}
+
 // Reads a field into `into`, and leaves what ends it unread.
-static lt_code read_field(const lt_csv *csv, lt_text *text, lt_buffer *into, lt_error *err) {
+static lt_code read_field(lt_csv *csv, lt_text *text, lt_buffer *into, lt_error *err) {
     clear(into);
     if (csv->spaced && lt_text_peek(text) == ' ')
         lt_text_next(text);
@@ -126,6 +188,8 @@ static lt_code read_field(const lt_csv *csv, lt_text *text, lt_buffer *into, lt_
             break;
         if (quoted && byte == '"')
             lt_text_next(text);
+        if (quoted)
+            count_quoted(csv, byte, lt_text_peek(text));
         lt_buffer_add(into, &(char){(char)byte}, 1);
     }
     while (lt_text_peek(text) == ' ')
@@ -141,10 +205,15 @@ static lt_code read_record(lt_csv *csv, lt_text *text, lt_buffer *other, bool *b
     csv->line = text->line;
     clear(&csv->field);
     *blank = true;
+    csv->delimiters = -1;
+    csv->lines_are_rows = csv->columns > 1 || csv->tabbed;
     int column = 0;
+    int64_t last_line;
     do {
         lt_buffer *into = column == csv->column ? &csv->field : other;
+        csv->delimiters++;
         LT_TRY(read_field(csv, text, into, err));
+        last_line = text->line;
         *blank &= lt_is_blank(into->data);
         if (column == csv->columns && !lt_is_blank(into->data))
             return bad_record(csv, text,
@@ -153,6 +222,12 @@ static lt_code read_record(lt_csv *csv, lt_text *text, lt_buffer *other, bool *b
                               err);
         column += column < csv->columns;
     } while (lt_text_next(text) == csv->delimiter);
+    if (last_line > csv->line && csv->lines_are_rows && csv->delimiters + 1 == csv->columns)
+        return lt_fail(
+            err, LT_INVALID_ARGUMENT,
+            "%s line %lld: a quote opens here and closes on line %lld, but each of those "
+            "lines looks like a row; write a quote in a field twice, or use JSON Lines",
+            text->name, (long long)csv->line, (long long)last_line);
     if (!*blank && lt_is_blank(csv->field.data))
         return bad_record(csv, text, "the prompt is empty; fill it in, or remove the row", err);
     return LT_OK;

@@ -1,12 +1,15 @@
 #include "cli/formats/operand.h"
 
-#include "cli/formats/npy.h"
+#include "cli/formats/output.h"
 #include "cli/formats/safetensors.h"
+#include "cli/formats/stack.h"
 #include "cli/formats/text.h"
 #include "files/file.h"
 
 #include <math.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { KEYS_SHOWN = 6 };
@@ -36,13 +39,22 @@ lt_code lt_array_from_json(const json_t *json, lt_array *array, lt_error *err) {
     if (!regular)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "it is not a number, or nested lists of numbers of equal lengths");
-    for (int64_t i = 0; integers && i < lt_array_count(array); i++) {
+    array->dtype = integers ? LAYERTAP_INT32 : LAYERTAP_FLOAT32;
+    char *data = LT_MAKE(char, lt_array_bytes(array));
+    array->data = data;
+    for (int64_t i = 0; i < lt_array_count(array); i++) {
         double number;
         memcpy(&number, numbers + i * sizeof number, sizeof number);
-        int64_t integer = (int64_t)fmax(-0x1p62, fmin(number, 0x1p62));
-        memcpy(numbers + i * sizeof number, &integer, sizeof integer);
+        // The bound is the least that rounds to infinity.
+        if (integers ? number < INT32_MIN || number > INT32_MAX : fabs(number) >= 0x1.ffffffp127)
+            return lt_fail(err, LT_INVALID_ARGUMENT, "element %lld is %.10g, too large for %s",
+                           (long long)i, number, layertap_dtype_name(array->dtype));
+        if (integers)
+            ((int32_t *)data)[i] = (int32_t)number;
+        else
+            ((float *)data)[i] = (float)number;
     }
-    return lt_array_convert(numbers, (lt_element_layout){integers ? 'i' : 'f', 8}, array, err);
+    return LT_OK;
 }
 
 static lt_code load_json_file(const char *path, lt_array *array, lt_error *err) {
@@ -51,35 +63,43 @@ static lt_code load_json_file(const char *path, lt_array *array, lt_error *err) 
     return lt_array_from_json(json, array, err) ? lt_error_context(err, "%s", path) : LT_OK;
 }
 
-static lt_code load_npy(const char *path, lt_array *array, lt_error *err) {
+static void release_file(void *file) {
+    lt_tensor_file_close(file);
+}
+
+// The reader seeks, so what a pipe gives is put in a file in memory.
+static lt_code open_pipe(const char *path, lt_tensor_file *file, lt_error *err) {
     char *data;
     size_t bytes;
-    LT_TRY(lt_file_read(path, (size_t)UINT32_MAX, &data, &bytes, err));
-    lt_code code = lt_file_check_real(path, data, bytes, err);
-    if (code == LT_OK && (strncmp(data, "PK\x03\x04", 4) == 0 || data[0] == '\x80'))
-        code = lt_fail(err, LT_INVALID_ARGUMENT,
-                       "%s is an archive or a pickle, as .npz and .pt files are; write the tensor "
-                       "with numpy.save or safetensors",
-                       path);
-    if (code == LT_OK && lt_npy_parse(data, bytes, array, err) != LT_OK)
-        code = lt_error_context(err, "%s", path);
-    free(data);
-    return code;
+    LT_TRY(lt_file_read(path, INT32_MAX, &data, &bytes, err));
+    lt_defer(free, data);
+    int copy = memfd_create("operand", MFD_CLOEXEC);
+    if (copy >= 0 && write(copy, data, bytes) != (ssize_t)bytes) {
+        close(copy);
+        return lt_fail_memory(err);
+    }
+    return lt_tensor_file_adopt(copy, path, file, err);
 }
 
-static void release_safetensors(void *file) {
-    lt_safetensors_close(file);
-}
-
-static lt_code open_safetensors(const char *path, const lt_safetensors **opened, lt_error *err) {
-    lt_safetensors *file = LT_MAKE(lt_safetensors, 1);
-    LT_TRY(lt_safetensors_open(path, file, err));
-    lt_defer(release_safetensors, file);
+static lt_code open_tensors(const char *path, const lt_tensor_file **opened, lt_error *err) {
+    lt_tensor_file *file = LT_MAKE(lt_tensor_file, 1);
+    struct stat status;
+    bool is_pipe = stat(path, &status) == 0 && S_ISFIFO(status.st_mode);
+    LT_TRY((is_pipe ? open_pipe : lt_tensor_file_open)(path, file, err));
+    lt_defer(release_file, file);
+    lt_note_input(path);
     *opened = file;
-    return LT_OK;
+    return file->count > 0 ? LT_OK : lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no tensor", path);
 }
 
-static lt_code no_such_key(const lt_safetensors *file, const char *key, lt_error *err) {
+static bool is_bare(const lt_tensor_file *file) {
+    return file->count == 1 && !*file->tensors[0].name;
+}
+
+static lt_code no_such_key(const lt_tensor_file *file, const char *key, lt_error *err) {
+    if (is_bare(file))
+        return lt_fail(err, LT_INVALID_ARGUMENT, "%s is one tensor with no key; drop ':%s'",
+                       file->path, key);
     lt_buffer names = {0};
     for (int i = 0; i < file->count && i <= KEYS_SHOWN; i++)
         lt_buffer_format(&names, "%s%s", i ? ", " : "",
@@ -88,55 +108,40 @@ static lt_code no_such_key(const lt_safetensors *file, const char *key, lt_error
                    file->path, key, file->path, lt_buffer_keep(&names));
 }
 
-static bool matches(const char *pattern, const char *name) {
-    const char *star = strchr(pattern, '*');
-    size_t before = (size_t)(star - pattern), after = strlen(star + 1), length = strlen(name);
-    return length > before + after && strncmp(name, pattern, before) == 0 &&
-           strcmp(name + length - after, star + 1) == 0;
-}
-
-static int by_name(const void *a, const void *b) {
-    return strverscmp(((const lt_array *)a)->name, ((const lt_array *)b)->name);
-}
-
 static lt_code load_stored(const char *path, const char *key, const char *name, lt_array *array,
                            lt_error *err) {
-    const lt_safetensors *file;
-    LT_TRY(open_safetensors(path, &file, err));
-    if (!key && file->count == 1)
-        return lt_safetensors_array(file, &file->tensors[0], array, err);
-    const lt_stored_tensor *tensor = lt_safetensors_find(file, key ? key : name);
+    const lt_tensor_file *file;
+    LT_TRY(open_tensors(path, &file, err));
+    const lt_stored_tensor *tensor =
+        !key && file->count == 1 ? file->tensors : lt_tensor_file_find(file, key ? key : name);
     if (tensor)
-        return lt_safetensors_array(file, tensor, array, err);
-
-    lt_arrays parts = {0};
-    for (int i = 0; key && strchr(key, '*') && i < file->count; i++)
-        if (matches(key, file->tensors[i].name))
-            LT_TRY(lt_safetensors_array(file, &file->tensors[i], LT_APPEND(&parts), err));
-    if (parts.count == 0)
+        return lt_stored_array(file, tensor, array, err);
+    lt_code code = key ? lt_stack_matches(file, key, array, err) : LT_NOT_FOUND;
+    if (code == LT_NOT_FOUND)
         return no_such_key(file, key ? key : name, err);
-    qsort(parts.items, (size_t)parts.count, sizeof *parts.items, by_name);
-    if (lt_array_stack(parts.items, parts.count, array, err) != LT_OK)
-        return lt_error_context(err, "%s: cannot stack '%s'", path, key);
-    return LT_OK;
+    return code ? lt_error_context(err, "%s: cannot stack '%s'", path, key) : LT_OK;
+}
+
+// Both a path and a key may hold colons, so the key starts where a file's name has ended.
+static lt_code load_file(const char *name, const char *source, lt_array *array, lt_error *err) {
+    for (const char *colon = source; access(source, F_OK) != 0 && (colon = strchr(colon, ':'));
+         colon++) {
+        const char *path = lt_substring(source, (size_t)(colon - source));
+        struct stat status;
+        if (stat(path, &status) == 0 && !S_ISDIR(status.st_mode))
+            return load_stored(path, colon + 1, name, array, err);
+    }
+    return load_stored(source, NULL, name, array, err);
 }
 
 static lt_code load(const char *name, const char *source, lt_array *array, lt_error *err) {
-    const char *keyed = strcasestr(source, ".safetensors:");
-    if (keyed) {
-        const char *colon = strchr(keyed, ':');
-        return load_stored(lt_substring(source, (size_t)(colon - source)), colon + 1, name, array,
-                           err);
-    }
-    if (lt_has_extension(source, ".safetensors"))
-        return load_stored(source, NULL, name, array, err);
     if (lt_has_extension(source, ".json"))
         return load_json_file(source, array, err);
     json_error_t why;
     const json_t *literal = lt_parse_json_text(source, &why);
     if (!literal && source[0] == '[' && access(source, F_OK) != 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s", lt_json_fault(&why));
-    return literal ? lt_array_from_json(literal, array, err) : load_npy(source, array, err);
+    return literal ? lt_array_from_json(literal, array, err) : load_file(name, source, array, err);
 }
 
 // The shell leaves the tilde of "v=~/v.npy" alone.
@@ -158,12 +163,22 @@ lt_code lt_operand_load(const char *name, const char *source, lt_array *array, l
     return LT_OK;
 }
 
+static lt_code has_no_name(const char *spec, lt_error *err) {
+    return lt_fail(err, LT_INVALID_ARGUMENT, "--operand %s has no name; write NAME=%s", spec, spec);
+}
+
 static lt_code add_every_tensor(const char *path, lt_arrays *operands, lt_error *err) {
-    const lt_safetensors *file;
-    LT_TRY(open_safetensors(path, &file, err));
+    const lt_tensor_file *file;
+    if (open_tensors(path, &file, err) != LT_OK)
+        return blame("file", err);
+    if (is_bare(file))
+        return has_no_name(path, err);
     for (int i = 0; i < file->count; i++) {
+        if (strcmp(file->tensors[i].type, "not numeric") == 0) // labels beside the numbers
+            continue;
         lt_array *array = LT_APPEND(operands);
-        LT_TRY(lt_safetensors_array(file, &file->tensors[i], array, err));
+        if (lt_stored_array(file, &file->tensors[i], array, err) != LT_OK)
+            return blame("file", err);
         for (char *dot; (dot = strchr(array->name, '.'));)
             *dot = '_'; // "encoder.weight" would read as a path
     }
@@ -192,7 +207,7 @@ lt_code lt_operands_add(const char *spec, lt_arrays *operands, lt_error *err) {
         return add_named(lt_trimmed(spec, length),
                          lt_trimmed(spec + length + 1, strlen(spec + length + 1)),
                          LT_APPEND(operands), err);
-    if (lt_has_extension(spec, ".safetensors"))
-        return add_every_tensor(spec, operands, err) ? blame("file", err) : LT_OK;
-    return lt_fail(err, LT_INVALID_ARGUMENT, "--operand %s has no name; write NAME=%s", spec, spec);
+    if (lt_has_extension(spec, ".json") || (strpbrk(spec, ":[") && access(spec, F_OK) != 0))
+        return has_no_name(spec, err);
+    return add_every_tensor(spec, operands, err);
 }

@@ -8,8 +8,8 @@
 // Adds what one --operand names: "NAME=SOURCE", or a file whose tensors keep their own names.
 lt_code lt_operands_add(const char *spec, lt_arrays *operands, lt_error *err);
 
-// `source` is a .npy or .json file, a safetensors file with an optional ":KEY", or JSON numbers.
-// A * in the key stacks the tensors that match it, in the order of their numbers.
+// `source` is JSON numbers, a .json file, or a file of tensors with an optional ":KEY". The key may
+// be a pattern, as in stack.h.
 lt_code lt_operand_load(const char *name, const char *source, lt_array *array, lt_error *err);
 
 // A number, or nested lists of them. It is int32 if none has a point or an exponent.

@@ -9,6 +9,36 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+typedef struct {
+    dev_t device;
+    ino_t inode;
+} file_identity;
+
+static LT_LIST(file_identity) inputs;
+
+static void forget_inputs(void *unused) {
+    (void)unused;
+    memset(&inputs, 0, sizeof inputs);
+}
+
+void lt_note_input(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode))
+        return;
+    if (inputs.count == 0)
+        lt_defer(forget_inputs, &inputs);
+    *LT_APPEND(&inputs) = (file_identity){status.st_dev, status.st_ino};
+}
+
+static lt_code refuse_input(const char *path, const struct stat *status, lt_error *err) {
+    for (int i = 0; i < inputs.count; i++)
+        if (inputs.items[i].device == status->st_dev && inputs.items[i].inode == status->st_ino)
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "--out would replace %s, which this command reads; choose another name",
+                           path);
+    return LT_OK;
+}
+
 lt_code lt_output_check(const char *path, const char *extensions, lt_error *err) {
     bool known = false;
     for (char *rest = LT_FORMAT("%s", extensions); rest && !known;)
@@ -18,6 +48,8 @@ lt_code lt_output_check(const char *path, const char *extensions, lt_error *err)
                        extensions);
     struct stat status;
     bool exists = stat(path, &status) == 0;
+    if (exists)
+        LT_TRY(refuse_input(path, &status, err));
     if (exists && S_ISDIR(status.st_mode))
         return lt_fail(err, LT_INVALID_ARGUMENT, "cannot write %s: it is a folder", path);
     const char *folder = dirname(LT_FORMAT("%s", path));
@@ -31,6 +63,8 @@ lt_code lt_output_open(const char *path, lt_output *output, lt_error *err) {
     *output = (lt_output){0};
     struct stat status;
     bool exists = stat(path, &status) == 0;
+    if (exists)
+        LT_TRY(refuse_input(path, &status, err));
     if (!exists || !realpath(path, output->path)) // a link stays, and its target is replaced
         snprintf(output->path, sizeof output->path, "%s", path);
     if (!exists || S_ISREG(status.st_mode))

@@ -18,6 +18,9 @@ typedef struct {
     char partial[PATH_MAX + 32]; // empty for a pipe or a device, which is written in place
 } lt_output;
 
+// Notes a file that the command reads. No output then replaces it, under any of its names.
+void lt_note_input(const char *path);
+
 // Fails as opening would, so that no work is done for a result with nowhere to go. `extensions`
 // are those allowed, with spaces between them.
 lt_code lt_output_check(const char *path, const char *extensions, lt_error *err);

@@ -9,10 +9,13 @@
 
 typedef enum { AS_TEXT, AS_JSON, AS_CSV } format;
 
+static const char NOT_A_PROMPT[] = "the prompt is neither a string nor a list of token ids";
+
 struct lt_prompts {
     lt_text text;
     format format;
     const char *names[5]; // of the column or key; ends with NULL
+    bool has_column;      // the user named one
     lt_csv csv;
     lt_buffer buffer; // the prompt's text or ids
     lt_prompt prompt;
@@ -42,7 +45,12 @@ static lt_code outcome(const lt_prompts *prompts, lt_code code, lt_error *err) {
 static lt_code start(lt_prompts *prompts, const lt_prompt_options *options, lt_error *err) {
     static const char *const USUAL_NAMES[] = {"text", "prompt", "input_ids", "tokens"};
     lt_text *text = &prompts->text;
-    prompts->format = choose_format(text->name, options->format);
+    const char *name = text->name;
+    if (lt_has_extension(name, ".gz"))
+        name = lt_substring(name, strlen(name) - strlen(".gz"));
+    prompts->format = choose_format(name, options->format);
+    prompts->has_column = options->column != NULL;
+    prompts->csv.tabbed = lt_has_extension(name, ".tsv");
     if (options->column)
         prompts->names[0] = options->column;
     else
@@ -61,10 +69,10 @@ static lt_code start(lt_prompts *prompts, const lt_prompt_options *options, lt_e
     return LT_OK;
 }
 
-lt_code lt_prompts_adopt(FILE *file, const char *name, const lt_prompt_options *options,
-                         lt_prompts **prompts, lt_error *err) {
+lt_code lt_prompts_open(const char *path, const lt_prompt_options *options, lt_prompts **prompts,
+                        lt_error *err) {
     lt_prompts *opened = lt_must(calloc(1, sizeof *opened));
-    lt_code code = lt_text_adopt(file, name, options->encoding, &opened->text, err);
+    lt_code code = lt_text_open(path, options->encoding, &opened->text, err);
     if (code != LT_OK) {
         free(opened);
         return code;
@@ -75,13 +83,6 @@ lt_code lt_prompts_adopt(FILE *file, const char *name, const lt_prompt_options *
     else
         lt_prompts_close(opened);
     return code;
-}
-
-lt_code lt_prompts_open(const char *path, const lt_prompt_options *options, lt_prompts **prompts,
-                        lt_error *err) {
-    FILE *file;
-    LT_TRY(lt_open_input(&path, &file, err));
-    return lt_prompts_adopt(file, path, options, prompts, err);
 }
 
 void lt_prompts_close(lt_prompts *prompts) {
@@ -161,7 +162,36 @@ static const json_t *find_key(const lt_prompts *prompts, json_t *object) {
     return NULL;
 }
 
+// Whether a list of ids has a mask that fits it, or none.
+static bool suits(const json_t *mask, const json_t *ids) {
+    bool fits = !mask || (json_is_array(mask) && json_array_size(mask) == json_array_size(ids));
+    for (size_t i = 0; fits && i < json_array_size(mask); i++) {
+        const json_t *item = json_array_get(mask, i);
+        double number = json_number_value(item);
+        fits = json_is_boolean(item) || (json_is_number(item) && (number == 0 || number == 1));
+    }
+    return fits;
+}
+
+// The pads of a tokenizer's padded rows are no part of the prompt.
+static lt_code take_ids(lt_prompts *prompts, const json_t *ids, const json_t *mask, lt_error *err) {
+    if (!suits(mask, ids))
+        return bad_prompt(prompts, "attention_mask must have a 0 or a 1 for each id", err);
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const json_t *id = json_array_get(ids, i), *kept = json_array_get(mask, i);
+        if (mask && !json_is_true(kept) && json_number_value(kept) == 0)
+            continue;
+        json_int_t number = json_integer_value(id);
+        if (!json_is_integer(id) || number < 0 || number > INT32_MAX)
+            return bad_prompt(prompts, NOT_A_PROMPT, err);
+        lt_buffer_add(&prompts->buffer, &(int32_t){(int32_t)number}, sizeof(int32_t));
+    }
+    return LT_OK;
+}
+
 static lt_code take_json(lt_prompts *prompts, json_t *record, lt_error *err) {
+    if (prompts->has_column && !json_is_object(record))
+        return bad_prompt(prompts, "this is no object, so it has no key for --column to name", err);
     const json_t *value = json_is_object(record) ? find_key(prompts, record) : record;
     if (!value)
         return bad_prompt(prompts,
@@ -170,21 +200,18 @@ static lt_code take_json(lt_prompts *prompts, json_t *record, lt_error *err) {
                           err);
     lt_buffer *buffer = &prompts->buffer;
     buffer->bytes = 0;
+    bool all_ids = json_is_array(value);
     if (json_is_string(value))
         lt_buffer_add(buffer, json_string_value(value), json_string_length(value));
-    bool all_ids = json_is_array(value);
-    for (size_t i = 0; all_ids && i < json_array_size(value); i++) {
-        json_int_t id = json_integer_value(json_array_get(value, i));
-        all_ids = json_is_integer(json_array_get(value, i)) && id >= 0 && id <= INT32_MAX;
-        lt_buffer_add(buffer, &(int32_t){(int32_t)id}, sizeof(int32_t));
-    }
-    if (!json_is_string(value) && !all_ids)
-        return bad_prompt(prompts, "the prompt is neither a string nor a list of token ids", err);
+    else if (all_ids)
+        LT_TRY(take_ids(prompts, value, json_object_get(record, "attention_mask"), err));
+    else
+        return bad_prompt(prompts, NOT_A_PROMPT, err);
     if (buffer->bytes == 0)
         return bad_prompt(prompts, "the prompt is empty; fill it in, or remove the line", err);
     prompts->prompt.text = all_ids ? NULL : buffer->data;
     prompts->prompt.ids = all_ids ? (const int32_t *)buffer->data : NULL;
-    prompts->prompt.id_count = json_array_size(value);
+    prompts->prompt.id_count = all_ids ? buffer->bytes / sizeof(int32_t) : 0;
     return LT_OK;
 }
 

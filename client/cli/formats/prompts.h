@@ -26,9 +26,6 @@ typedef struct lt_prompts lt_prompts;
 
 lt_code lt_prompts_open(const char *path, const lt_prompt_options *options, lt_prompts **prompts,
                         lt_error *err);
-// The same for a file that is open, which it takes over whatever happens.
-lt_code lt_prompts_adopt(FILE *file, const char *name, const lt_prompt_options *options,
-                         lt_prompts **prompts, lt_error *err);
 
 // The prompt lasts until the next call, and is NULL at the end. Blank lines and rows are skipped.
 lt_code lt_prompts_next(lt_prompts *prompts, const lt_prompt **prompt, lt_error *err);

@@ -2,7 +2,6 @@
 
 #include "base/util.h"
 
-#include <ctype.h>
 #include <jansson.h>
 #include <stdlib.h>
 
@@ -107,35 +106,28 @@ static bool take_as_scaled(const char *note, lt_array *array) {
     return !*end && layertap_dtype_is_scaled(array->dtype) && row_bytes(array) == stored;
 }
 
-lt_code lt_safetensors_array(const lt_safetensors *file, const lt_stored_tensor *tensor,
-                             lt_array *array, lt_error *err) {
-    if (tensor->bytes > INT32_MAX)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: '%s' is over a request's 2 GiB", file->path,
-                       tensor->name);
-    char *data = LT_MAKE(char, tensor->bytes);
-    LT_TRY(lt_safetensors_read(file, tensor, 0, tensor->bytes, data, err));
-    *array = (lt_array){LT_FORMAT("%s", tensor->name), .rank = (size_t)tensor->rank, .data = data};
+lt_code lt_stored_array(const lt_tensor_file *file, const lt_stored_tensor *tensor, lt_array *array,
+                        lt_error *err) {
+    static const layertap_dtype TYPES[] = {[LT_F32] = LAYERTAP_FLOAT32,
+                                           [LT_F16] = LAYERTAP_FLOAT16,
+                                           [LT_BF16] = LAYERTAP_BFLOAT16,
+                                           [LT_I32] = LAYERTAP_INT32};
+    const lt_dtype dtype = lt_operand_dtype(tensor);
+    *array =
+        (lt_array){LT_FORMAT("%s", tensor->name),
+                   dtype == LT_NO_DTYPE ? LAYERTAP_FLOAT32 : TYPES[dtype], (size_t)tensor->rank};
     memcpy(array->shape, tensor->shape, array->rank * sizeof *array->shape);
-    const char *note = lt_safetensors_metadata(file, LT_FORMAT(SCALED "%s", tensor->name));
+    const char *note = lt_tensor_file_metadata(file, LT_FORMAT(SCALED "%s", tensor->name));
     if (note && (strcmp(tensor->type, "U8") != 0 || !take_as_scaled(note, array)))
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "%s: '%s' is not the '%.40s' that its metadata says", file->path,
                        tensor->name, note);
-    if (note)
-        return LT_OK;
-    for (layertap_dtype dtype = LAYERTAP_FLOAT32; dtype <= LAYERTAP_INT32; dtype++) {
-        array->dtype = dtype;
-        if (strcmp(tensor->type, TYPE_NAMES[dtype]) == 0)
-            return LT_OK;
-    }
-    lt_element_layout layout = {'b', 1};
-    if (strcmp(tensor->type, "BOOL") != 0)
-        layout = (lt_element_layout){(char)tolower((unsigned char)tensor->type[0]),
-                                     (int)strtol(tensor->type + 1, NULL, 10) / 8};
-    if (!lt_layout_is_known(layout) || tensor->bytes != lt_array_count(array) * layout.width)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: '%s' is %s; save it as float32", file->path,
-                       tensor->name, tensor->type);
-    if (lt_array_convert(data, layout, array, err) != LT_OK)
-        return lt_error_context(err, "%s: '%s'", file->path, tensor->name);
-    return LT_OK;
+    const int64_t bytes = note ? tensor->bytes : lt_array_bytes(array);
+    if (bytes > INT32_MAX)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: '%s' is over a request's 2 GiB", file->path,
+                       tensor->name);
+    char *data = LT_MAKE(char, bytes);
+    array->data = data;
+    return note ? lt_tensor_file_read(file, tensor, 0, bytes, data, err)
+                : lt_tensor_file_read_operand(file, tensor, data, err);
 }

@@ -1,4 +1,4 @@
-// Writing safetensors files, and reading their tensors as arrays.
+// Writing safetensors files, and reading the tensors of those and other files as arrays.
 #ifndef LT_CLI_FORMATS_SAFETENSORS_H
 #define LT_CLI_FORMATS_SAFETENSORS_H
 
@@ -11,7 +11,7 @@
 lt_code lt_safetensors_write(FILE *file, const lt_array *arrays, int count,
                              const char *const *metadata, lt_error *err);
 
-lt_code lt_safetensors_array(const lt_safetensors *file, const lt_stored_tensor *tensor,
-                             lt_array *array, lt_error *err);
+lt_code lt_stored_array(const lt_tensor_file *file, const lt_stored_tensor *tensor, lt_array *array,
+                        lt_error *err);
 
 #endif

@@ -2,12 +2,15 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
+#include "cli/formats/output.h"
 
 #include <ctype.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 typedef struct {
     const char *start;
@@ -21,10 +24,12 @@ static const signature BYTE_ORDER_MARKS[] = {
 };
 
 static const signature NOT_TEXT[] = {
-    {"\x1f\x8b", 2, "is compressed with gzip; pipe it through zcat"},
+    {"\xfd\x37zXZ", 5, "is compressed with xz; pipe it through xzcat"},
     {"\x28\xb5\x2f\xfd", 4, "is compressed with zstd; pipe it through zstdcat"},
     {"PK\x03\x04", 4, "is a zip archive or a workbook; unpack it, or save it as CSV"},
     {"PAR1\x15", 5, "is a Parquet file; export it as JSON Lines"},
+    {"ARROW1\0", 7, "is an Arrow file; export it as JSON Lines"},
+    {"\xff\xff\xff\xff", 4, "is an Arrow file; export it as JSON Lines, as with Dataset.to_json"},
 };
 
 static const char *match(const lt_text *text, const signature *signatures, int count) {
@@ -46,11 +51,14 @@ static const char *guess_encoding(const lt_text *text) {
 }
 
 static void read_raw(lt_text *text) {
-    text->raw_bytes +=
-        fread(text->raw + text->raw_bytes, 1, sizeof text->raw - text->raw_bytes, text->file);
-    if (ferror(text->file))
+    int got = gzread(text->file, text->raw + text->raw_bytes,
+                     (unsigned)(sizeof text->raw - text->raw_bytes));
+    text->raw_bytes += (size_t)lt_max(got, 0);
+    int fault;
+    gzerror(text->file, &fault);
+    if (fault != Z_OK)
         lt_error_set(&text->failure, LT_INVALID_ARGUMENT, "cannot read %s: %s", text->name,
-                     strerror(errno));
+                     fault == Z_ERRNO ? strerror(errno) : "its gzip data is damaged or cut short");
 }
 
 static lt_code start_decoding(lt_text *text, const char *encoding, lt_error *err) {
@@ -69,29 +77,27 @@ static lt_code start_decoding(lt_text *text, const char *encoding, lt_error *err
     return LT_OK;
 }
 
-lt_code lt_text_adopt(FILE *file, const char *name, const char *encoding, lt_text *text,
-                      lt_error *err) {
-    *text = (lt_text){.name = name, .line = 1, .file = file, .at_line_start = true};
+lt_code lt_text_open(const char *path, const char *encoding, lt_text *text, lt_error *err) {
+    bool is_standard = strcmp(path, "-") == 0;
+    *text = (lt_text){.name = is_standard ? "standard input" : path,
+                      .line = 1,
+                      .file = is_standard ? gzdopen(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0), "rb")
+                                          : gzopen(path, "rbe"),
+                      .at_line_start = true};
+    if (!text->file)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "cannot read %s: %s", text->name, strerror(errno));
+    gzbuffer(text->file,
+             LT_TEXT_CHUNK / 4); // a larger one would wait on a pipe for more than we ask
+    lt_note_input(is_standard ? "/dev/stdin" : path);
     lt_code code = start_decoding(text, encoding, err);
-    if (code != LT_OK && file != stdin)
-        fclose(file);
+    if (code != LT_OK)
+        gzclose(text->file);
     return code;
-}
-
-lt_code lt_open_input(const char **path, FILE **file, lt_error *err) {
-    bool is_standard = strcmp(*path, "-") == 0;
-    *file = is_standard ? stdin : fopen(*path, "rbe");
-    if (!*file)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "cannot read %s: %s", *path, strerror(errno));
-    if (is_standard)
-        *path = "standard input";
-    return LT_OK;
 }
 
 void lt_text_close(lt_text *text) {
     iconv_close(text->converter);
-    if (text->file != stdin)
-        fclose(text->file);
+    gzclose(text->file);
 }
 
 // iconv lets through characters beyond Unicode's last.
@@ -164,9 +170,7 @@ int lt_text_next(lt_text *text) {
 
 lt_code lt_text_read_all(const char *path, const char **contents, lt_error *err) {
     lt_text *text = LT_MAKE(lt_text, 1);
-    FILE *file;
-    LT_TRY(lt_open_input(&path, &file, err));
-    LT_TRY(lt_text_adopt(file, path, NULL, text, err));
+    LT_TRY(lt_text_open(path, NULL, text, err));
     lt_buffer buffer = {0};
     for (int byte; buffer.bytes < LT_LONGEST_TEXT && (byte = lt_text_next(text)) != EOF;)
         lt_buffer_add(&buffer, &(char){(char)byte}, 1);

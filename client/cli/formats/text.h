@@ -1,6 +1,7 @@
-// Text files as people save them, read as a stream of UTF-8 in which every line ends in "\n".
+// Text files as people save them, gzipped or not, read as a stream of UTF-8 in which every line
+// ends in "\n".
 //
-//     LT_TRY(lt_text_adopt(file, path, NULL, &text, err));
+//     LT_TRY(lt_text_open(path, NULL, &text, err));
 //     for (int byte; (byte = lt_text_next(&text)) != EOF;)
 //         use(byte);
 //     lt_text_close(&text); // text.failure says whether the end was a true one
@@ -12,6 +13,7 @@
 #include <iconv.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <zlib.h>
 
 enum { LT_TEXT_CHUNK = 1 << 14, LT_LONGEST_TEXT = 64 << 20 };
 
@@ -20,7 +22,7 @@ typedef struct {
     int64_t line;     // of the next byte, from 1
     lt_error failure; // the code is LT_OK unless the file could not be read or decoded
 
-    FILE *file;
+    gzFile file;
     const char *encoding;
     iconv_t converter;
     bool after_return, at_line_start;
@@ -29,12 +31,8 @@ typedef struct {
     const char *bad_byte; // what follows the decoded bytes, if it is not text
 } lt_text;
 
-// "-" is standard input, and `path` is then changed to those words.
-lt_code lt_open_input(const char **path, FILE **file, lt_error *err);
-
-// Takes the file over, whatever happens. Without an `encoding`, UTF-8, 16 and 32 are told apart.
-lt_code lt_text_adopt(FILE *file, const char *name, const char *encoding, lt_text *text,
-                      lt_error *err);
+// "-" is standard input. Without an `encoding`, UTF-8, 16 and 32 are told apart.
+lt_code lt_text_open(const char *path, const char *encoding, lt_text *text, lt_error *err);
 void lt_text_close(lt_text *text);
 
 int lt_text_peek(lt_text *text);

@@ -10,6 +10,11 @@
 // A batch ends at about this many tokens, so that long prompts do not make its results large.
 enum { BATCH_TOKENS = 2048, BYTES_PER_TOKEN = 4 };
 
+enum {
+    TOKENIZE_OVERHEAD = 128, // bytes of a message beside its text
+    UNSURE_TOKENS = 64,      // before a cut in a text, which might be others without the cut
+};
+
 typedef struct {
     lt_prompt prompt;
     lt_digest digest;
@@ -34,14 +39,40 @@ void lt_digest_prompt(lt_digest *digest, const lt_prompt *prompt) {
         lt_digest_chain(digest, 'i', prompt->ids, prompt->id_count * sizeof *prompt->ids);
 }
 
+static size_t longest_text(const layertap_description *model) {
+    for (size_t i = 0; i < model->limit_count; i++)
+        if (strcmp(model->limits[i]->name, "max_tokenize_bytes") == 0 &&
+            model->limits[i]->value > TOKENIZE_OVERHEAD)
+            return model->limits[i]->value - TOKENIZE_OVERHEAD;
+    return SIZE_MAX;
+}
+
+lt_code lt_pipeline_tokenize(const lt_pipeline *pipeline, const char *text,
+                             layertap_tokens **tokens, bool *whole, lt_error *err) {
+    size_t bytes = strnlen(text, longest_text(pipeline->session->model));
+    *whole = text[bytes] == '\0';
+    while (bytes > 0 && (text[bytes] & 0xc0) == 0x80) // inside a character
+        bytes--;
+    char *start = lt_must(strndup(text, bytes));
+    layertap_code code = layertap_tokenize(pipeline->session->client, start,
+                                           pipeline->inputs->special_tokens, tokens);
+    free(start);
+    return lt_called(code, err);
+}
+
 static lt_code add_run(const lt_pipeline *pipeline, const lt_prompt *prompt,
                        layertap_request *request, lt_error *err) {
     lt_prompt cut = *prompt;
     layertap_tokens *tokens = NULL;
     if (pipeline->max_tokens > 0 && prompt->text) {
-        LT_TRY(lt_called(layertap_tokenize(pipeline->session->client, prompt->text,
-                                           pipeline->inputs->special_tokens, &tokens),
-                         err));
+        bool whole;
+        LT_TRY(lt_pipeline_tokenize(pipeline, prompt->text, &tokens, &whole, err));
+        if (!whole && tokens->count < (size_t)pipeline->max_tokens + UNSURE_TOKENS) {
+            layertap_tokens_free(tokens);
+            return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                           "the prompt's first --max-tokens are past the server's "
+                           "max_tokenize_bytes; lower the one, or raise the other");
+        }
         cut = (lt_prompt){.ids = tokens->ids, .id_count = tokens->count};
     }
     if (pipeline->max_tokens > 0)
@@ -61,7 +92,6 @@ static lt_code trace(const lt_pipeline *pipeline, const entry *entries, int coun
     lt_add_edits(request, NULL, &inputs->edits);
     lt_add_captures(request, NULL, &inputs->captures, inputs->dtype);
     lt_add_referents(request, inputs);
-    lt_session_pin(pipeline->session, request);
     layertap_request_set_dry_run(request, dry_run);
     if (code == LT_OK)
         code = lt_called(layertap_trace(pipeline->session->client, request, result), err);
@@ -157,6 +187,16 @@ static lt_code store_batch(const batch *work, lt_store *store, lt_error *err) {
             return code == LT_UNKNOWN ? code : blame(work, i, err); // a full disk is no line's
     }
     return LT_OK;
+}
+
+lt_code lt_pipeline_run_one(const lt_pipeline *pipeline, const lt_prompt *prompt, lt_store *store,
+                            lt_error *err) {
+    batch work = {pipeline};
+    *(entry *)lt_must(LT_PUSH(&work.arena, &work.entries)) = (entry){*prompt};
+    run_batch(&work);
+    lt_code code = store_batch(&work, store, err);
+    reset(&work);
+    return code;
 }
 
 static lt_code cycle(batch *ring, int size, lt_prompts *prompts, lt_store *store,

@@ -18,6 +18,14 @@ typedef struct {
 
 void lt_digest_prompt(lt_digest *digest, const lt_prompt *prompt);
 
+// The tokens of a text. Of one that is too long for the server to take whole, they are those of as
+// much as it takes, and `whole` is false. Any thread may call it, and the caller frees them.
+lt_code lt_pipeline_tokenize(const lt_pipeline *pipeline, const char *text,
+                             layertap_tokens **tokens, bool *whole, lt_error *err);
+
+lt_code lt_pipeline_run_one(const lt_pipeline *pipeline, const lt_prompt *prompt, lt_store *store,
+                            lt_error *err);
+
 // Runs the rest of `prompts`. Memory is bounded by the batches in flight and one shard.
 lt_code lt_pipeline_run(const lt_pipeline *pipeline, lt_prompts *prompts, lt_store *store,
                         lt_progress *progress, lt_error *err);

@@ -19,8 +19,8 @@
 #define SHARD_NAME SHARD_PREFIX "%05lld.safetensors"
 static const char FORMAT[] = "harvest/1", MANIFEST[] = "harvest.json";
 
-static const char *const INDEX_NAMES[LT_INDICES] = {"index.prompt", "index.position", "index.token",
-                                                    "prompts.ids", "prompts.lengths"};
+const char *const lt_index_names[LT_INDICES] = {"index.prompt", "index.position", "index.token",
+                                                "prompts.ids", "prompts.lengths"};
 
 static const char *shard_path(const lt_store *store, int64_t number) {
     return LT_FORMAT("%s/" SHARD_NAME, store->folder, (long long)number);
@@ -35,7 +35,7 @@ int64_t lt_column_row_bytes(const lt_column *column) {
                                  column->shape);
 }
 
-static const char *layout_text(const lt_store *store) {
+const char *lt_store_layout(const lt_store *store) {
     lt_buffer text = {0};
     for (int i = 0; i < store->columns.count; i++) {
         const lt_column *column = &store->columns.items[i];
@@ -46,42 +46,56 @@ static const char *layout_text(const lt_store *store) {
     return lt_buffer_keep(&text);
 }
 
-static void close_store(void *resource) {
-    lt_store *store = resource;
+void lt_store_close(lt_store *store) {
     for (int i = 0; i < store->columns.count; i++)
         free(store->columns.items[i].rows.data);
     for (int i = 0; i < LT_INDICES; i++)
         free(store->indices[i].data);
     if (store->lock >= 0)
         close(store->lock);
+    *store = (lt_store){.lock = -1};
 }
 
-static const char *note(const lt_safetensors *shard, const char *key) {
-    const char *value = lt_safetensors_metadata(shard, key);
+static void close_store(void *store) {
+    lt_store_close(store);
+}
+
+static const char *note(const lt_tensor_file *shard, const char *key) {
+    const char *value = lt_tensor_file_metadata(shard, key);
     return value ? value : "";
 }
 
-static lt_code adopt_shard(lt_store *store, const lt_safetensors *shard, lt_error *err) {
-    const char *same[] = {"layertap_format",
-                          FORMAT,
-                          "model",
-                          store->model,
-                          "revision",
-                          store->revision,
-                          "request",
-                          store->request,
-                          "quantisation",
-                          store->quantisation,
-                          NULL};
+static lt_code check_origin(const lt_store *store, const lt_tensor_file *shard, lt_error *err) {
+    const char *fingerprint = note(shard, "fingerprint");
+    if (*fingerprint && strcmp(fingerprint, store->fingerprint) != 0)
+        return lt_fail(
+            err, LT_FAILED_PRECONDITION,
+            "%s is of another model: %s with the fingerprint %s, where the server has %s "
+            "with %s. The weights, config, tokenizer, types or preloaded operands "
+            "differ; choose another --out",
+            shard->path, note(shard, "model"), fingerprint, store->model, store->fingerprint);
+    // clang-format off
+    const char *same[] = {
+        "layertap_format", FORMAT,
+        "request", store->request,
+        "quantisation", store->quantisation,
+        "layout", store->layout ? store->layout : note(shard, "layout"),
+        NULL};
+    // clang-format on
     for (const char **pair = same; *pair; pair += 2)
         if (strcmp(note(shard, pair[0]), pair[1]) != 0)
             return lt_fail(err, LT_FAILED_PRECONDITION,
                            "%s holds a harvest with another %s; repeat its command, or choose "
                            "another --out. It has: %s",
                            store->folder, pair[0], note(shard, pair[0]));
-    const lt_stored_tensor *rows = lt_safetensors_find(shard, INDEX_NAMES[LT_INDEX_PROMPT]);
-    const lt_stored_tensor *prompts = lt_safetensors_find(shard, INDEX_NAMES[LT_PROMPT_LENGTHS]);
-    if (!rows || !prompts ||
+    return LT_OK;
+}
+
+static lt_code adopt_shard(lt_store *store, const lt_tensor_file *shard, lt_error *err) {
+    LT_TRY(check_origin(store, shard, err));
+    const lt_stored_tensor *rows = lt_tensor_file_find(shard, lt_index_names[LT_INDEX_PROMPT]);
+    const lt_stored_tensor *prompts = lt_tensor_file_find(shard, lt_index_names[LT_PROMPT_LENGTHS]);
+    if (!rows || !prompts || prompts->shape[0] == 0 ||
         strtoll(note(shard, "first_prompt"), NULL, 10) != store->written.prompts)
         return lt_fail(err, LT_FAILED_PRECONDITION,
                        "%s does not follow the shard before it; remove it and those after it",
@@ -94,6 +108,11 @@ static lt_code adopt_shard(lt_store *store, const lt_safetensors *shard, lt_erro
     snprintf(store->digest.text, sizeof store->digest.text, "%s", note(shard, "prompts_sha256"));
     if (!store->layout)
         store->layout = LT_FORMAT("%s", note(shard, "layout"));
+    int32_t witness = -1;
+    if (!*note(shard, "fingerprint") && rows->bytes >= (int64_t)sizeof witness)
+        LT_TRY(lt_tensor_file_read(shard, rows, 0, sizeof witness, &witness, err));
+    *LT_APPEND(&store->found) = (lt_found_shard){LT_FORMAT("%s", shard->path),
+                                                 store->written.prompts, store->digest, witness};
     return LT_OK;
 }
 
@@ -143,16 +162,17 @@ lt_code lt_store_open(lt_store *store, lt_error *err) {
         return LT_OK;
     int64_t shards = 0;
     LT_TRY(lock_folder(store, err));
+    LT_TRY(lt_output_check(manifest_path(store), ".json", err));
     LT_TRY(sweep_folder(store, &shards, err));
     while (store->written.shards < shards) {
-        lt_safetensors shard;
+        lt_tensor_file shard;
         lt_error why;
         if (lt_safetensors_open(shard_path(store, store->written.shards), &shard, &why) != LT_OK)
             return lt_fail(err, LT_FAILED_PRECONDITION,
                            "remove shard %lld and those after it to harvest them again: %s",
                            (long long)store->written.shards, why.message);
         lt_code code = adopt_shard(store, &shard, err);
-        lt_safetensors_close(&shard);
+        lt_tensor_file_close(&shard);
         LT_TRY(code);
     }
     return LT_OK;
@@ -171,7 +191,7 @@ static lt_code write_shard(lt_store *store, lt_error *err) {
         memcpy(next->shape + 1, column->shape, column->rank * sizeof *column->shape);
     }
     for (int i = 0; i < LT_INDICES; i++)
-        *next++ = (lt_array){INDEX_NAMES[i],
+        *next++ = (lt_array){lt_index_names[i],
                              LAYERTAP_INT32,
                              1,
                              {(int64_t)(store->indices[i].bytes / sizeof(int32_t))},
@@ -181,6 +201,7 @@ static lt_code write_shard(lt_store *store, lt_error *err) {
         "layertap_format", FORMAT,
         "model", store->model,
         "revision", store->revision,
+        "fingerprint", store->fingerprint,
         "quantisation", store->quantisation,
         "request", store->request,
         "layout", store->layout,
@@ -221,7 +242,7 @@ static void add_index(lt_store *store, int index, int64_t value) {
 
 // Done once, as the first prompt of this command is added.
 static lt_code begin_writing(lt_store *store, lt_error *err) {
-    const char *layout = layout_text(store);
+    const char *layout = lt_store_layout(store);
     if (store->layout && strcmp(layout, store->layout) != 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the rows are %s, and those of the shards %s",
                        layout, store->layout);
@@ -267,6 +288,7 @@ lt_code lt_store_finish(lt_store *store, lt_error *err) {
     lt_put_string(&out, "layertap_format", FORMAT);
     lt_put_string(&out, "model", store->model);
     lt_put_string(&out, "revision", store->revision);
+    lt_put_string(&out, "fingerprint", store->fingerprint);
     lt_put_string(&out, "quantisation", store->quantisation);
     fprintf(output.file, ", \"request\": %s", store->request);
     lt_put_string(&out, "prompts_sha256", store->digest.text);

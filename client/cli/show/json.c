@@ -100,12 +100,14 @@ void lt_put_value_head(lt_json_out *out, const layertap_value *value) {
 }
 
 static void put_axis(lt_json_out *out, const char *key, const layertap_value *value, size_t axis,
-                     size_t *index) {
+                     const char *const *labels, size_t *index) {
     if (axis < value->rank) {
         lt_put_open(out, key, '[');
         for (int64_t i = 0; i < value->shape[axis]; i++)
-            put_axis(out, NULL, value, axis + 1, index);
+            put_axis(out, NULL, value, axis + 1, labels, index);
         lt_put_close(out, ']');
+    } else if (labels) {
+        lt_put_string(out, key, labels[(*index)++]);
     } else if (value->dtype == LAYERTAP_INT32) {
         lt_put_integer(out, key, (int64_t)layertap_value_at(value, (*index)++));
     } else {
@@ -114,7 +116,12 @@ static void put_axis(lt_json_out *out, const char *key, const layertap_value *va
 }
 
 void lt_put_data(lt_json_out *out, const char *key, const layertap_value *value) {
-    put_axis(out, key, value, 0, &(size_t){0});
+    put_axis(out, key, value, 0, NULL, &(size_t){0});
+}
+
+void lt_put_labels(lt_json_out *out, const char *key, const layertap_value *value,
+                   const char *const *labels) {
+    put_axis(out, key, value, 0, labels, &(size_t){0});
 }
 
 lt_json_out *lt_json_text_begin(lt_json_text *text) {

@@ -36,6 +36,9 @@ void lt_put_tokens(lt_json_out *out, const layertap_tokens *tokens);
 void lt_put_value_head(lt_json_out *out, const layertap_value *value);
 // As nested lists.
 void lt_put_data(lt_json_out *out, const char *key, const layertap_value *value);
+// A text for each of the value's elements, nested as its data is.
+void lt_put_labels(lt_json_out *out, const char *key, const layertap_value *value,
+                   const char *const *labels);
 
 // JSON that goes to a string, which lasts until the command ends.
 typedef struct {

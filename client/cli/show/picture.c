@@ -89,11 +89,6 @@ bool lt_is_dark(lt_rgb color) {
     return 299 * color.red + 587 * color.green + 114 * color.blue < 135000;
 }
 
-lt_code lt_picture_check(const lt_args *args, lt_error *err) {
-    const char *path = lt_flag_text(args, LT_FLAG_OUT, NULL);
-    return path ? lt_output_check(path, LT_PICTURE_EXTENSIONS, err) : LT_OK;
-}
-
 lt_code lt_picture_allocate(lt_picture *picture, lt_error *err) {
     if (lt_picture_cells(picture) > MOST_CELLS)
         return lt_fail(err, LT_INVALID_ARGUMENT,
@@ -128,6 +123,7 @@ static void write_json(FILE *file, const lt_picture *picture) {
     lt_json_out out = {file};
     lt_put_open(&out, NULL, '{');
     lt_put_string(&out, "model", picture->model);
+    lt_put_string(&out, "fingerprint", picture->fingerprint);
     lt_put_string(&out, "quantity", picture->quantity);
     for (int i = 0; i < picture->facts.count; i++)
         lt_put_float(&out, picture->facts.items[i].name, picture->facts.items[i].value);
@@ -204,8 +200,14 @@ static lt_code write_tensors(FILE *file, const lt_picture *picture, lt_error *er
         *LT_APPEND(&arrays) = as_array(picture, "ids", LAYERTAP_INT32, picture->ids);
     for (const lt_axis *axis = picture->axes; axis < picture->axes + picture->rank; axis++)
         *LT_APPEND(&arrays) = axis_array(axis, axis->title);
-    const char *metadata[] = {"layertap_format", "picture/1",       "model", picture->model,
-                              "quantity",        picture->quantity, NULL};
+    // clang-format off
+    const char *metadata[] = {
+        "layertap_format", "picture/1",
+        "model", picture->model,
+        "fingerprint", picture->fingerprint,
+        "quantity", picture->quantity,
+        NULL};
+    // clang-format on
     return lt_safetensors_write(file, arrays.items, arrays.count, metadata, err);
 }
 
@@ -234,7 +236,7 @@ lt_code lt_picture_show(const lt_picture *picture, const lt_args *args, lt_error
     if (lt_given(args, LT_FLAG_JSON))
         write_json(stdout, picture);
     else if (path)
-        printf("wrote %s\n", lt_escaped(path, LT_AS_LINE));
+        printf("wrote %s%s%s\n", LT_BOLD, lt_escaped(path, LT_AS_LINE), LT_PLAIN);
     else
         lt_draw_terminal(picture);
     return LT_OK;

@@ -25,7 +25,7 @@ typedef struct {
 
 // All text is as the model or the user wrote it: whatever draws it escapes it.
 typedef struct {
-    const char *title, *model;
+    const char *title, *model, *fingerprint;
     const char *quantity; // what the values are
     lt_strings notes;     // lines under the title
     LT_LIST(lt_fact) facts;
@@ -46,8 +46,6 @@ typedef struct {
     "--out writes a picture (.svg, or .html with values on hover) or the numbers (.json, .csv, " \
     ".npy, .safetensors)."
 
-// Checks --out, before any work is done.
-lt_code lt_picture_check(const lt_args *args, lt_error *err);
 // Gives the picture zeroed values, once it has its axes.
 lt_code lt_picture_allocate(lt_picture *picture, lt_error *err);
 // Writes to --out, and prints JSON or else draws in the terminal.

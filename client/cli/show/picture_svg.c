@@ -245,6 +245,8 @@ lt_code lt_draw_svg(FILE *file, const lt_picture *picture, bool as_page, lt_erro
             "viewBox=\"0 0 %d %d\" role=\"img\" aria-label=\"%s\">\n<style>%s</style>\n"
             "<rect width=\"100%%\" height=\"100%%\" fill=\"#fff\"/>\n",
             on.width, on.height, on.width, on.height, title, STYLE);
+    fprintf(file, "<metadata>fingerprint %s</metadata>\n",
+            markup(lt_escaped(picture->fingerprint, LT_AS_LINE)));
     put_text(&on, MARGIN, MARGIN + 12, "title", full_title(picture));
     for (int i = 0; i < picture->notes.count; i++)
         put_text(&on, MARGIN, MARGIN + 14 + (i + 1) * LINE, "faint", note(picture, i));

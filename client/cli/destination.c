@@ -1,0 +1,55 @@
+#include "cli/destination.h"
+
+#include "cli/formats/output.h"
+#include "cli/formats/text.h"
+#include "cli/session.h"
+#include "files/safetensors.h"
+
+#include <jansson.h>
+#include <libgen.h>
+#include <string.h>
+#include <sys/stat.h>
+
+// A harvest's shard is ours too, but its harvest would be broken without it.
+static bool holds_a_result(const char *path) {
+    lt_tensor_file file;
+    if (lt_safetensors_open(path, &file, &(lt_error){0}) != LT_OK)
+        return false;
+    const char *format = lt_tensor_file_metadata(&file, "layertap_format");
+    bool result = format && strncmp(format, "harvest/", strlen("harvest/")) != 0;
+    lt_tensor_file_close(&file);
+    return result;
+}
+
+static bool holds_a_picture(const char *path) {
+    json_t *json = json_load_file(path, 0, NULL);
+    bool picture = json_object_get(json, "quantity") && json_object_get(json, "axes");
+    json_decref(json);
+    return picture;
+}
+
+static bool lies_in(const char *path, const char *folder) {
+    struct stat parent, wanted;
+    return stat(dirname(LT_FORMAT("%s", path)), &parent) == 0 && stat(folder, &wanted) == 0 &&
+           parent.st_dev == wanted.st_dev && parent.st_ino == wanted.st_ino;
+}
+
+lt_code lt_check_destination(const lt_args *args, const char *extensions, lt_error *err) {
+    const char *path = lt_flag_text(args, LT_FLAG_OUT, NULL), *model = lt_wanted_model(args);
+    if (!path)
+        return LT_OK;
+    LT_TRY(lt_output_check(path, extensions, err));
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0)
+        return LT_OK;
+    const char *what = NULL;
+    if (lt_has_extension(path, ".safetensors") && !holds_a_result(path))
+        what = "a safetensors file that no --out FILE of layertap's wrote";
+    if (lt_has_extension(path, ".json") && model && lies_in(path, model) && !holds_a_picture(path))
+        what = "a file of the model's checkpoint";
+    if (what)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "--out %s would replace %s; choose another name, or remove it first", path,
+                       what);
+    return LT_OK;
+}

@@ -1,0 +1,12 @@
+// Makes sure that the shards in a harvest's folder are the start of this harvest.
+#ifndef LT_CLI_HARVEST_RESUME_H
+#define LT_CLI_HARVEST_RESUME_H
+
+#include "cli/harvest/pipeline.h"
+
+// Reads past the prompts that the store's shards hold, and checks each shard's digest of them. A
+// shard without a fingerprint has one prompt run again, whose rows must be those that it holds.
+lt_code lt_skip_harvested(const lt_pipeline *pipeline, lt_prompts *prompts, const lt_store *store,
+                          lt_error *err);
+
+#endif
