@@ -50,7 +50,7 @@ typedef struct {
     bool decoding;                  // no host rows are given
     int64_t half;                   // of the rotary
     double query_scale;             // 0: 4
-} attend_setup, rotate_setup, causal_setup;
+} attend_setup, rotate_setup, causal_setup, infinite_setup;
 
 typedef struct {
     lt_key_row *items;
@@ -140,6 +140,10 @@ static lt_tolerance mixed(const lt_trial *trial, double query_scale) {
     return (lt_tolerance){1e-6 * query_scale + (dtype == LT_F32 ? 0 : lt_unit_gap(dtype))};
 }
 
+static bool keeps_bits(const lt_trial *trial) {
+    return trial->on_cpu || trial->subject->invariant;
+}
+
 static void check_pattern(lt_trial *trial, const attend_setup *s, const lt_attending *at,
                           lt_tensor queries, int64_t keys, lt_tensor fused) {
     lt_context *ctx = &trial->ctx;
@@ -192,7 +196,7 @@ static void attend(lt_trial *trial, const void *setup) {
     lt_attention(&trial->ctx, &at, queries, out);
     lt_trial_expect(trial, "attention", out, mixed(trial, scale));
     check_pattern(trial, s, &at, queries, all.keys, out);
-    if (trial->on_cpu)
+    if (keeps_bits(trial))
         check_alone(trial, at, all.attending, queries, out);
 }
 
@@ -223,25 +227,74 @@ static void rotate(lt_trial *trial, const void *setup) {
     lt_trial_same(trial, "keys rotated with the write", fused.cache, apart.cache);
 }
 
-// A key and a value of NaN in a sequence's last row leave the rows before it whole.
+// A key and a value of NaN in one row leave whole the rows that do not see it. It is in the
+// sequence's last row, or with a window in its first.
 static void causal(lt_trial *trial, const void *setup) {
     const causal_setup *s = setup;
     scene all = scene_of(trial, s);
     lt_attending at = filled_cache(trial, s, &all);
-    int64_t last = all.attending.count - 1;
-    lt_tensor queries = heads_of(trial, s, last + 1, s->heads, 4);
+    const int64_t rows = all.attending.count, spoilt = s->window ? 0 : rows - 1;
+    const int64_t seeing = s->window ? s->window : 1, first_whole = s->window;
+    lt_tensor queries = heads_of(trial, s, rows, s->heads, 4);
     lt_tensor before = lt_attention(&trial->ctx, &at, queries, LT_NO_TENSOR);
-    lt_attending one = with_rows(trial, at, (row_list){all.attending.items + last, 1}, true);
+    lt_attending one = with_rows(trial, at, (row_list){all.attending.items + spoilt, 1}, true);
     lt_tensor nan = lt_trial_blank(trial, LT_F32, LT_DENSE, LT_SHAPE(1, s->kv_heads, s->head_dim));
     lt_cache_write(&trial->ctx, &one, nan, nan, LT_NO_TENSOR, LT_NO_TENSOR);
     lt_trial_ignore(trial, at.cache);
     lt_tensor after = lt_attention(&trial->ctx, &at, queries, LT_NO_TENSOR);
-    lt_tensor earlier = lt_slice(after, 0, 0, last, 1);
-    lt_trial_expect(trial, "the rows before a NaN", earlier, mixed(trial, 4));
-    if (trial->on_cpu)
-        lt_trial_same(trial, "the rows before a NaN", earlier, lt_slice(before, 0, 0, last, 1));
+    lt_tensor whole = lt_slice(after, 0, first_whole, rows - seeing, 1);
+    lt_trial_expect(trial, "the rows beside a NaN", whole, mixed(trial, 4));
+    lt_trial_same(trial, "the rows beside a NaN", whole,
+                  lt_slice(before, 0, first_whole, rows - seeing, 1));
     trial->allows_nan = true;
-    lt_trial_expect(trial, "the row that sees a NaN", lt_select(after, 0, last), LT_EXACT);
+    lt_trial_expect(trial, "the rows that see a NaN", lt_slice(after, 0, spoilt, seeing, 1),
+                    LT_EXACT);
+}
+
+// One infinite element of a value in the middle reaches that column of the later rows, and no more.
+static void infinite(lt_trial *trial, const void *setup) {
+    const infinite_setup *s = setup;
+    scene all = scene_of(trial, s);
+    lt_attending at = filled_cache(trial, s, &all);
+    const int64_t rows = all.attending.count, shape[] = {1, s->kv_heads, s->head_dim};
+    double *values = LT_TRIAL_NEW(trial, double, shape[1] * shape[2]);
+    lt_tensor key = lt_trial_tensor(trial, values, LT_F32, LT_DENSE, 3, shape);
+    values[s->head_dim - 3] = -INFINITY;
+    lt_attending one = with_rows(trial, at, (row_list){all.attending.items + rows / 2, 1}, true);
+    lt_cache_write(&trial->ctx, &one, key,
+                   lt_trial_tensor(trial, values, LT_F32, LT_DENSE, 3, shape), LT_NO_TENSOR,
+                   LT_NO_TENSOR);
+    lt_trial_ignore(trial, at.cache);
+    lt_tensor queries = heads_of(trial, s, rows, s->heads, 1);
+    lt_tensor out = lt_attention(&trial->ctx, &at, queries, LT_NO_TENSOR);
+    lt_trial_expect(trial, "attention", out, mixed(trial, 1));
+    if (keeps_bits(trial))
+        check_alone(trial, at, all.attending, queries, out);
+}
+
+typedef struct {
+    double query, key, value; // one element of each
+    bool fits;
+} overflow_setup;
+
+// A finite number that a float16 cache cannot hold, or a query that its tensor cores cannot.
+static void overflow(lt_trial *trial, const void *setup) {
+    const overflow_setup *s = setup;
+    const attend_setup one_row = {1, 1, 8, {{1}}};
+    scene all = scene_of(trial, &one_row);
+    lt_attending at = writer_of(trial, &one_row, &all);
+    const double elements[] = {s->query, s->key, s->value};
+    lt_tensor heads[LT_COUNT(elements)];
+    for (int i = 0; i < LT_COUNT(heads); i++) {
+        double values[8] = {0};
+        values[2 * i] = elements[i];
+        heads[i] = lt_trial_tensor(trial, values, LT_F32, LT_DENSE, LT_SHAPE(1, 1, 8));
+    }
+    lt_cache_write(&trial->ctx, &at, heads[1], heads[2], LT_NO_TENSOR, LT_NO_TENSOR);
+    lt_trial_ignore(trial, at.cache);
+    lt_attention(&trial->ctx, &at, heads[0], LT_NO_TENSOR);
+    if (!s->fits && at.cache.dtype == LT_F16)
+        trial->faults = LT_FAULT_OVERFLOW;
 }
 
 const lt_op_case lt_attention_cases[] = {
@@ -283,6 +336,36 @@ const lt_op_case lt_attention_cases[] = {
             {{40, 39}, {42, 41, .shared = 19}, {27, 26, .shared = 26}}, .decoding = true),
     LT_CASE("attention/decoding in a window", attend, 2, 2, 20, {{600, 599}, {9, 8}}, LT_PADDED,
             .window = 300, .soft_cap = 3, .decoding = true),
+    // A card takes keys in steps of 8 to 32, and in chunks of 256.
+    LT_QUICK_CASE("attention/prompt across chunks", attend, 2, 1, 16, {{262, 250}}),
+    LT_CASE("attention/many tiles across chunks", attend, 4, 2, 8, {{530, 470}, {258, 255}}),
+    LT_CASE("attention/window across chunks", attend, 2, 1, 16, {{560, 500}}, .window = 260,
+            .soft_cap = 3),
+    LT_CASE("attention/decoding at chunks' ends", attend, 2, 1, 16,
+            {{255, 254}, {256, 255}, {257, 256}, {-1}, {512, 511}, {513, 512}}, .decoding = true),
+    LT_CASE("attention/decoding a window of one chunk", attend, 2, 1, 16,
+            {{511, 510}, {512, 511}, {513, 512}}, .window = 256, .decoding = true),
+    LT_CASE("attention/decoding one long row", attend, 2, 1, 8, {{9, 8}, {2400, 2399}, {40, 39}},
+            .decoding = true),
+    LT_CASE("attention/long odd heads", attend, 3, 1, 21, {{300, 297}, {270, 269}}, LT_PADDED),
+    LT_CASE("attention/long heads of 64", attend, 2, 2, 64, {{290, 287}, {260, 259}}),
+    LT_CASE("attention/long heads of 72", attend, 2, 1, 72, {{290, 287}, {260, 259}}),
+    LT_CASE("attention/long heads of 128", attend, 4, 1, 128, {{290, 287}, {260, 259}}),
+    LT_CASE("attention/long heads of 256", attend, 2, 1, 256, {{290, 287}, {260, 259}}),
+    LT_CASE("attention/tiles of heads of 192", attend, 4, 1, 192, {{35}}),
+    LT_CASE("attention/groups of 7", attend, 14, 2, 8, {{19}, {270, 269}}),
+    LT_CASE("attention/groups of 19", attend, 38, 2, 8, {{8}, {270, 269}}),
+    LT_CASE("attention/some heads of long rows", attend, 40, 2, 8, {{260, 257}, {270, 269}},
+            .first_head = 13, .head_count = 9),
+    LT_CASE("attention/many single rows", attend, 1, 1, 8, {{530, 0, 6}}, .window = 5),
     LT_CASE("attention/a later NaN", causal, 2, 1, 16, {{21}}),
+    LT_CASE("attention/a later NaN in wide heads", causal, 2, 1, 200, {{30}}),
+    LT_CASE("attention/a NaN behind the window", causal, 2, 1, 16, {{50}}, .window = 7),
+    LT_CASE("attention/an infinite value", infinite, 4, 2, 24, {{45}}),
+    LT_CASE("attention/float16's largest", overflow, 65519, -65519, 65519, true),
+    LT_CASE("attention/infinities do not overflow", overflow, INFINITY, INFINITY, -INFINITY, true),
+    LT_CASE("attention/a query overflows", overflow, .query = -65520),
+    LT_CASE("attention/a key overflows", overflow, .key = 65520),
+    LT_CASE("attention/a value overflows", overflow, .value = 1e30),
     {0},
 };

@@ -5,6 +5,7 @@
 #include "base/util.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 // The stage's rows from `first` on.
 static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer, int first,
@@ -56,6 +57,36 @@ static void recompute(lt_step *step, const lt_attention_layer *layer, lt_tensor 
     lt_scope_close(ctx, scope);
 }
 
+// A card's fused kernel and its mix round differently, and which rows lie between two edited ones
+// in a step depends on the step's size. So where bits are promised, only the edited rows are
+// replaced.
+static void mix_edited_rows(lt_step *step, const lt_attention_layer *layer, lt_tensor pattern,
+                            lt_tensor out, int first, const pattern_tasks *of) {
+    lt_context *ctx = &step->engine->ctx;
+    const int count = (int)out.shape[0];
+    bool *edited = calloc((size_t)count + 1, sizeof *edited);
+    if (!edited) {
+        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "out of memory");
+        return;
+    }
+    for (int part = 0; part < 2; part++)
+        for (const lt_task *task = of->tasks[part]; task < of->tasks[part] + of->counts[part];
+             task++)
+            for (int i = 0; task->edit && i < task->count; i++)
+                edited[task->places[i] - first] = true;
+    for (int start = 0, row = 0; row <= count; row++) {
+        if (edited[row])
+            continue;
+        if (row > start) {
+            lt_attending at = rows_at(step, layer, first + start, row - start);
+            lt_attention_mix(ctx, &at, lt_slice(pattern, 0, start, row - start, 1),
+                             lt_slice(out, 0, start, row - start, 1));
+        }
+        start = row + 1;
+    }
+    free(edited);
+}
+
 static void edit_pattern(lt_step *step, const lt_attention_layer *layer, lt_tensor queries,
                          lt_tensor out, const pattern_tasks *of) {
     lt_context *ctx = &step->engine->ctx;
@@ -84,7 +115,11 @@ static void edit_pattern(lt_step *step, const lt_attention_layer *layer, lt_tens
                 lt_attention_mask(ctx, &at, pattern, part == 0 ? -INFINITY : 0);
         }
     }
-    lt_attention_mix(ctx, &at, pattern, lt_slice(out, 0, first, end - first, 1));
+    out = lt_slice(out, 0, first, end - first, 1);
+    if (ctx->backend->invariant)
+        mix_edited_rows(step, layer, pattern, out, first, of);
+    else
+        lt_attention_mix(ctx, &at, pattern, out);
     lt_scope_close(ctx, scope);
 }
 

@@ -41,6 +41,8 @@ typedef struct {
     void **unfreed;  // waiting for the held copies that may use them, or for a recording to end
     int unfreed_count, unfreed_capacity;
 
+    unsigned *arrivals; // LT_CUDA_ARRIVALS counters, which every kernel finds and leaves at 0
+
     pthread_mutex_t packing;
     lt_cuda_copies *copies;
     lt_cuda_uploads *uploads;
@@ -77,7 +79,7 @@ lt_code lt_cuda_settle(lt_cuda_device *device, lt_error *err);
 // Memory for the running op, which may ask once. It is aligned to LT_CUDA_ALIGNMENT.
 lt_code lt_cuda_scratch(lt_cuda_device *device, int64_t bytes, void **scratch, lt_error *err);
 void lt_cuda_release_scratch(lt_cuda_device *device);
-enum { LT_CUDA_ALIGNMENT = 256, LT_CUDA_SCRATCH_BYTES = 64 << 20 };
+enum { LT_CUDA_ALIGNMENT = 256, LT_CUDA_SCRATCH_BYTES = 64 << 20, LT_CUDA_ARRIVALS = 1 << 16 };
 
 // copies.c. What is held is queued by lt_cuda_settle.
 enum { LT_CUDA_HELD_BYTES = 1 << 20, LT_CUDA_HELD_UPLOAD_BYTES = 256 << 10 }; // of one, at most

@@ -215,6 +215,9 @@ lt_code lt_cuda_memory_open(lt_cuda_device *device, lt_error *err) {
     if (!(uncached && *uncached == '1') && !(device->heap = lt_cuda_heap_new()))
         return lt_fail_memory(err);
     LT_CUDA_TRY(device, err, cudaMalloc, &device->scratch, LT_CUDA_SCRATCH_BYTES);
+    const size_t arrival_bytes = LT_CUDA_ARRIVALS * sizeof *device->arrivals;
+    LT_CUDA_TRY(device, err, cudaMalloc, (void **)&device->arrivals, arrival_bytes);
+    LT_CUDA_TRY(device, err, cudaMemsetAsync, device->arrivals, 0, arrival_bytes, device->stream);
     // With a workspace of ours, cuBLAS allocates nothing while a graph records.
     LT_CUDA_TRY(device, err, cudaMalloc, &device->blas_workspace, BLAS_WORKSPACE_BYTES);
     return lt_cuda_check_blas(
@@ -228,6 +231,7 @@ void lt_cuda_memory_close(lt_cuda_device *device) {
         (void)trim(device, &err);
     lt_cuda_heap_delete(device->heap);
     (void)cudaFree(device->scratch);
+    (void)cudaFree(device->arrivals);
     (void)cudaFree(device->blas_workspace);
     if (device->pool)
         (void)cudaMemPoolDestroy(device->pool);

@@ -15,6 +15,12 @@
     X(scaled_rows, 64, "quantised decode", 0, 16, 32, 64, 128) \
     /* Above that, this much of them is widened at a time. */ \
     X(widened_mib, 32, "quantised prefill", 1, 8, 16, 32, 56) \
+    /* A row's keys are shared out among blocks in chunks of this many. */ \
+    X(attention_chunk_keys, 256, "long decode", 64, 128, 256, 512, 1024) \
+    /* This many blocks for each multiprocessor take a replayed step's chunks in turn. */ \
+    X(attention_blocks, 16, "long decode", 4, 8, 16, 32, 64) \
+    /* Scratch for the chunks' results. Rows that find no room there are not shared out. */ \
+    X(attention_partial_mib, 56, "long decode", 1, 16, 56) \
     /* Up to this many rows in all, each row of a grouped product streams its own matrix. */ \
     X(streamed_rows, 32, "mixture", 0, 8, 32, 128, 512) \
     /* Up to this many rows for each matrix, CUTLASS takes its small tiles. */ \

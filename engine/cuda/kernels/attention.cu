@@ -1,184 +1,142 @@
-// The attention ops: which kernel each row goes to, and the pattern made real.
-#include "cuda/kernels/cache.cuh"
+// The attention op: cuts its rows into tiles, and plans at most two launches of the fused kernel,
+// one for the prompts' rows and one for the rows that have their keys to themselves.
+#include "cuda/kernels/attention_fused.cuh"
+#include "cuda/kernels/warp_products.cuh"
 
 #include <stdlib.h>
 
 namespace {
 
-// Fewer rows than this would leave most of a tensor core's 16 idle.
-enum { FEWEST_TILE_ROWS = 8 };
-
-// The two lists lie in one allocation, the tiles first.
-struct row_lists {
-    row_tile *tiles;
-    int32_t *singles;
-    int64_t tile_count, single_count;
+// One launch's tiles, as the host knows them.
+struct tile_list {
+    const lt_key_row *rows; // NULL if the launch may not depend on them
+    const row_tile *tiles;  // NULL if each row is a tile
+    int count;
 };
 
-int tile_length(const lt_key_row *rows, int64_t left, int window) {
+head_bundles bundle_heads(const attention_task &task) {
+    const int first = task.first_head / task.group;
+    const int last = (task.first_head + task.heads - 1) / task.group;
+    const int each = (int)lt_div_up(task.group, WARP_ROWS);
+    return {(int)lt_div_up(task.group, each), each, (last - first + 1) * each, first};
+}
+
+int tile_rows_for(const attention_task &task, int warps) {
+    return warps * WARP_ROWS / bundle_heads(task).heads;
+}
+
+int64_t count_chunks(const tile_list &list, int window, int chunk_keys) {
+    int64_t chunks = 0;
+    for (int i = 0; i < list.count; i++)
+        chunks += chunks_among(
+            seen_by_any(list.rows, list.tiles ? list.tiles[i] : row_tile{i, 1}, window),
+            chunk_keys);
+    return chunks;
+}
+
+// `warps` is 0 for single rows. Gives the bytes of `partials`, and leaves the pointers unset.
+int64_t plan_launch(const lt_cuda_device *device, const attention_task &task, const tile_list &list,
+                    int warps, fused_plan *plan) {
+    const lt_cuda_tuning &tuning = device->tuning;
+    *plan = {};
+    plan->tile_count = list.count;
+    plan->tile_rows = warps ? tile_rows_for(task, warps) : 1;
+    plan->warps = warps ? warps : 1;
+    plan->bundles = bundle_heads(task);
+    plan->chunk_keys = (int)lt_round_up(tuning.attention_chunk_keys, LONGEST_STEP);
+    const int64_t bundles = plan->bundles.count;
+    const int64_t wanted = lt_div_up(device->multiprocessors * tuning.attention_blocks, bundles);
+    int64_t chunks = list.rows ? count_chunks(list, task.window, plan->chunk_keys) : INT32_MAX;
+    plan->blocks = list.count * bundles;
+    if (chunks == list.count)
+        return 0;
+
+    const int64_t chunk_bytes = bundles * plan->tile_rows * plan->bundles.heads *
+                                partial_floats(task.cache.head_dim) * (int64_t)sizeof(float);
+    const int64_t whole_tiles = device->invariant ? list.count : 0;
+    const int64_t room =
+        lt_min(((int64_t)tuning.attention_partial_mib << 20) / chunk_bytes - whole_tiles,
+               LT_CUDA_ARRIVALS / bundles);
+    plan->always_by_chunks = device->invariant;
+    // A prompt's partial results are large, so its tiles are split only if they cannot fill the
+    // card.
+    if (room <= 1 || (warps && plan->blocks >= device->multiprocessors))
+        return whole_tiles * chunk_bytes;
+    while (warps && !device->invariant && chunks > lt_max(lt_min(room, wanted), 2 * list.count)) {
+        plan->chunk_keys *= 2;
+        chunks = count_chunks(list, task.window, plan->chunk_keys);
+    }
+    plan->split_chunks = (int)lt_min(chunks, room);
+    plan->blocks = (list.rows ? chunks : wanted) * bundles;
+    return (plan->split_chunks + whole_tiles) * chunk_bytes;
+}
+
+lt_code attend_singly(lt_cuda_device *device, const lt_call *call, const lt_key_row *rows,
+                      lt_error *err) {
+    fused_plan plan;
+    const tile_list list = {rows, NULL, (int)call->outputs[0].shape[0]};
+    const int64_t bytes = plan_launch(device, as_attention(call), list, 0, &plan);
+    LT_TRY(lt_cuda_scratch(device, bytes, (void **)&plan.partials, err));
+    return lt_cuda_attend(device, call, plan, err);
+}
+
+// How many of these rows, from the first on, could share a tile.
+int run_length(const lt_key_row *rows, int left, int window) {
     int count = 1;
-    while (count < left && count < TILE_ROWS && rows[0].position >= 0 &&
-           rows[count].slots == rows[0].slots && rows[count].position > rows[count - 1].position &&
+    while (count < left && rows[0].position >= 0 && rows[count].slots == rows[0].slots &&
+           rows[count].position > rows[count - 1].position &&
            first_seen(rows[count].position, window) <= rows[count - 1].position + 1)
         count++;
     return count;
 }
 
-void list_rows(const lt_key_row *rows, int64_t count, int window, row_lists *lists) {
-    for (int32_t row = 0; row < count;) {
-        int length = tile_length(rows + row, count - row, window);
-        if (length >= FEWEST_TILE_ROWS)
-            lists->tiles[lists->tile_count++] = {row, length};
-        for (int i = 0; length < FEWEST_TILE_ROWS && i < length; i++)
-            lists->singles[lists->single_count++] = row + i;
-        row += length;
+// `tiles` has room for one for each row. Single rows fill it from the start, and prompts from the
+// end, so that their later tiles, which have more keys, start first.
+lt_code attend_listed(lt_cuda_device *device, const lt_call *call, const lt_key_row *rows,
+                      row_tile *tiles, lt_error *err) {
+    const attention_task task = as_attention(call);
+    const int count = (int)call->outputs[0].shape[0];
+    int warps, singles = 0, first_tile = count;
+    LT_TRY(lt_cuda_attention_warps(task.cache, &warps, err));
+    const int tile_rows = tile_rows_for(task, warps);
+    for (int row = 0, end; row < count; row = end) {
+        end = row + run_length(rows + row, count - row, task.window);
+        if (end == row + 1)
+            tiles[singles++] = {row, 1};
+        for (int first = row; end > row + 1 && first < end; first += tile_rows)
+            tiles[--first_tile] = {first, smaller(tile_rows, end - first)};
     }
-}
+    if (first_tile == count)
+        return attend_singly(device, call, rows, err);
 
-int64_t most_keys(const lt_key_row *rows, int64_t count, int window) {
-    int64_t most = rows ? 0 : INT32_MAX;
-    for (int64_t row = 0; rows && row < count; row++)
-        most = lt_max(most, (int64_t)rows[row].position + 1);
-    return window > 0 ? lt_min(most, window) : most;
-}
-
-lt_code attend_singly(lt_cuda_device *device, const attention_task &task, int64_t rows,
-                      int64_t keys, lt_error *err) {
-    row_plan plan = {NULL, rows, 0, NULL};
-    int64_t bytes = lt_cuda_plan_rows(device, task, keys, &plan);
-    LT_TRY(lt_cuda_scratch(device, bytes, (void **)&plan.partials, err));
-    return lt_cuda_attend_rows(device, task, plan, err);
-}
-
-lt_code attend_listed(lt_cuda_device *device, const attention_task &task, const row_lists &lists,
-                      int64_t keys, lt_error *err) {
-    row_plan plan = {NULL, lists.single_count, 0, NULL};
-    int64_t singles_at = (char *)lists.singles - (char *)lists.tiles;
-    int64_t list_bytes = singles_at + lists.single_count * (int64_t)sizeof(int32_t);
-    int64_t partials_at = lt_round_up(list_bytes, LT_CUDA_ALIGNMENT);
+    fused_plan plans[2];
+    const int64_t partial_bytes = lt_max(
+        plan_launch(device, task, {rows, tiles + first_tile, count - first_tile}, warps, &plans[0]),
+        plan_launch(device, task, {rows, tiles, singles}, 0, &plans[1]));
+    const int64_t list_bytes = count * (int64_t)sizeof *tiles;
+    const int64_t partials_at = lt_round_up(list_bytes, LT_CUDA_ALIGNMENT);
     char *scratch;
-    LT_TRY(lt_cuda_scratch(device, partials_at + lt_cuda_plan_rows(device, task, keys, &plan),
-                           (void **)&scratch, err));
-    LT_TRY(device->backend.upload(&device->backend, scratch, lists.tiles, list_bytes, err));
-    plan.listed = (const int32_t *)(scratch + singles_at);
-    plan.partials = (float *)(scratch + partials_at);
-    LT_TRY(lt_cuda_attend_tiles(device, task, (const row_tile *)scratch, lists.tile_count, err));
-    return lt_cuda_attend_rows(device, task, plan, err);
-}
-
-DEVICE int kv_head_of(const attention_task &task, int64_t head) {
-    return (task.first_head + (int)head) / task.group;
-}
-
-template <typename T>
-__global__ void scores_kernel(const attention_task task, int64_t keys, int64_t items) {
-    FOR_EACH_ITEM(item, items) {
-        int64_t row = item, key = divide(&row, keys), head = divide(&row, task.heads);
-        const lt_key_row key_row = task.rows[row];
-        float score = -INFINITY;
-        if (sees(key_row.position, task.window, key)) {
-            const float *query = row_at(task.in, row, head);
-            int64_t vector =
-                vector_at(task.cache, key_row.slots[key], KEYS, kv_head_of(task, head));
-            float product = 0;
-            for (int first = 0; first < task.cache.head_dim; first += CHUNK) {
-                chunk_of<T> chunk = load_chunk<T>(task.cache, vector, first);
-#pragma unroll
-                for (int i = 0; i < CHUNK; i++)
-                    if (first + i < task.cache.head_dim)
-                        product = fmaf(query[first + i], widen(chunk.at[i]), product);
-            }
-            score = score_of(task, product);
-        }
-        row_at(task.out, row, head)[key] = score;
+    LT_TRY(lt_cuda_scratch(device, partials_at + partial_bytes, (void **)&scratch, err));
+    LT_TRY(device->backend.upload(&device->backend, scratch, tiles, list_bytes, err));
+    plans[0].tiles = (const row_tile *)scratch + first_tile;
+    plans[1].tiles = (const row_tile *)scratch;
+    for (fused_plan &plan : plans) {
+        plan.partials = (float *)(scratch + partials_at);
+        LT_TRY(lt_cuda_attend(device, call, plan, err));
     }
-}
-
-template <typename T>
-lt_code run_scores(lt_cuda_device *device, const lt_call *call, lt_error *err) {
-    const int64_t *shape = call->outputs[0].shape, items = shape[0] * shape[1] * shape[2];
-    return launch(device, err, each_item(device, items), scores_kernel<T>, as_attention(call),
-                  shape[2], items);
-}
-
-struct mask_task {
-    const lt_key_row *rows;
-    rows_of<float> pattern;
-    int64_t heads, keys, items;
-    int window;
-    float fill;
-};
-
-__global__ void mask_kernel(const mask_task task) {
-    FOR_EACH_ITEM(item, task.items) {
-        int64_t row = item, key = divide(&row, task.keys), head = divide(&row, task.heads);
-        if (!sees(task.rows[row].position, task.window, key))
-            row_at(task.pattern, row, head)[key] = task.fill;
-    }
-}
-
-__global__ void mix_kernel(const attention_task task, int64_t keys, int64_t items) {
-    FOR_EACH_ITEM(item, items) {
-        int64_t row = item, i = divide(&row, task.cache.head_dim), head = divide(&row, task.heads);
-        const lt_key_row key_row = task.rows[row];
-        const float *probabilities = row_at(task.in, row, head);
-        int64_t end = smaller((int64_t)key_row.position + 1, keys);
-        int kv_head = kv_head_of(task, head);
-        float sum = 0;
-        for (int key = first_seen(key_row.position, task.window); key < end; key++) {
-            int64_t vector = vector_at(task.cache, key_row.slots[key], VALUES, kv_head);
-            sum =
-                fmaf(probabilities[key], load(task.cache.data, task.cache.dtype, vector + i), sum);
-        }
-        row_at(task.out, row, head)[i] = sum;
-    }
+    return LT_OK;
 }
 
 } // namespace
 
 lt_code lt_cuda_run_ATTENTION(lt_cuda_device *device, const lt_call *call, lt_error *err) {
-    const lt_key_row *host_rows = ((const lt_attention_attributes *)call->attributes)->host_rows;
-    attention_task task = as_attention(call);
-    if (task.cache.head_dim > MAX_HEAD_DIM)
-        return lt_fail(err, LT_UNIMPLEMENTED,
-                       "on CUDA a head may be %d wide, and this model's are %d; use the CPU",
-                       MAX_HEAD_DIM, task.cache.head_dim);
-    int64_t rows = call->outputs[0].shape[0], keys = most_keys(host_rows, rows, task.window);
-    if (!host_rows || task.cache.dtype == LT_F32 || device->recording)
-        return attend_singly(device, task, rows, keys, err);
-
-    int64_t most_tiles = rows / FEWEST_TILE_ROWS;
-    row_lists lists = {};
-    lists.tiles = (row_tile *)calloc((size_t)(most_tiles + rows), sizeof(row_tile));
-    if (!lists.tiles)
+    const lt_key_row *rows = ((const lt_attention_attributes *)call->attributes)->host_rows;
+    if (!rows || device->recording)
+        return attend_singly(device, call, NULL, err);
+    row_tile *tiles = (row_tile *)calloc((size_t)call->outputs[0].shape[0], sizeof *tiles);
+    if (!tiles)
         return lt_fail_memory(err);
-    lists.singles = (int32_t *)(lists.tiles + most_tiles);
-    list_rows(host_rows, rows, task.window, &lists);
-    lt_code code = lists.tile_count > 0 ? attend_listed(device, task, lists, keys, err)
-                                        : attend_singly(device, task, rows, keys, err);
-    free(lists.tiles);
+    const lt_code code = attend_listed(device, call, rows, tiles, err);
+    free(tiles);
     return code;
-}
-
-lt_code lt_cuda_run_ATTENTION_SCORES(lt_cuda_device *device, const lt_call *call, lt_error *err) {
-    return FOR_FLOAT_TYPE(call->inputs[1].dtype, run_scores, device, call, err);
-}
-
-lt_code lt_cuda_run_ATTENTION_MASK(lt_cuda_device *device, const lt_call *call, lt_error *err) {
-    const lt_attention_attributes *how = (const lt_attention_attributes *)call->attributes;
-    const int64_t *shape = call->outputs[0].shape;
-    mask_task task = {(const lt_key_row *)address(&call->inputs[0]),
-                      as_rows<float>(&call->outputs[0]),
-                      shape[1],
-                      shape[2],
-                      shape[0] * shape[1] * shape[2],
-                      how->window,
-                      how->fill};
-    return launch(device, err, each_item(device, task.items), mask_kernel, task);
-}
-
-lt_code lt_cuda_run_ATTENTION_MIX(lt_cuda_device *device, const lt_call *call, lt_error *err) {
-    const int64_t *shape = call->outputs[0].shape, items = shape[0] * shape[1] * shape[2];
-    return launch(device, err, each_item(device, items), mix_kernel, as_attention(call),
-                  call->inputs[2].shape[2], items);
 }

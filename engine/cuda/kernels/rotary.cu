@@ -15,20 +15,33 @@ rotation plan_rotation(const lt_tensor *frequencies, int64_t head_dim, float sca
     return {(const float *)address(frequencies), half, (int)head_dim - half, scale};
 }
 
+struct head_target {
+    void *data;
+    lt_dtype dtype;
+    int64_t at;
+    int32_t *faults;
+};
+
+DEVICE void write_element(const head_target &to, int i, float value) {
+    store(to.data, to.dtype, to.at + i, value);
+    if (to.dtype == LT_F16 && overflows<__half>(value))
+        raise_fault(to.faults, LT_FAULT_OVERFLOW);
+}
+
 // Writes one part of a head. `to` may be `from`.
-DEVICE void rotate(const rotation &how, int part, int32_t position, const float *from, void *to,
-                   lt_dtype dtype, int64_t at) {
+DEVICE void rotate(const rotation &how, int part, int32_t position, const float *from,
+                   const head_target &to) {
     float second = from[part + how.half];
     if (part >= how.half) {
-        store(to, dtype, at + part + how.half, second);
+        write_element(to, part + how.half, second);
         return;
     }
     float first = from[part], sine, cosine;
     sincosf((float)position * how.frequencies[part], &sine, &cosine);
     sine *= how.scale;
     cosine *= how.scale;
-    store(to, dtype, at + part, first * cosine - second * sine);
-    store(to, dtype, at + part + how.half, second * cosine + first * sine);
+    write_element(to, part, first * cosine - second * sine);
+    write_element(to, part + how.half, second * cosine + first * sine);
 }
 
 struct rotary_task {
@@ -43,7 +56,7 @@ __global__ void rotary_kernel(const rotary_task task) {
     FOR_EACH_ITEM(item, task.items) {
         int64_t row = item, part = divide(&row, task.how.parts), head = divide(&row, task.heads);
         rotate(task.how, (int)part, task.positions[row], row_at(task.from, row, head),
-               row_at(task.to, row, head), LT_F32, 0);
+               {row_at(task.to, row, head), LT_F32});
     }
 }
 
@@ -54,6 +67,7 @@ struct write_task {
     rows_of<const float> keys, values;
     rows_of<float> queries;
     int64_t heads, items; // A row's heads are its keys', its values' and its queries', in turn.
+    int32_t *faults;
 };
 
 __global__ void cache_write_kernel(const write_task task) {
@@ -66,21 +80,21 @@ __global__ void cache_write_kernel(const write_task task) {
             continue;
         if (head >= 2 * kv_heads) {
             float *query = row_at(task.queries, row, head - 2 * kv_heads);
-            rotate(task.how, part, key_row.position, query, query, LT_F32, 0);
+            rotate(task.how, part, key_row.position, query, {query, LT_F32});
             continue;
         }
         int which = head < kv_heads ? KEYS : VALUES, kv_head = head - which * kv_heads;
         int64_t at = vector_at(task.cache, key_row.slots[key_row.position], which, kv_head);
+        const head_target to = {task.cache.data, task.cache.dtype, at, task.faults};
         if (which == KEYS) {
-            rotate(task.how, part, key_row.position, row_at(task.keys, row, kv_head),
-                   task.cache.data, task.cache.dtype, at);
+            rotate(task.how, part, key_row.position, row_at(task.keys, row, kv_head), to);
             continue;
         }
         const float *value = row_at(task.values, row, kv_head);
         if (part < task.how.half)
-            store(task.cache.data, task.cache.dtype, at + part, value[part]);
+            write_element(to, part, value[part]);
         part += task.how.half;
-        store(task.cache.data, task.cache.dtype, at + part, value[part]);
+        write_element(to, part, value[part]);
     }
 }
 
@@ -111,6 +125,7 @@ lt_code lt_cuda_run_CACHE_WRITE(lt_cuda_device *device, const lt_call *call, lt_
                        as_rows<const float>(&call->inputs[2]),
                        as_rows<float>(queries),
                        heads,
-                       keys->shape[0] * heads * how.parts};
+                       keys->shape[0] * heads * how.parts,
+                       call->faults};
     return launch(device, err, each_item(device, task.items), cache_write_kernel, task);
 }

@@ -18,7 +18,7 @@
 #define __host__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) alignas(bytes)
 
 // Grids and blocks have one dimension. One thread runs at a time, so these are plain variables.
@@ -29,6 +29,9 @@ extern emulated_index threadIdx, blockIdx, blockDim, gridDim;
 
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
 };
 struct alignas(16) float4 {
     float x, y, z, w;
@@ -98,12 +101,34 @@ inline void __syncwarp() {
 inline void __threadfence() {
 }
 
-template <typename T> T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+template <typename T> T __shfl_sync(unsigned lanes, T value, int from) {
     if (lanes != 0xffffffffU)
         emulator::trap("a shuffle of part of a warp, which is not emulated");
     const char *all = emulator::exchange(&value, sizeof value);
-    memcpy(&value, all + ((threadIdx.x ^ distance) % 32) * emulator::EXCHANGE_BYTES, sizeof value);
+    memcpy(&value, all + from % 32 * emulator::EXCHANGE_BYTES, sizeof value);
     return value;
+}
+
+template <typename T> T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+    return __shfl_sync(lanes, value, (int)threadIdx.x ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned lanes, bool vote) {
+    if (lanes != 0xffffffffU)
+        emulator::trap("a ballot of part of a warp, which is not emulated");
+    const char *all = emulator::exchange(&vote, sizeof vote);
+    unsigned votes = 0;
+    for (int lane = 0; lane < 32; lane++)
+        votes |= (unsigned)all[lane * emulator::EXCHANGE_BYTES] << lane;
+    return votes;
+}
+
+template <typename T> T __ldcg(const T *from) {
+    return *from;
+}
+
+inline unsigned atomicInc(unsigned *to, unsigned last) {
+    return std::exchange(*to, *to >= last ? 0 : *to + 1);
 }
 
 inline unsigned atomicAdd(unsigned *to, unsigned value) {
@@ -122,6 +147,10 @@ inline unsigned __float_as_uint(float value) {
     unsigned bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
+}
+
+inline int __popc(unsigned value) {
+    return __builtin_popcount(value);
 }
 
 inline int __clzll(long long value) {

@@ -22,6 +22,10 @@ inline float card_expf(float x) {
     return inexact(x, expf(x), 2);
 }
 
+inline float card_exp2f(float x) {
+    return inexact(x, exp2f(x), 2);
+}
+
 inline float card_logf(float x) {
     return inexact(x, logf(x), 1);
 }
@@ -42,6 +46,7 @@ inline void card_sincosf(float x, float *sine, float *cosine) {
 } // namespace emulator
 
 #define expf emulator::card_expf
+#define exp2f emulator::card_exp2f
 #define logf emulator::card_logf
 #define tanhf emulator::card_tanhf
 #define erfcf emulator::card_erfcf
