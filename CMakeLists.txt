@@ -42,6 +42,9 @@ if(LAYERTAP_FUZZ)
 endif()
 
 find_package(Threads REQUIRED)
+find_library(PROTOBUF_C_LIBRARY protobuf-c REQUIRED)
+find_program(PROTOC protoc REQUIRED)
+find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 include(GNUInstallDirs)
 
 # A static library of every C file in the current folder, linked to the remaining arguments.
@@ -49,6 +52,18 @@ function(lt_add_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARGN})
+endfunction()
+
+# Compiles root/name.proto into the target, whose users include it as "name.pb-c.h".
+function(lt_add_proto target root name)
+  set(out ${CMAKE_CURRENT_BINARY_DIR}/generated)
+  file(MAKE_DIRECTORY ${out})
+  add_custom_command(OUTPUT ${out}/${name}.pb-c.c ${out}/${name}.pb-c.h
+                     COMMAND ${PROTOC} --plugin=${PROTOC_GEN_C} --c_out=${out} -I${root}
+                             ${name}.proto
+                     DEPENDS ${root}/${name}.proto VERBATIM)
+  target_sources(${target} PRIVATE ${out}/${name}.pb-c.c ${out}/${name}.pb-c.h)
+  target_include_directories(${target} SYSTEM PUBLIC ${out})
 endfunction()
 
 # Adds each of the given folders that has a CMakeLists.txt.

@@ -1,10 +1,7 @@
 # Asking pkg-config for gRPC takes half a minute, and its CMake package wants a C++ plug-in.
 find_library(GRPC_LIBRARY grpc REQUIRED)
 find_library(GPR_LIBRARY gpr REQUIRED)
-find_library(PROTOBUF_C_LIBRARY protobuf-c REQUIRED)
 find_library(CRYPTO_LIBRARY crypto REQUIRED)
-find_program(PROTOC protoc REQUIRED)
-find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 
 # Ubuntu 24.04 has no package of gRPC's standard services, so we declare the two that we serve.
 set(GRPC_PROTO_DIR ${CMAKE_CURRENT_BINARY_DIR}/standard CACHE INTERNAL "")
@@ -13,18 +10,6 @@ foreach(version v1 v1alpha)
   configure_file(standard/reflection.proto.in
                  ${GRPC_PROTO_DIR}/grpc/reflection/${version}/reflection.proto @ONLY)
 endforeach()
-
-# Compiles root/name.proto into the target, whose users include it as "name.pb-c.h".
-function(lt_add_proto target root name)
-  set(out ${CMAKE_CURRENT_BINARY_DIR}/generated)
-  file(MAKE_DIRECTORY ${out})
-  add_custom_command(OUTPUT ${out}/${name}.pb-c.c ${out}/${name}.pb-c.h
-                     COMMAND ${PROTOC} --plugin=${PROTOC_GEN_C} --c_out=${out} -I${root}
-                             ${name}.proto
-                     DEPENDS ${root}/${name}.proto VERBATIM)
-  target_sources(${target} PRIVATE ${out}/${name}.pb-c.c ${out}/${name}.pb-c.h)
-  target_include_directories(${target} SYSTEM PUBLIC ${out})
-endfunction()
 
 lt_add_library(lt_wire lt_base ${GRPC_LIBRARY} ${GPR_LIBRARY} ${PROTOBUF_C_LIBRARY}
                ${CRYPTO_LIBRARY})

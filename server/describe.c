@@ -1,7 +1,6 @@
 #include "server/describe.h"
 
 #include "files/json.h"
-#include "server/chat_template.h"
 #include "server/methods.h"
 
 #include <stdlib.h>
@@ -63,20 +62,48 @@ static bool add_limits(description_message *out, const lt_engine_info *info, lt_
     return true;
 }
 
-static bool add_chat(description_message *out, const lt_chat_template *chat, lt_arena *arena) {
+static bool add_named_tokens(description_message *out, const lt_tokenizer *tokenizer,
+                             lt_arena *arena) {
     typedef Layertap__V1__DescribeResponse__SpecialTokensEntry token_entry;
-    token_entry *entries = LT_NEW(arena, token_entry, chat->special_tokens.count);
-    out->special_tokens = LT_NEW(arena, token_entry *, chat->special_tokens.count);
+    int count;
+    const lt_named_token *tokens = lt_tokenizer_named_tokens(tokenizer, &count);
+    token_entry *entries = LT_NEW(arena, token_entry, count);
+    out->special_tokens = LT_NEW(arena, token_entry *, count);
     if (!entries || !out->special_tokens)
         return false;
-    for (int i = 0; i < chat->special_tokens.count; i++) {
+    for (int i = 0; i < count; i++) {
         layertap__v1__describe_response__special_tokens_entry__init(&entries[i]);
-        entries[i].key = (char *)chat->special_tokens.items[i].name;
-        entries[i].value = (char *)chat->special_tokens.items[i].text;
+        entries[i].key = (char *)tokens[i].name;
+        entries[i].value = (char *)tokens[i].text;
         out->special_tokens[out->n_special_tokens++] = &entries[i];
     }
-    out->chat_template = (char *)chat->source;
     return true;
+}
+
+static bool add_chat_templates(description_message *out, const lt_tokenizer *tokenizer,
+                               lt_arena *arena) {
+    typedef Layertap__V1__DescribeResponse__OtherChatTemplatesEntry template_entry;
+    int count;
+    const lt_chat_template *templates = lt_tokenizer_chat_templates(tokenizer, &count);
+    template_entry *entries = LT_NEW(arena, template_entry, count);
+    out->other_chat_templates = LT_NEW(arena, template_entry *, count);
+    if (!entries || !out->other_chat_templates)
+        return false;
+    for (int i = 0; i < count; i++) {
+        layertap__v1__describe_response__other_chat_templates_entry__init(&entries[i]);
+        entries[i].key = (char *)templates[i].name;
+        entries[i].value = (char *)templates[i].source;
+        if (strcmp(templates[i].name, LT_DEFAULT_TEMPLATE) == 0)
+            out->chat_template = entries[i].value;
+        else
+            out->other_chat_templates[out->n_other_chat_templates++] = &entries[i];
+    }
+    return true;
+}
+
+static bool add_chat(description_message *out, const lt_tokenizer *tokenizer, lt_arena *arena) {
+    return !tokenizer ||
+           (add_named_tokens(out, tokenizer, arena) && add_chat_templates(out, tokenizer, arena));
 }
 
 static bool add_operands(description_message *out, const lt_engine_info *info, lt_arena *arena) {
@@ -138,14 +165,12 @@ static description_message facts_of(const lt_served *served) {
 lt_code lt_describe(const lt_served *served, const lt_options *options,
                     grpc_byte_buffer **description, lt_error *err) {
     lt_arena arena = {0};
-    lt_chat_template chat;
     description_message out = facts_of(served);
-    lt_code code = lt_chat_template_read(served->location.folder, &arena, &chat, err);
-    if (code == LT_OK)
-        code = add_generation_config(&out, served->location.folder, &arena, err);
+    lt_code code = add_generation_config(&out, served->location.folder, &arena, err);
     if (code == LT_OK &&
         !(add_nodes(&out, served->info->tree, &arena) && add_operands(&out, served->info, &arena) &&
-          add_limits(&out, served->info, *options, &arena) && add_chat(&out, &chat, &arena) &&
+          add_limits(&out, served->info, *options, &arena) &&
+          add_chat(&out, served->info->tokenizer, &arena) &&
           (*description = lt_wire_pack(&out.base))))
         code = lt_fail_memory(err);
     lt_arena_free(&arena);

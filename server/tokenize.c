@@ -23,13 +23,32 @@ static lt_code keep_text(lt_text text, lt_arena *arena, char **kept, lt_error *e
     return *kept ? LT_OK : lt_fail_memory(err);
 }
 
+static lt_code find_role(const Layertap__V1__TokenizeRequest *request, lt_text_role *role,
+                         lt_error *err) {
+    switch (request->place) {
+    case LAYERTAP__V1__TOKENIZE_REQUEST__PLACE__PLACE_UNSPECIFIED:
+        *role = request->no_special_tokens ? LT_TEXT_BARE : LT_TEXT_WHOLE;
+        return LT_OK;
+    case LAYERTAP__V1__TOKENIZE_REQUEST__PLACE__PLACE_OPENING:
+        *role = request->no_special_tokens ? LT_TEXT_BARE : LT_TEXT_OPENING;
+        return LT_OK;
+    case LAYERTAP__V1__TOKENIZE_REQUEST__PLACE__PLACE_CONTINUATION:
+        *role = LT_TEXT_CONTINUATION;
+        return LT_OK;
+    default:
+        return lt_fail(err, LT_INVALID_ARGUMENT, "there is no place %d", (int)request->place);
+    }
+}
+
 static lt_code find_ids(lt_rpc *call, Layertap__V1__TokenizeResponse *out, lt_error *err) {
     const Layertap__V1__TokenizeRequest *request = (const void *)call->request;
     const lt_engine_info *info = call->server->served.info;
+    lt_text_role role;
+    LT_TRY(find_role(request, &role, err));
     if (request->input_case == LAYERTAP__V1__TOKENIZE_REQUEST__INPUT_TEXT) {
         lt_token_ids encoded;
-        LT_TRY(lt_tokenizer_encode(info->tokenizer, request->text, strlen(request->text),
-                                   !request->no_special_tokens, &encoded, err));
+        LT_TRY(lt_tokenizer_encode(info->tokenizer, request->text, strlen(request->text), role,
+                                   &encoded, err));
         ((tokenize_state *)call->state)->encoded = encoded;
         out->ids = encoded.ids;
         out->n_ids = encoded.count;

@@ -174,9 +174,10 @@ lt_code lt_session_describe(lt_session *session, lt_error *err) {
 }
 
 lt_code lt_session_tokenize(const lt_session *session, const char *text, bool special_tokens,
-                            const layertap_tokens **tokens, lt_error *err) {
+                            layertap_place place, const layertap_tokens **tokens, lt_error *err) {
     layertap_tokens *made;
-    LT_TRY(lt_called(layertap_tokenize(session->client, text, special_tokens, &made), err));
+    LT_TRY(
+        lt_called(layertap_tokenize_at(session->client, text, special_tokens, place, &made), err));
     lt_defer(release_tokens_free, made);
     *tokens = made;
     return LT_OK;

@@ -23,7 +23,7 @@ lt_code lt_session_persist(const lt_args *args, int retries, lt_session *session
 lt_code lt_session_describe(lt_session *session, lt_error *err);
 
 lt_code lt_session_tokenize(const lt_session *session, const char *text, bool special_tokens,
-                            const layertap_tokens **tokens, lt_error *err);
+                            layertap_place place, const layertap_tokens **tokens, lt_error *err);
 // Names each id: by its piece, or by its number where the model has no tokenizer.
 lt_code lt_session_name_tokens(const lt_session *session, const int32_t *ids, size_t count,
                                const char *const **names, lt_error *err);

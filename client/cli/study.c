@@ -14,8 +14,9 @@ static lt_code tokenize(lt_study *study, const lt_prompt *given, lt_study_prompt
     *prompt = (lt_study_prompt){given->ids, (int)given->id_count};
     if (given->text) {
         const layertap_tokens *tokens;
+        const bool answered = lt_given(study->args, LT_FLAG_ANSWER);
         LT_TRY(lt_session_tokenize(&study->session, given->text, study->inputs.special_tokens,
-                                   &tokens, err));
+                                   answered ? LAYERTAP_OPENING : LAYERTAP_WHOLE, &tokens, err));
         *prompt = (lt_study_prompt){tokens->ids, (int)tokens->count};
     }
     if (prompt->count == 0)
@@ -61,7 +62,7 @@ lt_code lt_study_token(const lt_study *study, lt_flag flag, int32_t *id, lt_erro
                                              name, text, vocabulary - 1);
     }
     const layertap_tokens *tokens;
-    LT_TRY(lt_session_tokenize(&study->session, text, false, &tokens, err));
+    LT_TRY(lt_session_tokenize(&study->session, text, false, LAYERTAP_CONTINUATION, &tokens, err));
     if (tokens->count == 1) {
         *id = tokens->ids[0];
         return LT_OK;

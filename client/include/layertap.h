@@ -220,6 +220,16 @@ typedef struct {
 
 layertap_code layertap_tokenize(layertap_client *client, const char *text, bool special_tokens,
                                 layertap_tokens **tokens);
+
+// Where a text stands in its sequence.
+typedef enum {
+    LAYERTAP_WHOLE,
+    LAYERTAP_OPENING,      // more follows, so it gets no closing tokens, such as an EOS
+    LAYERTAP_CONTINUATION, // it follows other text: no special tokens, and no space of its own
+} layertap_place;
+
+layertap_code layertap_tokenize_at(layertap_client *client, const char *text, bool special_tokens,
+                                   layertap_place place, layertap_tokens **tokens);
 layertap_code layertap_detokenize(layertap_client *client, const int32_t *ids, size_t count,
                                   layertap_tokens **tokens);
 void layertap_tokens_free(layertap_tokens *tokens);

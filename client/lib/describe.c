@@ -149,7 +149,13 @@ static layertap_code tokenize(layertap_client *client, Layertap__V1__TokenizeReq
 
 layertap_code layertap_tokenize(layertap_client *client, const char *text, bool special_tokens,
                                 layertap_tokens **tokens) {
+    return layertap_tokenize_at(client, text, special_tokens, LAYERTAP_WHOLE, tokens);
+}
+
+layertap_code layertap_tokenize_at(layertap_client *client, const char *text, bool special_tokens,
+                                   layertap_place place, layertap_tokens **tokens) {
     Layertap__V1__TokenizeRequest request = LAYERTAP__V1__TOKENIZE_REQUEST__INIT;
+    request.place = (Layertap__V1__TokenizeRequest__Place)place;
     request.input_case = LAYERTAP__V1__TOKENIZE_REQUEST__INPUT_TEXT;
     request.text = (char *)(text ? text : "");
     request.no_special_tokens = !special_tokens;

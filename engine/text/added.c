@@ -52,10 +52,11 @@ static int by_spelling(const void *left, const void *right) {
     return order ? order : a_bytes != b_bytes ? (int)(a_bytes - b_bytes) : a->id - b->id;
 }
 
-lt_code lt_added_finish(lt_added_tokens *added, const lt_text_steps *normalizer, lt_arena *arena,
-                        lt_error *err) {
+lt_code lt_added_finish(lt_added_tokens *added, const lt_text_steps *normalizer, bool split_special,
+                        lt_arena *arena, lt_error *err) {
     lt_added_set *sets[] = {&added->raw, &added->normalized};
     for (int i = 0; i < LT_COUNT(sets); i++) {
+        sets[i]->split_special = split_special;
         sets[i]->sorted = LT_NEW(arena, const lt_added_token *, added->all.count + 1);
         if (!sets[i]->sorted)
             return lt_fail_memory(err);
@@ -129,8 +130,10 @@ static const lt_added_token *find_next(lt_added_search *search) {
         const bool may_start = search->set->first_bytes[(unsigned char)text.at[start]];
         const lt_added_token *token = may_start ? longest_at(search->set, text, start) : NULL;
         search->searched += token ? token->spelling.bytes : 1;
-        if (token && !(token->single_word && (before(text, start, lt_unicode_is_word) ||
-                                              after(text, search->searched, lt_unicode_is_word))))
+        if (!token || (token->special && search->set->split_special))
+            continue;
+        if (!token->single_word || !(before(text, start, lt_unicode_is_word) ||
+                                     after(text, search->searched, lt_unicode_is_word)))
             return token;
     }
     return NULL;

@@ -14,6 +14,7 @@ typedef struct {
     bool normalized;     // it is looked for after the normaliser, not before
     bool single_word;    // not where a word character touches it
     bool lstrip, rstrip; // it takes in the spaces on that side
+    bool special;
 
     int32_t id;
     lt_chars spelling; // what is looked for and decoded: `content`, normalised if need be
@@ -23,6 +24,7 @@ typedef struct {
     const lt_added_token **sorted; // by spelling
     size_t count;
     bool first_bytes[256];
+    bool split_special; // a special token that is found stays plain text
 } lt_added_set;
 
 typedef struct {
@@ -36,8 +38,8 @@ typedef struct {
 // the vocabulary's or else the next free one, whatever a file says.
 lt_code lt_added_put(lt_added_tokens *added, lt_added_token token, const lt_bpe *bpe,
                      lt_arena *arena, lt_error *err);
-lt_code lt_added_finish(lt_added_tokens *added, const lt_text_steps *normalizer, lt_arena *arena,
-                        lt_error *err);
+lt_code lt_added_finish(lt_added_tokens *added, const lt_text_steps *normalizer, bool split_special,
+                        lt_arena *arena, lt_error *err);
 
 static inline const lt_added_token *lt_added_find(const lt_added_tokens *added, lt_chars content) {
     return lt_map_get(&added->by_content, content.at, content.bytes);

@@ -1,9 +1,114 @@
 // What transformers' AutoTokenizer takes from tokenizer_config.json and the files beside it.
 #include "text/parts.h"
 
-#include "base/utf8.h"
 #include "base/util.h"
 #include "text/fields.h"
+
+// The names that every tokenizer may have, in the order that decides the ids of new tokens.
+static const char *const usual_names[] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                          "pad_token", "cls_token", "mask_token"};
+
+// Once the config is read, these hold the tokens with other names, and those with none.
+#define NAMED "model_specific_special_tokens"
+#define UNNAMED "extra_special_tokens"
+
+// transformers would build the tokenizer from these, in place of its files.
+static const char *const refused_keys[] = {
+    "fast_tokenizer_files", "gguf_file",        "init_inputs", "merges",
+    "post_processor",       "tokenizer_object", "vocab"};
+
+#define CLEAN_UP "clean_up_tokenization_spaces"
+#define FORCED_CLEAN_UP CLEAN_UP "_for_bpe_even_though_it_will_corrupt_output"
+
+static lt_code check_keys(const json_t *config, lt_error *err) {
+    for (int i = 0; i < LT_COUNT(refused_keys); i++) {
+        const json_t *value = lt_text_field(config, refused_keys[i]);
+        if (value && !(json_is_array(value) && json_array_size(value) == 0))
+            return lt_fail(err, LT_UNIMPLEMENTED, "`%s` is not supported", refused_keys[i]);
+    }
+    if (json_is_true(json_object_get(config, CLEAN_UP)) &&
+        json_is_true(json_object_get(config, FORCED_CLEAN_UP)))
+        return lt_fail(err, LT_UNIMPLEMENTED, "`" FORCED_CLEAN_UP "` is not supported");
+    return LT_OK;
+}
+
+static bool is_other_name(const char *key) {
+    for (int i = 0; i < LT_COUNT(usual_names); i++)
+        if (strcmp(key, usual_names[i]) == 0)
+            return false;
+    return lt_chars_end_with(lt_chars_of(key), lt_chars_of("_token"));
+}
+
+// The steps of merging give false when memory runs out.
+
+// UNNAMED is an older key's new name, and may also be an object of named tokens.
+static bool sort_extra_tokens(json_t *config, json_t *named) {
+    json_t *older = json_object_get(config, "additional_special_tokens");
+    if (older && !json_object_get(config, UNNAMED) && json_object_set(config, UNNAMED, older) != 0)
+        return false;
+    json_object_del(config, "additional_special_tokens");
+    json_t *extra = json_object_get(config, UNNAMED);
+    return !json_is_object(extra) ||
+           (json_object_update(named, extra) == 0 && json_object_del(config, UNNAMED) == 0);
+}
+
+// special_tokens_map.json overrides the config, except for the names in `named`.
+static bool merge_token_map(json_t *config, json_t *map, json_t *named) {
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
+        const char *key = json_object_iter_key(at);
+        json_t *value = json_object_iter_value(at), *listed = json_object_get(config, key);
+        const bool extends = !strcmp(key, UNNAMED) && json_is_array(value) && json_is_array(listed);
+        if (extends ? json_array_extend(listed, value) : json_object_set(config, key, value))
+            return false;
+        if (json_object_get(value, "content") && json_object_set(value, "special", json_true()))
+            return false;
+    }
+    return sort_extra_tokens(config, named);
+}
+
+static bool merge(json_t *config, json_t *map) {
+    json_t *named = json_object();
+    bool merged = named;
+    for (void *at = json_object_iter(config), *next; at && merged; at = next) {
+        const char *key = json_object_iter_key(at);
+        next = json_object_iter_next(config, at);
+        if (is_other_name(key) && json_is_string(json_object_iter_value(at)))
+            merged = json_object_set(named, key, json_object_iter_value(at)) == 0 &&
+                     json_object_del(config, key) == 0;
+    }
+    merged = merged && sort_extra_tokens(config, named);
+    json_t *stated = json_object_get(config, NAMED);
+    if (merged && json_object_size(named) == 0 && json_is_object(stated))
+        merged = json_object_update(named, stated) == 0;
+    merged =
+        merged && merge_token_map(config, map, named) && !json_object_set(config, NAMED, named);
+    json_decref(named);
+    return merged;
+}
+
+// `added_tokens_decoder` replaced special_tokens_map.json and added_tokens.json.
+static bool has_older_files(const json_t *config) {
+    return !lt_text_field(config, "added_tokens_decoder");
+}
+
+lt_code lt_text_read_config(lt_tokenizer *tokenizer, const char *folder, json_t **config,
+                            lt_error *err) {
+    LT_TRY(lt_text_file_object(tokenizer, folder, "tokenizer_config.json", config, err));
+    json_t *map = NULL;
+    lt_code code = LT_OK;
+    if (has_older_files(*config))
+        code = lt_text_file_object(tokenizer, folder, "special_tokens_map.json", &map, err);
+    if (code == LT_OK && !merge(*config, map))
+        code = lt_fail_memory(err);
+    json_decref(map);
+    if (code == LT_OK && check_keys(*config, err))
+        return lt_error_context(err, "%s/tokenizer_config.json", folder);
+    return code;
+}
+
+static lt_chars content_of(const json_t *entry) {
+    return lt_text_string(json_is_string(entry) ? entry : json_object_get(entry, "content"));
+}
 
 typedef struct {
     const json_t *token;
@@ -32,43 +137,39 @@ static lt_code add_numbered(lt_tokenizer *tokenizer, json_t *object, lt_error *e
     return code;
 }
 
+static bool is_listed_special(const json_t *config, lt_chars content) {
+    bool found = false;
+    for (int i = 0; i < LT_COUNT(usual_names); i++)
+        found |= lt_chars_equal(content_of(json_object_get(config, usual_names[i])), content);
+    const json_t *unnamed = json_object_get(config, UNNAMED);
+    for (size_t i = 0; i < json_array_size(unnamed) && !found; i++)
+        found = lt_chars_equal(content_of(json_array_get(unnamed, i)), content);
+    return found;
+}
+
 // added_tokens.json is the other way round, has no flags, and yields to tokenizer.json.
-static lt_code add_plain(lt_tokenizer *tokenizer, json_t *ids, lt_error *err) {
+static lt_code add_plain(lt_tokenizer *tokenizer, const json_t *config, json_t *ids,
+                         lt_error *err) {
     json_t *numbered = json_object();
     bool failed = !numbered;
     for (void *at = json_object_iter(ids); at && !failed; at = json_object_iter_next(ids, at)) {
-        const char *content = json_object_iter_key(at);
+        const lt_chars content = lt_chars_of(json_object_iter_key(at));
         char id[32];
         snprintf(id, sizeof id, "%.0f", json_number_value(json_object_iter_value(at)));
-        if (!lt_added_find(&tokenizer->added, lt_chars_of(content)))
-            failed = json_object_set_new(numbered, id, json_string(content)) != 0;
+        if (!lt_added_find(&tokenizer->added, content))
+            failed = json_object_set_new(numbered, id,
+                                         json_pack("{ss sb}", "content", content.at, "special",
+                                                   is_listed_special(config, content))) != 0;
     }
     const lt_code code = failed ? lt_fail_memory(err) : add_numbered(tokenizer, numbered, err);
     json_decref(numbered);
     return code;
 }
 
-// Before `added_tokens_decoder` there were two more files, which override the config.
-static lt_code read_older_files(lt_tokenizer *tokenizer, const char *folder, json_t *config,
-                                lt_error *err) {
-    json_t *names, *ids = NULL;
-    lt_code code = lt_text_file_object(tokenizer, folder, "special_tokens_map.json", &names, err);
-    if (code == LT_OK && json_object_update(config, names) != 0)
-        code = lt_fail_memory(err);
-    if (code == LT_OK)
-        code = lt_text_file_object(tokenizer, folder, "added_tokens.json", &ids, err);
-    if (code == LT_OK)
-        code = add_plain(tokenizer, ids, err);
-    json_decref(names);
-    json_decref(ids);
-    return code;
-}
-
 // Makes sure that a special token is an added one. `*token` is NULL if `entry` gives no text.
 static lt_code add_special(lt_tokenizer *tokenizer, const json_t *entry,
                            const lt_added_token **token, lt_error *err) {
-    const lt_chars content =
-        lt_text_string(json_is_string(entry) ? entry : json_object_get(entry, "content"));
+    const lt_chars content = content_of(entry);
     if (content.bytes > 0 && !lt_added_find(&tokenizer->added, content))
         LT_TRY(lt_text_read_added(tokenizer, entry, true, err));
     *token = lt_added_find(&tokenizer->added, content);
@@ -94,72 +195,48 @@ static lt_code add_named(lt_tokenizer *tokenizer, const char *name, const json_t
 
 // In transformers' order, which decides the ids of any that are new.
 static lt_code read_special_tokens(lt_tokenizer *tokenizer, json_t *config, lt_error *err) {
-    static const char *const usual[] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                        "pad_token", "cls_token", "mask_token"};
-    for (int i = 0; i < LT_COUNT(usual); i++)
-        LT_TRY(add_named(tokenizer, usual[i], json_object_get(config, usual[i]), err));
-    for (void *at = json_object_iter(config); at; at = json_object_iter_next(config, at))
-        if (lt_chars_end_with(lt_chars_of(json_object_iter_key(at)), lt_chars_of("_token")))
-            LT_TRY(add_named(tokenizer, json_object_iter_key(at), json_object_iter_value(at), err));
-    // Each of these is an object of names, or a list of tokens without names.
-    static const char *const others[] = {"extra_special_tokens", "additional_special_tokens"};
-    for (int i = 0; i < LT_COUNT(others); i++) {
-        json_t *more = json_object_get(config, others[i]);
-        for (void *at = json_object_iter(more); at; at = json_object_iter_next(more, at))
-            LT_TRY(add_named(tokenizer, json_object_iter_key(at), json_object_iter_value(at), err));
-        const lt_added_token *token;
-        for (size_t j = 0; j < json_array_size(more); j++)
-            LT_TRY(add_special(tokenizer, json_array_get(more, j), &token, err));
-    }
-    return LT_OK;
-}
-
-// A string, a list of names and templates, or an object of them.
-static const json_t *default_template(const json_t *templates) {
-    for (size_t i = 0; i < json_array_size(templates); i++)
-        if (lt_text_field_is(json_array_get(templates, i), "name", "default"))
-            return json_object_get(json_array_get(templates, i), "template");
-    return json_is_object(templates) ? json_object_get(templates, "default") : templates;
-}
-
-// Every kind of line ending becomes \n, as when Python reads the file.
-static lt_code keep_template_file(lt_tokenizer *tokenizer, const lt_text_file *file,
-                                  lt_error *err) {
-    const lt_chars text = file->text;
-    if (!lt_utf8_valid(text.at, text.bytes) || memchr(text.at, '\0', text.bytes))
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: it is not UTF-8 text; save it as UTF-8",
-                       file->path);
-    char *to = LT_NEW(&tokenizer->arena, char, text.bytes + 1);
-    if (!to)
+    json_t *named = json_object_get(config, NAMED);
+    if (json_object_update_existing(config, named) != 0)
         return lt_fail_memory(err);
-    tokenizer->chat_template = to;
-    for (size_t i = 0; i < text.bytes; i++)
-        if (text.at[i] != '\n' || i == 0 || text.at[i - 1] != '\r')
-            *to++ = text.at[i] == '\r' ? '\n' : text.at[i];
+    for (int i = 0; i < LT_COUNT(usual_names); i++)
+        LT_TRY(add_named(tokenizer, usual_names[i], json_object_get(config, usual_names[i]), err));
+    for (void *at = json_object_iter(config); at; at = json_object_iter_next(config, at))
+        if (is_other_name(json_object_iter_key(at)))
+            LT_TRY(add_named(tokenizer, json_object_iter_key(at), json_object_iter_value(at), err));
+    for (void *at = json_object_iter(named); at; at = json_object_iter_next(named, at))
+        LT_TRY(add_named(tokenizer, json_object_iter_key(at), json_object_iter_value(at), err));
+    const json_t *unnamed = json_object_get(config, UNNAMED);
+    const lt_added_token *token;
+    for (size_t i = 0; i < json_array_size(unnamed); i++)
+        LT_TRY(add_special(tokenizer, json_array_get(unnamed, i), &token, err));
     return LT_OK;
 }
 
-static lt_code read_chat_template(lt_tokenizer *tokenizer, const char *folder, const json_t *config,
-                                  lt_error *err) {
-    lt_text_file file;
-    lt_code code = lt_text_file_open(tokenizer, folder, "chat_template.jinja", &file, err);
-    lt_chars listed = lt_text_string(default_template(json_object_get(config, "chat_template")));
-    if (code == LT_OK && file.text.at) {
-        code = keep_template_file(tokenizer, &file, err);
-    } else if (code == LT_OK && listed.bytes > 0) {
-        code = lt_text_keep(&tokenizer->arena, &listed, err);
-        tokenizer->chat_template = listed.at;
+// Of the added tokens from `first` on.
+static void make_named_special(lt_tokenizer *tokenizer, int first) {
+    for (int i = first; i < tokenizer->added.all.count; i++) {
+        lt_added_token *token = tokenizer->added.all.items[i];
+        for (int j = 0; j < tokenizer->named.count; j++)
+            token->special |= token->id == tokenizer->named.items[j].id;
     }
-    lt_text_file_close(&file);
-    return code;
 }
 
-lt_code lt_text_read_config(lt_tokenizer *tokenizer, const char *folder, json_t *config,
-                            lt_error *err) {
-    json_t *numbered = lt_text_field(config, "added_tokens_decoder");
-    if (!numbered)
-        LT_TRY(read_older_files(tokenizer, folder, config, err));
-    if (add_numbered(tokenizer, numbered, err) || read_special_tokens(tokenizer, config, err))
+lt_code lt_text_add_config_tokens(lt_tokenizer *tokenizer, const char *folder, lt_text_class class,
+                                  json_t *config, lt_error *err) {
+    // A class with a pipeline of its own adds even tokenizer.json's tokens anew.
+    const int first_new = class == LT_CLASS_PLAIN ? tokenizer->added.all.count : 0;
+    if (has_older_files(config)) {
+        json_t *ids;
+        lt_code code = lt_text_file_object(tokenizer, folder, "added_tokens.json", &ids, err);
+        if (code == LT_OK)
+            code = add_plain(tokenizer, config, ids, err);
+        json_decref(ids);
+        LT_TRY(code);
+    }
+    LT_TRY(lt_text_class_name_tokens(class, config, err));
+    if (add_numbered(tokenizer, json_object_get(config, "added_tokens_decoder"), err) ||
+        read_special_tokens(tokenizer, config, err))
         return lt_error_context(err, "%s/tokenizer_config.json", folder);
-    return read_chat_template(tokenizer, folder, config, err);
+    make_named_special(tokenizer, first_new);
+    return LT_OK;
 }

@@ -19,31 +19,35 @@ static void free_encoder(encoder *work) {
     free(work->ids.data);
 }
 
+// What comes before a stretch of text.
+typedef enum { AFTER_NOTHING, AFTER_TEXT, AFTER_ADDED_TOKEN } text_place;
+
 static lt_code run_stage(const encoder *work, lt_text_stage stage, lt_text_flow *flow,
-                         lt_chars text, bool at_start, lt_error *err) {
+                         lt_chars text, text_place place, lt_error *err) {
     lt_pieces_clear(&flow->pieces);
     lt_pieces_add(&flow->pieces, text);
-    flow->at_start = at_start;
+    flow->at_start = place == AFTER_NOTHING;
+    flow->continues = place == AFTER_TEXT;
     return lt_text_flow_run(flow, &work->tokenizer->stages[stage], err);
 }
 
-typedef lt_code plain_encoder(encoder *work, lt_chars text, bool at_start, lt_error *err);
+typedef lt_code plain_encoder(encoder *work, lt_chars text, text_place place, lt_error *err);
 
 static lt_code encode_around(encoder *work, const lt_added_set *set, plain_encoder *encode_plain,
-                             lt_chars text, bool at_start, lt_error *err) {
+                             lt_chars text, text_place place, lt_error *err) {
     lt_added_search search = {set, text};
     lt_chars plain;
     for (int32_t id; lt_added_next(&search, &plain, &id);) {
         if (plain.bytes > 0)
-            LT_TRY(encode_plain(work, plain, at_start && plain.at == text.at, err));
+            LT_TRY(encode_plain(work, plain, plain.at == text.at ? place : AFTER_ADDED_TOKEN, err));
         if (id != LT_NO_TOKEN)
             lt_text_buffer_add(&work->ids, &id, sizeof id);
     }
     return LT_OK;
 }
 
-static lt_code encode_words(encoder *work, lt_chars text, bool at_start, lt_error *err) {
-    LT_TRY(run_stage(work, LT_PRE_TOKENIZER, &work->words, text, at_start, err));
+static lt_code encode_words(encoder *work, lt_chars text, text_place place, lt_error *err) {
+    LT_TRY(run_stage(work, LT_PRE_TOKENIZER, &work->words, text, place, err));
     const lt_pieces *words = &work->words.pieces;
     for (size_t i = 0; i < lt_pieces_count(words); i++)
         LT_TRY(lt_bpe_encode(&work->tokenizer->bpe, lt_pieces_at(words, i), &work->scratch,
@@ -51,21 +55,29 @@ static lt_code encode_words(encoder *work, lt_chars text, bool at_start, lt_erro
     return LT_OK;
 }
 
-static lt_code encode_normalized(encoder *work, lt_chars text, bool at_start, lt_error *err) {
+static lt_code encode_normalized(encoder *work, lt_chars text, text_place place, lt_error *err) {
     lt_text_flow *flow = &work->normalized;
-    LT_TRY(run_stage(work, LT_NORMALIZER, flow, text, at_start, err));
+    LT_TRY(run_stage(work, LT_NORMALIZER, flow, text, place, err));
+    if (place == AFTER_NOTHING && !flow->at_start) // The normaliser took its first character.
+        place = AFTER_ADDED_TOKEN;
     return encode_around(work, &work->tokenizer->added.normalized, encode_words,
-                         lt_text_buffer_chars(&flow->pieces.text), flow->at_start, err);
+                         lt_text_buffer_chars(&flow->pieces.text), place, err);
 }
 
-static lt_code encode(encoder *work, lt_chars text, lt_error *err) {
+static lt_code encode(encoder *work, lt_chars text, text_place place, lt_error *err) {
     if (text.bytes > LT_TEXT_LIMIT)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                        "the text has %zu bytes, and the limit is %d; send less at a time",
                        text.bytes, LT_TEXT_LIMIT);
     if (!lt_utf8_valid(text.at, text.bytes))
         return lt_fail(err, LT_INVALID_ARGUMENT, "the text is not valid UTF-8; convert it first");
-    LT_TRY(encode_around(work, &work->tokenizer->added.raw, encode_normalized, text, true, err));
+    const lt_added_tokens *added = &work->tokenizer->added;
+    // A normalised token may be looked for with the space that a continuation does not get.
+    const lt_added_token *whole = place == AFTER_TEXT ? lt_added_find(added, text) : NULL;
+    if (whole && !(whole->special && added->raw.split_special))
+        lt_text_buffer_add(&work->ids, &whole->id, sizeof whole->id);
+    else
+        LT_TRY(encode_around(work, &added->raw, encode_normalized, text, place, err));
     return work->ids.failed ? lt_fail_memory(err) : LT_OK;
 }
 
@@ -73,17 +85,17 @@ static lt_chars bytes_of(const lt_id_list *ids) {
     return (lt_chars){ids->count ? (const char *)ids->items : "", ids->count * sizeof(int32_t)};
 }
 
-static lt_code surround(const lt_tokenizer *tokenizer, lt_chars body, bool special_tokens,
+static lt_code surround(const lt_tokenizer *tokenizer, lt_chars body, lt_text_role role,
                         lt_token_ids *ids, lt_error *err) {
     const lt_chars before = bytes_of(&tokenizer->before), after = bytes_of(&tokenizer->after);
     const bool has_before = lt_chars_start_with(body, before);
     // Where one token both starts and ends a text, a lone one is its start.
     const lt_chars rest = lt_chars_slice(body, has_before ? before.bytes : 0, body.bytes);
     lt_text_buffer all = {0};
-    if (special_tokens && !has_before)
+    if ((role == LT_TEXT_WHOLE || role == LT_TEXT_OPENING) && !has_before)
         lt_text_buffer_add_chars(&all, before);
     lt_text_buffer_add_chars(&all, body);
-    if (special_tokens && !lt_chars_end_with(rest, after))
+    if (role == LT_TEXT_WHOLE && !lt_chars_end_with(rest, after))
         lt_text_buffer_add_chars(&all, after);
     if (all.failed) {
         free(all.data);
@@ -94,12 +106,13 @@ static lt_code surround(const lt_tokenizer *tokenizer, lt_chars body, bool speci
 }
 
 lt_code lt_tokenizer_encode(const lt_tokenizer *tokenizer, const char *text, size_t bytes,
-                            bool special_tokens, lt_token_ids *ids, lt_error *err) {
+                            lt_text_role role, lt_token_ids *ids, lt_error *err) {
     *ids = (lt_token_ids){0};
     encoder work = {tokenizer};
-    lt_code code = encode(&work, (lt_chars){bytes ? text : "", bytes}, err);
+    const text_place place = role == LT_TEXT_CONTINUATION ? AFTER_TEXT : AFTER_NOTHING;
+    lt_code code = encode(&work, (lt_chars){bytes ? text : "", bytes}, place, err);
     if (code == LT_OK)
-        code = surround(tokenizer, lt_text_buffer_chars(&work.ids), special_tokens, ids, err);
+        code = surround(tokenizer, lt_text_buffer_chars(&work.ids), role, ids, err);
     free_encoder(&work);
     return code;
 }
@@ -137,13 +150,13 @@ static lt_code fail_not_single(const encoder *work, lt_chars text, lt_error *err
 
 static lt_code find_single(encoder *work, lt_chars text, int32_t *id, lt_error *err) {
     const lt_tokenizer *tokenizer = work->tokenizer;
-    LT_TRY(encode(work, text, err));
+    LT_TRY(encode(work, text, AFTER_TEXT, err));
     if (work->ids.bytes == sizeof *id)
         LT_TRY(try_candidate(tokenizer, *(const int32_t *)work->ids.data, text, id, err));
     if (*id == LT_NO_TOKEN) { // A vocabulary may have tokens that no text encodes to.
-        LT_TRY(run_stage(work, LT_NORMALIZER, &work->normalized, text, false, err));
+        LT_TRY(run_stage(work, LT_NORMALIZER, &work->normalized, text, AFTER_TEXT, err));
         const lt_chars normalized = lt_text_buffer_chars(&work->normalized.pieces.text);
-        LT_TRY(run_stage(work, LT_PRE_TOKENIZER, &work->words, normalized, false, err));
+        LT_TRY(run_stage(work, LT_PRE_TOKENIZER, &work->words, normalized, AFTER_TEXT, err));
         const lt_chars spelling = lt_text_buffer_chars(&work->words.pieces.text);
         LT_TRY(try_candidate(tokenizer, lt_bpe_id(&tokenizer->bpe, spelling), text, id, err));
     }

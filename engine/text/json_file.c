@@ -4,13 +4,6 @@
 #include "text/fields.h"
 #include "text/tables.h"
 
-lt_code lt_text_read_stages(lt_tokenizer *tokenizer, const json_t *outline, lt_error *err) {
-    for (int stage = 0; stage < LT_TEXT_STAGES; stage++)
-        LT_TRY(
-            lt_text_steps_read(outline, stage, &tokenizer->arena, &tokenizer->stages[stage], err));
-    return LT_OK;
-}
-
 // The oldest files give no type. Of the models, only BPE has merges.
 static lt_code check_model(const json_t *model, lt_error *err) {
     if (lt_text_field(model, "type") ? !lt_text_field_is(model, "type", "BPE")
@@ -46,7 +39,8 @@ lt_code lt_text_read_added(lt_tokenizer *tokenizer, const json_t *entry, bool sp
     if (!json_is_string(content))
         return lt_fail(err, LT_INVALID_ARGUMENT, "each token should have a string `content`");
     LT_TRY(lt_text_field_flag(entry, "special", &special, err));
-    lt_added_token token = {.content = lt_text_string(content), .normalized = !special};
+    lt_added_token token = {
+        .content = lt_text_string(content), .normalized = !special, .special = special};
     LT_TRY(lt_text_field_flag(entry, "normalized", &token.normalized, err));
     LT_TRY(lt_text_field_flag(entry, "single_word", &token.single_word, err));
     LT_TRY(lt_text_field_flag(entry, "lstrip", &token.lstrip, err));
@@ -70,6 +64,11 @@ lt_code lt_id_list_add(lt_id_list *list, int32_t id, lt_arena *arena, lt_error *
     return LT_OK;
 }
 
+static bool is_id(const json_t *value) {
+    const double id = json_number_value(value);
+    return json_is_number(value) && id >= 0 && id < LT_TOKEN_ID_LIMIT;
+}
+
 static lt_code read_template_token(lt_tokenizer *tokenizer, const json_t *processor,
                                    const json_t *item, lt_id_list *side, lt_error *err) {
     const char *name =
@@ -79,18 +78,16 @@ static lt_code read_template_token(lt_tokenizer *tokenizer, const json_t *proces
     if (!json_is_array(ids))
         return lt_fail(err, LT_INVALID_ARGUMENT, "`special_tokens` gives no ids for `%s`", name);
     for (size_t i = 0; i < json_array_size(ids); i++) {
-        const double id = json_number_value(json_array_get(ids, i));
-        if (!json_is_number(json_array_get(ids, i)) || id < 0 || id >= LT_TOKEN_ID_LIMIT)
+        const json_t *id = json_array_get(ids, i);
+        if (!is_id(id))
             return lt_fail(err, LT_INVALID_ARGUMENT, "`%s` should have ids from 0 to %d", name,
                            LT_TOKEN_ID_LIMIT - 1);
-        LT_TRY(lt_id_list_add(side, (int32_t)id, &tokenizer->arena, err));
+        LT_TRY(lt_id_list_add(side, (int32_t)json_number_value(id), &tokenizer->arena, err));
     }
     return LT_OK;
 }
 
 static lt_code read_template(lt_tokenizer *tokenizer, const json_t *processor, lt_error *err) {
-    if (tokenizer->before.count + tokenizer->after.count > 0)
-        return lt_fail(err, LT_UNIMPLEMENTED, "a second TemplateProcessing is not supported");
     const json_t *items = json_object_get(processor, "single");
     int texts = 0;
     for (size_t i = 0; i < json_array_size(items); i++) {
@@ -106,11 +103,27 @@ static lt_code read_template(lt_tokenizer *tokenizer, const json_t *processor, l
     return LT_OK;
 }
 
+static lt_code read_roberta_token(lt_tokenizer *tokenizer, const json_t *processor, const char *key,
+                                  lt_id_list *side, lt_error *err) {
+    const json_t *id = json_array_get(json_object_get(processor, key), 1);
+    if (!is_id(id))
+        return lt_fail(err, LT_INVALID_ARGUMENT, "`%s` should be a token and its id", key);
+    return lt_id_list_add(side, (int32_t)json_number_value(id), &tokenizer->arena, err);
+}
+
 static lt_code read_processor(lt_tokenizer *tokenizer, const json_t *processor, lt_error *err) {
     if (!processor || lt_text_field_is(processor, "type", "ByteLevel")) // It only moves offsets.
         return LT_OK;
-    if (lt_text_field_is(processor, "type", "TemplateProcessing"))
+    const bool is_template = lt_text_field_is(processor, "type", "TemplateProcessing");
+    const bool is_roberta = lt_text_field_is(processor, "type", "RobertaProcessing");
+    if ((is_template || is_roberta) && tokenizer->before.count + tokenizer->after.count > 0)
+        return lt_fail(err, LT_UNIMPLEMENTED, "a second step that adds tokens is not supported");
+    if (is_template)
         return read_template(tokenizer, processor, err);
+    if (is_roberta) {
+        LT_TRY(read_roberta_token(tokenizer, processor, "cls", &tokenizer->before, err));
+        return read_roberta_token(tokenizer, processor, "sep", &tokenizer->after, err);
+    }
     if (!lt_text_field_is(processor, "type", "Sequence"))
         return lt_text_refuse_type(processor, err);
     const json_t *list = json_object_get(processor, "processors");
@@ -130,14 +143,17 @@ static lt_code read_parts(lt_tokenizer *tokenizer, const json_t *outline, lt_cha
         return lt_error_context(err, "added_tokens");
     if (read_processor(tokenizer, lt_text_field(outline, "post_processor"), err))
         return lt_error_context(err, "post_processor");
-    return lt_text_read_stages(tokenizer, outline, err);
+    return LT_OK;
 }
 
-lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const lt_text_file *file, lt_error *err) {
-    json_t *outline;
+lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const lt_text_file *file, json_t *outline,
+                               lt_error *err) {
+    json_t *read;
     lt_text_tables tables;
-    LT_TRY(lt_text_outline(file->path, file->text, &outline, &tables, err));
-    const lt_code code = read_parts(tokenizer, outline, file->text, &tables, err);
-    json_decref(outline);
+    LT_TRY(lt_text_outline(file->path, file->text, &read, &tables, err));
+    lt_code code = read_parts(tokenizer, read, file->text, &tables, err);
+    if (code == LT_OK && json_object_update(outline, read) != 0)
+        code = lt_fail_memory(err);
+    json_decref(read);
     return code ? lt_error_context(err, "%s", file->path) : LT_OK;
 }

@@ -9,38 +9,19 @@
 
 #include <sys/stat.h>
 
-#define END_OF_TEXT "<|endoftext|>"
+// Any of these means that the checkpoint has a tokenizer. The first that it has is read.
+static const char *const tokenizer_files[] = {"tokenizer.json", "tokenizer.model", "vocab.json",
+                                              "merges.txt",     "tekken.json",     "tiktoken.model",
+                                              "spiece.model",   "vocab.txt"};
 
-// The classes of transformers whose checkpoints may have only vocab.json and merges.txt. Those say
-// nothing of the pipeline, so the class does.
+// What is known while a tokenizer is opened.
 typedef struct {
-    const char *name, *model_type;
-    const char *stages;            // as in tokenizer.json; ByteLevel follows the pre-tokenisers
-    const char *default_tokens[3]; // are END_OF_TEXT unless the config says otherwise
-} tokenizer_class;
-
-static const tokenizer_class classes[] = {
-    {"GPT2Tokenizer",
-     "gpt2",
-     "{\"pre_tokenizer\": {\"type\": \"Sequence\", \"pretokenizers\": [{\"type\": \"ByteLevel\"}]},"
-     " \"decoder\": {\"type\": \"ByteLevel\"}}",
-     {"bos_token", "eos_token", "unk_token"}},
-    {"Qwen2Tokenizer",
-     "qwen2",
-     "{\"normalizer\": {\"type\": \"NFC\"},"
-     " \"pre_tokenizer\": {\"type\": \"Sequence\", \"pretokenizers\": ["
-     "  {\"type\": \"Split\", \"behavior\": \"Isolated\", \"pattern\": {\"Regex\": \""
-     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?\\\\p{L}+|\\\\p{N}|"
-     " ?[^\\\\s\\\\p{L}\\\\p{N}]+[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+\"}},"
-     "  {\"type\": \"ByteLevel\", \"use_regex\": false}]},"
-     " \"decoder\": {\"type\": \"ByteLevel\"}}",
-     {"eos_token", "unk_token", "pad_token"}},
-};
-
-// Any of these means that the checkpoint has a tokenizer.
-static const char *const tokenizer_files[] = {"tokenizer.json",  "vocab.json",  "merges.txt",
-                                              "tokenizer.model", "tekken.json", "spiece.model",
-                                              "vocab.txt"};
+    const char *folder;
+    const char *first; // of `tokenizer_files`
+    json_t *config, *model_config;
+    json_t *outline; // the stages, as tokenizer.json spells them
+    lt_text_class class;
+} opening;
 
 lt_code lt_text_file_open(lt_tokenizer *tokenizer, const char *folder, const char *name,
                           lt_text_file *file, lt_error *err) {
@@ -74,38 +55,6 @@ lt_code lt_text_file_object(lt_tokenizer *tokenizer, const char *folder, const c
     return code;
 }
 
-// `*found` is NULL for any other class.
-static lt_code find_class(lt_tokenizer *tokenizer, const char *folder, const json_t *config,
-                          const tokenizer_class **found, lt_error *err) {
-    json_t *model = NULL;
-    lt_code code = LT_OK;
-    if (!lt_text_field(config, "tokenizer_class"))
-        code = lt_text_file_object(tokenizer, folder, "config.json", &model, err);
-    lt_chars name = lt_text_string(json_object_get(model ? model : config, "tokenizer_class"));
-    if (lt_chars_end_with(name, lt_chars_of("Fast")))
-        name.bytes -= strlen("Fast");
-    *found = NULL;
-    for (int i = 0; i < LT_COUNT(classes); i++)
-        if (name.bytes ? lt_chars_equal(name, lt_chars_of(classes[i].name))
-                       : lt_text_field_is(model, "model_type", classes[i].model_type))
-            *found = &classes[i];
-    json_decref(model);
-    return code;
-}
-
-static lt_code read_class_stages(lt_tokenizer *tokenizer, const tokenizer_class *class,
-                                 const json_t *config, lt_error *err) {
-    json_t *stages = json_loads(class->stages, 0, NULL);
-    const json_t *list = json_object_get(json_object_get(stages, "pre_tokenizer"), "pretokenizers");
-    json_t *prefix = json_boolean(json_is_true(json_object_get(config, "add_prefix_space")));
-    json_t *byte_level = json_array_get(list, json_array_size(list) - 1);
-    const lt_code code = json_object_set_new(byte_level, "add_prefix_space", prefix) == 0
-                             ? lt_text_read_stages(tokenizer, stages, err)
-                             : lt_fail_memory(err);
-    json_decref(stages);
-    return code;
-}
-
 static lt_code read_tables(lt_tokenizer *tokenizer, const lt_text_file *vocab,
                            const lt_text_file *merges, lt_error *err) {
     lt_bpe *bpe = &tokenizer->bpe;
@@ -122,35 +71,83 @@ static lt_code read_tables(lt_tokenizer *tokenizer, const lt_text_file *vocab,
     return lt_bpe_finish(bpe, &tokenizer->arena, err);
 }
 
-static lt_code read_vocab_and_merges(lt_tokenizer *tokenizer, const char *folder, lt_error *err) {
+static lt_code read_vocab_and_merges(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
     lt_text_file vocab, merges = {0};
-    lt_code code = lt_text_file_open(tokenizer, folder, "vocab.json", &vocab, err);
+    lt_code code = lt_text_file_open(tokenizer, in->folder, "vocab.json", &vocab, err);
     if (code == LT_OK)
-        code = lt_text_file_open(tokenizer, folder, "merges.txt", &merges, err);
+        code = lt_text_file_open(tokenizer, in->folder, "merges.txt", &merges, err);
     if (code == LT_OK)
         code = read_tables(tokenizer, &vocab, &merges, err);
     lt_text_file_close(&vocab);
     lt_text_file_close(&merges);
+    if (code == LT_OK && lt_text_class_set_stages(in->class, in->config, false, in->outline, err))
+        return lt_error_context(err, "%s/tokenizer_config.json", in->folder);
     return code;
 }
 
-static lt_code read_json_file(lt_tokenizer *tokenizer, const char *folder, lt_error *err) {
+// The token that tokenizer.json pads with is the pad_token of a class that has no say in that.
+static lt_code name_padding(const opening *in, lt_error *err) {
+    json_t *token = lt_text_field(json_object_get(in->outline, "padding"), "pad_token");
+    const bool names = token && !json_object_get(in->config, "pad_token") &&
+                       (in->class == LT_CLASS_PLAIN || in->class == LT_CLASS_LLAMA);
+    return names && json_object_set(in->config, "pad_token", token) ? lt_fail_memory(err) : LT_OK;
+}
+
+static lt_code read_json_file(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
     lt_text_file file;
-    lt_code code = lt_text_file_open(tokenizer, folder, "tokenizer.json", &file, err);
+    lt_code code = lt_text_file_open(tokenizer, in->folder, in->first, &file, err);
     if (code == LT_OK)
-        code = file.text.at ? lt_text_read_tokenizer(tokenizer, &file, err) : err->code;
+        code =
+            file.text.at ? lt_text_read_tokenizer(tokenizer, &file, in->outline, err) : err->code;
     lt_text_file_close(&file);
+    LT_TRY(code);
+    if (lt_text_class_adjust_stages(in->class, in->config, in->outline, err) ||
+        lt_text_fix_mistral_split(in->config, in->model_config, tokenizer->bpe.token_count,
+                                  in->outline, err))
+        return lt_error_context(err, "%s/tokenizer_config.json", in->folder);
+    return name_padding(in, err);
+}
+
+static lt_code read_model_file(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
+    // transformers sets aside a Mistral's class in favour of its tokenizer.json, and with none it
+    // loses the space before a text.
+    in->class = lt_text_class_named(in->config, in->model_config);
+    const char *path = lt_arena_printf(&tokenizer->arena, "%s/%s", in->folder, in->first);
+    if (!path)
+        return lt_fail_memory(err);
+    char *data;
+    size_t bytes;
+    LT_TRY(lt_file_read(path, LT_JSON_FILE_LIMIT, &data, &bytes, err));
+    lt_code code = lt_file_check_real(path, data, bytes, err);
+    if (code == LT_OK && lt_text_read_sentencepiece(tokenizer, (lt_chars){data, bytes}, in->class,
+                                                    in->config, in->outline, err))
+        code = lt_error_context(err, "%s", path);
+    free(data);
     return code;
 }
 
-static lt_code name_default_tokens(const lt_tokenizer *tokenizer, const tokenizer_class *class,
-                                   json_t *config, lt_error *err) {
-    if (!class || lt_bpe_id(&tokenizer->bpe, lt_chars_of(END_OF_TEXT)) == LT_NO_TOKEN)
-        return LT_OK;
-    for (int i = 0; i < LT_COUNT(class->default_tokens); i++)
-        if (!json_object_get(config, class->default_tokens[i]) &&
-            json_object_set_new(config, class->default_tokens[i], json_string(END_OF_TEXT)) != 0)
-            return lt_fail_memory(err);
+static lt_code read_vocabulary(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
+    if (strcmp(in->first, "tokenizer.json") == 0)
+        return read_json_file(tokenizer, in, err);
+    if (strcmp(in->first, "tokenizer.model") == 0)
+        return read_model_file(tokenizer, in, err);
+    in->class =
+        in->class == LT_CLASS_PLAIN ? lt_text_class_named(in->config, in->model_config) : in->class;
+    if (lt_text_class_is_byte_level(in->class) &&
+        (strcmp(in->first, "vocab.json") == 0 || strcmp(in->first, "merges.txt") == 0))
+        return read_vocab_and_merges(tokenizer, in, err);
+    // The folder may be the hub's cache, whose files others share: nothing is to be saved in it.
+    return lt_fail(err, LT_FAILED_PRECONDITION,
+                   "%s has %s but no tokenizer.json; load the model and its tokenizer in "
+                   "transformers, save both into a new folder, and serve that",
+                   in->folder, in->first);
+}
+
+static lt_code read_stages(lt_tokenizer *tokenizer, const opening *in, lt_error *err) {
+    for (int stage = 0; stage < LT_TEXT_STAGES; stage++)
+        if (lt_text_steps_read(in->outline, stage, &tokenizer->arena, &tokenizer->stages[stage],
+                               err))
+            return lt_error_context(err, "%s/%s", in->folder, in->first);
     return LT_OK;
 }
 
@@ -162,34 +159,28 @@ static lt_code add_if_asked(lt_tokenizer *tokenizer, const json_t *asked, const 
     return LT_OK;
 }
 
-// `first` is the first of `tokenizer_files` that the folder has.
-static lt_code read_files(lt_tokenizer *tokenizer, const char *folder, const char *first,
-                          json_t *config, lt_error *err) {
-    const tokenizer_class *class;
-    LT_TRY(find_class(tokenizer, folder, config, &class, err));
-    const bool has_json = strcmp(first, "tokenizer.json") == 0;
-    if (has_json) {
-        LT_TRY(read_json_file(tokenizer, folder, err));
-    } else if (class && (strcmp(first, "vocab.json") == 0 || strcmp(first, "merges.txt") == 0)) {
-        LT_TRY(read_vocab_and_merges(tokenizer, folder, err));
-        LT_TRY(read_class_stages(tokenizer, class, config, err));
-    } else {
-        return lt_fail(err, LT_FAILED_PRECONDITION,
-                       "%s has %s but no tokenizer.json; make one by running this in it: python -c "
-                       "\"from transformers import AutoTokenizer as T; "
-                       "T.from_pretrained('.').save_pretrained('.')\"",
-                       folder, first);
-    }
-    LT_TRY(name_default_tokens(tokenizer, class, config, err));
-    LT_TRY(lt_text_read_config(tokenizer, folder, config, err));
-    if (!has_json) { // Otherwise its template decides, as in transformers 5.
-        LT_TRY(add_if_asked(tokenizer, json_object_get(config, "add_bos_token"), "bos_token",
+static lt_code read_files(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
+    LT_TRY(lt_text_read_config(tokenizer, in->folder, &in->config, err));
+    LT_TRY(lt_text_file_object(tokenizer, in->folder, "config.json", &in->model_config, err));
+    in->class = lt_text_class_chosen(in->config, in->model_config);
+    if (!(in->outline = json_object()))
+        return lt_fail_memory(err);
+    LT_TRY(read_vocabulary(tokenizer, in, err));
+    LT_TRY(read_stages(tokenizer, in, err));
+    LT_TRY(lt_text_add_config_tokens(tokenizer, in->folder, in->class, in->config, err));
+    LT_TRY(lt_text_read_chat_templates(tokenizer, in->folder, in->config, err));
+    if (strcmp(in->first, "tokenizer.json") !=
+        0) { // Else its template decides, as in transformers.
+        LT_TRY(add_if_asked(tokenizer, json_object_get(in->config, "add_bos_token"), "bos_token",
                             &tokenizer->before, err));
-        LT_TRY(add_if_asked(tokenizer, json_object_get(config, "add_eos_token"), "eos_token",
+        LT_TRY(add_if_asked(tokenizer, json_object_get(in->config, "add_eos_token"), "eos_token",
                             &tokenizer->after, err));
     }
-    return lt_added_finish(&tokenizer->added, &tokenizer->stages[LT_NORMALIZER], &tokenizer->arena,
-                           err);
+    bool split_special = false;
+    if (lt_text_field_flag(in->config, "split_special_tokens", &split_special, err))
+        return lt_error_context(err, "%s/tokenizer_config.json", in->folder);
+    return lt_added_finish(&tokenizer->added, &tokenizer->stages[LT_NORMALIZER], split_special,
+                           &tokenizer->arena, err);
 }
 
 // A dangling link counts as a file, so that it is reported.
@@ -212,25 +203,25 @@ static lt_code find_first_file(const char *folder, const char **first, lt_error 
 
 lt_code lt_tokenizer_open(const char *folder, lt_tokenizer **tokenizer, lt_error *err) {
     *tokenizer = NULL;
-    const char *first;
-    LT_TRY(find_first_file(folder, &first, err));
-    if (!first)
+    opening in = {folder};
+    LT_TRY(find_first_file(folder, &in.first, err));
+    if (!in.first)
         return LT_OK;
     lt_tokenizer *opened = calloc(1, sizeof *opened);
     if (!opened)
         return lt_fail_memory(err);
-    json_t *config;
-    lt_code code = lt_text_file_object(opened, folder, "tokenizer_config.json", &config, err);
-    if (code == LT_OK)
-        code = read_files(opened, folder, first, config, err);
-    json_decref(config);
+    const lt_code code = read_files(opened, &in, err);
+    json_decref(in.config);
+    json_decref(in.model_config);
+    json_decref(in.outline);
     if (code == LT_OK)
         *tokenizer = opened;
     else
         lt_tokenizer_close(opened);
     if (code == LT_UNIMPLEMENTED) {
         const lt_error cause = *err;
-        return lt_fail(err, code, "%s; a folder without tokenizer files is served for token ids",
+        return lt_fail(err, code,
+                       "%s; a copy of the folder without tokenizer files is served for token ids",
                        cause.message);
     }
     return code;
@@ -243,10 +234,6 @@ void lt_tokenizer_close(lt_tokenizer *tokenizer) {
         lt_text_steps_free(&tokenizer->stages[stage]);
     lt_arena_free(&tokenizer->arena);
     free(tokenizer);
-}
-
-const char *lt_tokenizer_chat_template(const lt_tokenizer *tokenizer) {
-    return tokenizer->chat_template;
 }
 
 const lt_named_token *lt_tokenizer_named_tokens(const lt_tokenizer *tokenizer, int *count) {

@@ -3,6 +3,7 @@
 #define LT_TEXT_PARTS_H
 
 #include "text/added.h"
+#include "text/classes.h"
 #include "text/tokenizer.h"
 
 typedef LT_LIST(int32_t) lt_id_list;
@@ -14,7 +15,7 @@ struct lt_tokenizer {
     lt_added_tokens added;
     lt_id_list before, after; // the special tokens around a text
     LT_LIST(lt_named_token) named;
-    const char *chat_template;
+    LT_LIST(lt_chat_template) templates;
 };
 
 lt_code lt_id_list_add(lt_id_list *list, int32_t id, lt_arena *arena, lt_error *err);
@@ -40,17 +41,26 @@ void lt_text_file_close(lt_text_file *file);
 lt_code lt_text_file_object(lt_tokenizer *tokenizer, const char *folder, const char *name,
                             json_t **object, lt_error *err);
 
-// Reads all of a tokenizer.json.
-lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const lt_text_file *file, lt_error *err);
-// Reads its normaliser, pre-tokeniser and decoder.
-lt_code lt_text_read_stages(lt_tokenizer *tokenizer, const json_t *outline, lt_error *err);
+// These read a vocabulary with its added tokens, and leave the normaliser, the pre-tokeniser and
+// the decoder in `outline`, as tokenizer.json spells them.
+lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const lt_text_file *file, json_t *outline,
+                               lt_error *err);
+// May name special tokens in `config`.
+lt_code lt_text_read_sentencepiece(lt_tokenizer *tokenizer, lt_chars file, lt_text_class class,
+                                   json_t *config, json_t *outline, lt_error *err);
+
 // Adds a token that is given as its text, or as an object with `content` and flags.
 lt_code lt_text_read_added(lt_tokenizer *tokenizer, const json_t *entry, bool special,
                            lt_error *err);
 
-// Takes the further added tokens, the tokens' names and the chat template from `config`, which is
-// tokenizer_config.json, and from the files beside it. May add to `config`.
-lt_code lt_text_read_config(lt_tokenizer *tokenizer, const char *folder, json_t *config,
+// tokenizer_config.json, with special_tokens_map.json merged in as transformers does. Refuses keys
+// that are not supported. Release it even after a failure.
+lt_code lt_text_read_config(lt_tokenizer *tokenizer, const char *folder, json_t **config,
                             lt_error *err);
+// Takes the further added tokens and the tokens' names from the config and added_tokens.json.
+lt_code lt_text_add_config_tokens(lt_tokenizer *tokenizer, const char *folder, lt_text_class class,
+                                  json_t *config, lt_error *err);
+lt_code lt_text_read_chat_templates(lt_tokenizer *tokenizer, const char *folder,
+                                    const json_t *config, lt_error *err);
 
 #endif

@@ -154,6 +154,20 @@ static bool find_literal(lt_text_search *search) {
     return true;
 }
 
+static bool find_character(lt_text_search *search) {
+    const lt_chars text = search->text;
+    for (size_t at = search->end, length; at < text.bytes; at += length) {
+        uint32_t character = 0;
+        length = lt_utf8_decode(text.at + at, text.bytes - at, &character);
+        if (search->pattern->character(character)) {
+            search->start = at;
+            search->end = at + length;
+            return true;
+        }
+    }
+    return false;
+}
+
 static int match(const lt_text_search *search, size_t from, uint32_t options) {
     return pcre2_match(search->pattern->regex, (PCRE2_SPTR)search->text.at, search->text.bytes,
                        from, options | PCRE2_NO_UTF_CHECK, search->match, search->limits);
@@ -177,7 +191,7 @@ bool lt_text_search_next(lt_text_search *search) {
     if (search->failure)
         return false;
     if (!search->pattern->regex)
-        return find_literal(search);
+        return search->pattern->character ? find_character(search) : find_literal(search);
     const size_t from = search->end;
     if (!find_regex(search, from))
         return false;

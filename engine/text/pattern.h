@@ -15,9 +15,11 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+// One of these.
 typedef struct {
     pcre2_code *regex;
-    lt_chars literal; // where there is no regex; never empty
+    bool (*character)(uint32_t character); // whether it is a match
+    lt_chars literal;                      // never empty
 } lt_text_pattern;
 
 // `source` was written for Oniguruma. What PCRE2 would read another way is LT_UNIMPLEMENTED.
@@ -37,7 +39,7 @@ typedef struct {
     pcre2_match_context *limits;
 } lt_text_search;
 
-// For a regular expression, `text` must be valid UTF-8.
+// Except for a literal, `text` must be valid UTF-8.
 void lt_text_search_start(lt_text_search *search, const lt_text_pattern *pattern, lt_chars text);
 bool lt_text_search_next(lt_text_search *search);
 // Whether any search so far ended early.

@@ -113,6 +113,9 @@ static void change_piece(const lt_text_step *step, lt_chars piece, bool first, l
     case LT_TEXT_NORMALIZE:
         lt_unicode_normalize(step->form, piece, out);
         break;
+    case LT_TEXT_LOWERCASE:
+        lt_unicode_lowercase(piece, out);
+        break;
     case LT_TEXT_REPLACE:
         replace(step, piece, first, flow);
         break;
@@ -146,7 +149,8 @@ static void change_pieces(const lt_text_step *step, lt_text_flow *flow) {
     for (size_t i = 0; i < lt_pieces_count(&flow->pieces); i++) {
         const lt_chars piece = lt_pieces_at(&flow->pieces, i);
         const bool first = i == 0 && flow->at_start;
-        if (first || !step->first_only)
+        const bool no_prefix = i == 0 && flow->continues && step->action == LT_TEXT_PREPEND;
+        if ((first || !step->first_only) && !no_prefix)
             change_piece(step, piece, first, flow);
         else
             lt_text_buffer_add_chars(&flow->next.text, piece);

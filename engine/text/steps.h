@@ -10,7 +10,8 @@
 #include <jansson.h>
 
 typedef enum {
-    LT_TEXT_NORMALIZE,      // to `form`
+    LT_TEXT_NORMALIZE, // to `form`
+    LT_TEXT_LOWERCASE,
     LT_TEXT_REPLACE,        // `pattern` with `text`
     LT_TEXT_PREPEND,        // `text`
     LT_TEXT_SPLIT,          // at `pattern`, by `behavior`
@@ -58,8 +59,9 @@ void lt_text_steps_free(lt_text_steps *steps);
 // Pieces on their way through steps. It starts zeroed, and belongs to one thread.
 typedef struct {
     lt_pieces pieces;
-    bool at_start; // the first piece starts the whole text
-    bool excerpt;  // they come from the middle of a text, and decode to bytes that may not be UTF-8
+    bool at_start;  // the first piece starts the whole text
+    bool continues; // the first piece goes on from other text, so nothing is put before it
+    bool excerpt; // they come from the middle of a text, and decode to bytes that may not be UTF-8
 
     lt_pieces next;
     lt_text_search search;

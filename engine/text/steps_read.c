@@ -86,17 +86,35 @@ static lt_code read_prepend(reader *in, const json_t *part) {
     return add(in, step);
 }
 
-static lt_code read_split(reader *in, const json_t *part) {
+static lt_code read_lowercase(reader *in, const json_t *part) {
+    (void)part;
+    return add(in, (lt_text_step){LT_TEXT_LOWERCASE});
+}
+
+static lt_code read_behavior(reader *in, const json_t *part, lt_split_behavior *behavior) {
 #define BEHAVIOR_NAME(constant, name) name,
     static const char *const behaviors[] = {LT_SPLIT_BEHAVIORS(BEHAVIOR_NAME)};
-    bool invert = false;
-    LT_TRY(lt_text_field_flag(part, "invert", &invert, in->err));
-    for (int i = 0; i < LT_COUNT(behaviors); i++)
+    for (int i = 0; i < LT_COUNT(behaviors); i++) {
+        *behavior = i;
         if (lt_text_field_is(part, "behavior", behaviors[i]))
-            return add_with_pattern(
-                in, (lt_text_step){LT_TEXT_SPLIT, .behavior = i, .invert = invert}, part);
+            return LT_OK;
+    }
     return lt_fail(in->err, LT_UNIMPLEMENTED, "the behavior `%s` is not supported",
                    lt_text_string(json_object_get(part, "behavior")).at);
+}
+
+static lt_code read_split(reader *in, const json_t *part) {
+    lt_text_step step = {LT_TEXT_SPLIT};
+    LT_TRY(lt_text_field_flag(part, "invert", &step.invert, in->err));
+    LT_TRY(read_behavior(in, part, &step.behavior));
+    return add_with_pattern(in, step, part);
+}
+
+static lt_code read_punctuation(reader *in, const json_t *part) {
+    lt_text_step step = {LT_TEXT_SPLIT, .pattern.character = lt_unicode_is_punctuation};
+    if (lt_text_field(part, "behavior"))
+        LT_TRY(read_behavior(in, part, &step.behavior));
+    return add(in, step);
 }
 
 static lt_code read_digits(reader *in, const json_t *part) {
@@ -206,6 +224,7 @@ static const struct {
     const char *type;
     lt_code (*read)(reader *in, const json_t *part);
 } kinds[] = {
+    {LT_NORMALIZER, "Lowercase", read_lowercase},
     {LT_NORMALIZER, "NFC", read_normal_form},
     {LT_NORMALIZER, "NFD", read_normal_form},
     {LT_NORMALIZER, "NFKC", read_normal_form},
@@ -215,6 +234,7 @@ static const struct {
     {LT_PRE_TOKENIZER, "ByteLevel", read_byte_level},
     {LT_PRE_TOKENIZER, "Digits", read_digits},
     {LT_PRE_TOKENIZER, "Metaspace", read_metaspace},
+    {LT_PRE_TOKENIZER, "Punctuation", read_punctuation},
     {LT_PRE_TOKENIZER, "Split", read_split},
     {LT_DECODER, "ByteFallback", read_byte_fallback},
     {LT_DECODER, "ByteLevel", read_byte_level_decoder},

@@ -1,7 +1,7 @@
 // Text to token ids and back, exactly as the `tokenizers` library does it from a tokenizer.json.
 //
 //     lt_token_ids ids;
-//     LT_TRY(lt_tokenizer_encode(tokenizer, text, strlen(text), true, &ids, err));
+//     LT_TRY(lt_tokenizer_encode(tokenizer, text, strlen(text), LT_TEXT_WHOLE, &ids, err));
 //     free(ids.ids);
 //
 // An open tokenizer never changes, so any number of threads may use it at once.
@@ -36,9 +36,15 @@ enum { LT_TEXT_LIMIT = 16 << 20 };
 lt_code lt_tokenizer_open(const char *folder, lt_tokenizer **tokenizer, lt_error *err);
 void lt_tokenizer_close(lt_tokenizer *tokenizer);
 
-// The Jinja source of the checkpoint's default chat template, or NULL. It is UTF-8, and lasts as
-// long as the tokenizer.
-const char *lt_tokenizer_chat_template(const lt_tokenizer *tokenizer);
+typedef struct {
+    const char *name;   // LT_DEFAULT_TEMPLATE, "tool_use"
+    const char *source; // Jinja, in UTF-8
+} lt_chat_template;
+
+#define LT_DEFAULT_TEMPLATE "default"
+
+// They last as long as the tokenizer.
+const lt_chat_template *lt_tokenizer_chat_templates(const lt_tokenizer *tokenizer, int *count);
 
 // A special token under the name that chat templates know it by.
 typedef struct {
@@ -50,11 +56,19 @@ typedef struct {
 // They last as long as the tokenizer.
 const lt_named_token *lt_tokenizer_named_tokens(const lt_tokenizer *tokenizer, int *count);
 
-// With `special_tokens`, the ids get those that the tokenizer adds, unless they start with them.
+// Where a text stands in its sequence, which decides what the tokenizer adds to it. A special token
+// that the text already starts or ends with is not added again.
+typedef enum {
+    LT_TEXT_BARE,         // it starts one, and gets no special tokens
+    LT_TEXT_WHOLE,        // it gets those that open and close one
+    LT_TEXT_OPENING,      // more will follow, so it gets only those that open one
+    LT_TEXT_CONTINUATION, // it follows other text: no special tokens, and no space before it
+} lt_text_role;
+
 // Text that is not UTF-8 is LT_INVALID_ARGUMENT. An added token's id may be one that the model
 // lacks.
 lt_code lt_tokenizer_encode(const lt_tokenizer *tokenizer, const char *text, size_t bytes,
-                            bool special_tokens, lt_token_ids *ids, lt_error *err);
+                            lt_text_role role, lt_token_ids *ids, lt_error *err);
 
 // Special tokens included. An id that has no token gives no text.
 lt_code lt_tokenizer_decode(const lt_tokenizer *tokenizer, const int32_t *ids, size_t count,

@@ -94,6 +94,28 @@ static const range other_word_characters[] = {
     {0x200c, 0x200d}, {0x24b6, 0x24e9}, {0x1f130, 0x1f149}, {0x1f150, 0x1f169}, {0x1f170, 0x1f189},
 };
 
+// The library's punctuation is Unicode 8's, with ASCII's symbols. It has these, which utf8proc does
+// not class so, and lacks the newer ones below.
+static const range other_punctuation[] = {
+    {'!', '/'}, {':', '@'}, {'[', '`'}, {'{', '~'}, {0x166d, 0x166d}, {0x111c9, 0x111c9},
+};
+static const range newer_punctuation[] = {
+    {0x61d, 0x61d},     {0x9fd, 0x9fd},     {0xa76, 0xa76},     {0xc77, 0xc77},
+    {0xc84, 0xc84},     {0x1b7d, 0x1b7e},   {0x2e43, 0x2e5d},   {0x10ead, 0x10ead},
+    {0x10f55, 0x10f59}, {0x10f86, 0x10f89}, {0x1144b, 0x1145d}, {0x11660, 0x1166c},
+    {0x116b9, 0x116b9}, {0x1183b, 0x1183b}, {0x11944, 0x11946}, {0x119e2, 0x119e2},
+    {0x11a3f, 0x11aa2}, {0x11c41, 0x11c71}, {0x11ef7, 0x11ef8}, {0x11fff, 0x11fff},
+    {0x12ff1, 0x12ff2}, {0x16e97, 0x16e9a}, {0x16fe2, 0x16fe2}, {0x1e95e, 0x1e95f},
+};
+
+// The capitals of Unicode 16 and 17, with the lower case of each range's first.
+static const range newer_capitals[] = {
+    {0x1c89, 0x1c89, 0x1c8a},    {0xa7cb, 0xa7cb, 0x264},  {0xa7cc, 0xa7cc, 0xa7cd},
+    {0xa7ce, 0xa7ce, 0xa7cf},    {0xa7d2, 0xa7d2, 0xa7d3}, {0xa7d4, 0xa7d4, 0xa7d5},
+    {0xa7da, 0xa7da, 0xa7db},    {0xa7dc, 0xa7dc, 0x19b},  {0x10d50, 0x10d65, 0x10d70},
+    {0x16ea0, 0x16eb8, 0x16ebb},
+};
+
 static const range *find_range(const range *ranges, int count, uint32_t character) {
     if (character < ranges[0].first)
         return NULL;
@@ -125,6 +147,25 @@ bool lt_unicode_is_word(uint32_t character) {
     return category[0] == 'L' || category[0] == 'M' || strcmp(category, "Nd") == 0 ||
            strcmp(category, "Nl") == 0 || strcmp(category, "Pc") == 0 ||
            FIND(other_word_characters, character);
+}
+
+bool lt_unicode_is_punctuation(uint32_t character) {
+    return FIND(other_punctuation, character) ||
+           (utf8proc_category_string((int32_t)character)[0] == 'P' &&
+            !FIND(newer_punctuation, character) && !FIND(reclassed, character));
+}
+
+void lt_unicode_lowercase(lt_chars text, lt_text_buffer *out) {
+    enum { DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 };
+    for (size_t at = 0; at < text.bytes;) {
+        uint32_t character = 0;
+        at += lt_utf8_decode(text.at + at, text.bytes - at, &character);
+        const range *newer = FIND(newer_capitals, character);
+        lt_text_buffer_add_character(out, newer ? newer->value + character - newer->first
+                                                : (uint32_t)utf8proc_tolower((int32_t)character));
+        if (character == DOTTED_CAPITAL_I)
+            lt_text_buffer_add_character(out, DOT_ABOVE);
+    }
 }
 
 static int combining_class(int32_t character) {

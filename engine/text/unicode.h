@@ -14,6 +14,12 @@ uint32_t lt_unicode_stand_in(uint32_t character);
 bool lt_unicode_is_space(uint32_t character);
 bool lt_unicode_is_word(uint32_t character);
 
+// As the pre-tokeniser Punctuation means it.
+bool lt_unicode_is_punctuation(uint32_t character);
+
+// Adds valid UTF-8 to `out` in lower case, a character at a time.
+void lt_unicode_lowercase(lt_chars text, lt_text_buffer *out);
+
 typedef struct {
     bool compatible; // the K of NFKC and NFKD
     bool composed;

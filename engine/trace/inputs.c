@@ -161,7 +161,7 @@ typedef struct {
     int32_t *encoded;
 } token_source;
 
-static lt_code find_ids(const lt_plan_setting *setting, token_source *source, bool special_tokens,
+static lt_code find_ids(const lt_plan_setting *setting, token_source *source, lt_text_role role,
                         lt_error *err) {
     if (source->text) {
         size_t bytes = strlen(source->text);
@@ -171,8 +171,7 @@ static lt_code find_ids(const lt_plan_setting *setting, token_source *source, bo
                            "this model has no tokenizer: send token ids in place of text");
         if (bytes / LONGEST_TOKEN_BYTES > (size_t)setting->max_tokens)
             return fail_too_long(setting, "too many", err);
-        LT_TRY(lt_tokenizer_encode(setting->tokenizer, source->text, bytes, special_tokens, &ids,
-                                   err));
+        LT_TRY(lt_tokenizer_encode(setting->tokenizer, source->text, bytes, role, &ids, err));
         source->ids = source->encoded = ids.ids;
         source->count = ids.count;
     }
@@ -188,10 +187,15 @@ static lt_code find_ids(const lt_plan_setting *setting, token_source *source, bo
 static lt_code join_tokens(lt_plan *plan, lt_run_plan *run, token_source *prompt,
                            token_source *forced, lt_error *err) {
     const lt_generation_spec *generation = run->spec->generation;
-    LT_TRY(find_ids(&plan->setting, prompt, !run->spec->no_special_tokens, err));
+    const bool goes_on =
+        generation && (generation->max_new_tokens > 0 || forced->text || forced->count > 0);
+    const lt_text_role role = run->spec->no_special_tokens ? LT_TEXT_BARE
+                              : goes_on                    ? LT_TEXT_OPENING
+                                                           : LT_TEXT_WHOLE;
+    LT_TRY(find_ids(&plan->setting, prompt, role, err));
     if (prompt->count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "its prompt is empty");
-    if (find_ids(&plan->setting, forced, false, err) != LT_OK)
+    if (find_ids(&plan->setting, forced, LT_TEXT_CONTINUATION, err) != LT_OK)
         return lt_error_context(err, "its forced continuation");
     int64_t new_tokens =
         generation ? lt_max(generation->max_new_tokens, (int64_t)forced->count) : 0;

@@ -1,6 +1,7 @@
 // An input is a text, tokenizer.json, tokenizer_config.json and chat_template.jinja, with a form
 // feed between each. If the text starts with @, the first file is vocab.json and the last
-// merges.txt.
+// merges.txt. If it starts with %, the files are tokenizer_config.json, special_tokens_map.json
+// and, to the end, tokenizer.model.
 #include "text/tokenizer.h"
 #include "base/utf8.h"
 #include "text/buffer.h"
@@ -64,7 +65,7 @@ static void check_ids(const lt_tokenizer *tokenizer, const int32_t *ids, size_t 
 static void use(const lt_tokenizer *tokenizer, lt_chars text) {
     lt_error err;
     lt_token_ids ids;
-    if (lt_tokenizer_encode(tokenizer, text.at, text.bytes, true, &ids, &err) == LT_OK)
+    if (lt_tokenizer_encode(tokenizer, text.at, text.bytes, text.bytes % 4, &ids, &err) == LT_OK)
         check_ids(tokenizer, ids.ids, ids.count);
     free(ids.ids);
     int32_t any[32];
@@ -78,11 +79,15 @@ static void use(const lt_tokenizer *tokenizer, lt_chars text) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     lt_chars rest = {size ? (const char *)data : "", size};
     const lt_chars text = take_part(&rest);
-    const bool tables = lt_chars_start_with(text, lt_chars_of("@"));
-    const char *const names[] = {tables ? "vocab.json" : "tokenizer.json", "tokenizer_config.json",
-                                 tables ? "merges.txt" : "chat_template.jinja"};
+    static const char *const layouts[][3] = {
+        {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"},
+        {"vocab.json", "tokenizer_config.json", "merges.txt"},
+        {"tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"}};
+    const char *const *names = layouts[lt_chars_start_with(text, lt_chars_of("@"))   ? 1
+                                       : lt_chars_start_with(text, lt_chars_of("%")) ? 2
+                                                                                     : 0];
     for (int i = 0; i < 3; i++)
-        put_file(names[i], take_part(&rest));
+        put_file(names[i], i < 2 ? take_part(&rest) : rest);
     lt_tokenizer *tokenizer;
     lt_error err;
     if (lt_tokenizer_open(folder, &tokenizer, &err) == LT_OK && tokenizer)

@@ -2,7 +2,6 @@
 #include "harness.h"
 
 #include "server/admission.h"
-#include "server/chat_template.h"
 #include "server/options.h"
 #include "server/response.h"
 #include "server/served.h"
@@ -280,22 +279,6 @@ Test(parts, token_files_may_be_saved_any_way) {
         ASSERT_MENTIONS(message, wrong[i][1]);
         cr_assert_null(strstr(message, SECRET));
     }
-}
-
-Test(parts, chat_templates_are_found_where_transformers_keeps_them) {
-    lt_chat_template chat;
-    write_text("tokenizer_config.json",
-               "{\"chat_template\": [{\"name\": \"tool_use\", \"template\": \"tools\"},"
-               " {\"name\": \"default\", \"template\": \"plain\"}], \"eos_token\": \"</s>\","
-               " \"pad_token\": null, \"add_bos_token\": true}");
-    write_text("special_tokens_map.json", "{\"eos_token\": \"old\", \"unk_token\": \"<unk>\"}");
-    cr_assert_eq(lt_chat_template_read(scratch("."), &arena, &chat, &err), LT_OK);
-    cr_assert_str_eq(chat.source, "plain");
-    cr_assert_eq(chat.special_tokens.count, 2);
-    cr_assert_str_eq(chat.special_tokens.items[0].text, "</s>");
-    write_text("chat_template.jinja", "\xef\xbb\xbfone\r\ntwo\r");
-    cr_assert_eq(lt_chat_template_read(scratch("."), &arena, &chat, &err), LT_OK);
-    cr_assert_str_eq(chat.source, "one\ntwo\n");
 }
 
 Test(parts, a_hub_model_answers_to_its_commit) {

@@ -19,11 +19,11 @@ static int32_t id_of(const char *file, const char *spelling) {
     return value;
 }
 
-static void assert_round_trip(const lt_tokenizer *tokenizer, lt_chars text, bool special_tokens,
+static void assert_round_trip(const lt_tokenizer *tokenizer, lt_chars text, lt_text_role role,
                               lt_chars expected) {
     lt_token_ids ids;
     lt_text decoded;
-    ASSERT_OK(lt_tokenizer_encode(tokenizer, text.at, text.bytes, special_tokens, &ids, &err));
+    ASSERT_OK(lt_tokenizer_encode(tokenizer, text.at, text.bytes, role, &ids, &err));
     ASSERT_OK(lt_tokenizer_decode(tokenizer, ids.ids, ids.count, &decoded, &err));
     assert_text(decoded, expected, "round trip");
     free(ids.ids);
@@ -41,9 +41,55 @@ Test(calls, special_tokens_are_never_doubled) {
     };
     for (int i = 0; i < LT_COUNT(cases); i++) {
         lt_tokenizer *tokenizer = open_fixture(cases[i][0]);
-        assert_round_trip(tokenizer, lt_chars_of(cases[i][1]), true, lt_chars_of(cases[i][2]));
+        assert_round_trip(tokenizer, lt_chars_of(cases[i][1]), LT_TEXT_WHOLE,
+                          lt_chars_of(cases[i][2]));
         lt_tokenizer_close(tokenizer);
     }
+}
+
+Test(calls, a_text_that_goes_on_gets_no_closing_tokens) {
+    lt_tokenizer *tokenizer = open_fixture("flags");
+    assert_round_trip(tokenizer, lt_chars_of(" Hi"), LT_TEXT_OPENING, lt_chars_of("<s> Hi"));
+    assert_round_trip(tokenizer, lt_chars_of("Hi"), LT_TEXT_CONTINUATION, lt_chars_of("Hi"));
+    lt_tokenizer_close(tokenizer);
+}
+
+// Cuts the library's ids of a text before each token. The rest spells a continuation.
+static void check_continuations(const char *fixture, size_t text_index) {
+    char name[100];
+    snprintf(name, sizeof name, "%s/expected.json", fixture);
+    json_t *expected = fixture_json(name);
+    json_t *ids = json_array_get(json_object_get(expected, "ids"), text_index);
+    lt_tokenizer *tokenizer = open_fixture(fixture);
+    while (json_array_remove(ids, 0) == 0) {
+        lt_text_buffer rest = {0};
+        for (size_t i = 0; i < json_array_size(ids); i++) {
+            const size_t id = (size_t)json_integer_value(json_array_get(ids, i));
+            lt_text_buffer_add_chars(
+                &rest, lt_text_string(json_array_get(json_object_get(expected, "pieces"), id)));
+        }
+        lt_text_buffer_add(&rest, "", 1);
+        assert_ids(tokenizer, lt_chars_of(rest.data), LT_TEXT_CONTINUATION, ids, fixture);
+        free(rest.data);
+    }
+    lt_tokenizer_close(tokenizer);
+    json_decref(expected);
+}
+
+Test(calls, a_continuation_gets_the_ids_that_it_has_in_the_whole_text) {
+    enum { SENTENCE = 2, WITH_SPECIAL_TOKENS = 18 };
+    static const char *const fixtures[] = {"llama2", "mistral", "gemma", "unknowns", "flags"};
+    for (int i = 0; i < LT_COUNT(fixtures); i++)
+        check_continuations(fixtures[i], SENTENCE);
+    check_continuations("mistral", WITH_SPECIAL_TOKENS);
+}
+
+Test(calls, a_continuation_may_be_a_normalised_token) {
+    lt_tokenizer *tokenizer = open_fixture("llama2_normalized_tokens");
+    json_t *ids = json_pack("[i]", id_of("llama2_normalized_tokens/tokenizer.json", "</s>"));
+    assert_ids(tokenizer, lt_chars_of("</s>"), LT_TEXT_CONTINUATION, ids, "</s>");
+    json_decref(ids);
+    lt_tokenizer_close(tokenizer);
 }
 
 Test(calls, a_single_token_is_read_as_in_the_middle_of_a_text) {
@@ -117,10 +163,11 @@ Test(calls, bad_text_is_refused) {
     lt_tokenizer *tokenizer = open_fixture("qwen2");
     lt_token_ids ids;
     for (int i = 0; i < LT_COUNT(bad); i++)
-        ASSERT_FAILS(lt_tokenizer_encode(tokenizer, bad[i], strlen(bad[i]), true, &ids, &err),
-                     LT_INVALID_ARGUMENT, "UTF-8");
+        ASSERT_FAILS(
+            lt_tokenizer_encode(tokenizer, bad[i], strlen(bad[i]), LT_TEXT_WHOLE, &ids, &err),
+            LT_INVALID_ARGUMENT, "UTF-8");
     char *huge = calloc(LT_TEXT_LIMIT + 1, 1);
-    ASSERT_FAILS(lt_tokenizer_encode(tokenizer, huge, LT_TEXT_LIMIT + 1, true, &ids, &err),
+    ASSERT_FAILS(lt_tokenizer_encode(tokenizer, huge, LT_TEXT_LIMIT + 1, LT_TEXT_WHOLE, &ids, &err),
                  LT_RESOURCE_EXHAUSTED, "limit");
     free(huge);
     lt_tokenizer_close(tokenizer);
@@ -141,7 +188,7 @@ Test(calls, a_megabyte_in_one_word_is_encoded) {
         repeat(&text, cases[i][1], (1 << 20) / strlen(cases[i][1]));
         repeat(&text, "!", 1);
         lt_tokenizer *tokenizer = open_fixture(cases[i][0]);
-        assert_round_trip(tokenizer, lt_text_buffer_chars(&text), false,
+        assert_round_trip(tokenizer, lt_text_buffer_chars(&text), LT_TEXT_BARE,
                           lt_text_buffer_chars(&text));
         lt_tokenizer_close(tokenizer);
         free(text.data);
@@ -158,7 +205,7 @@ Test(calls, a_megabyte_of_combining_marks_is_put_in_order) {
     repeat(&ordered, "\u0323", PAIRS);
     repeat(&ordered, "\u0307", PAIRS);
     lt_tokenizer *tokenizer = open_fixture("qwen2");
-    assert_round_trip(tokenizer, lt_text_buffer_chars(&text), false,
+    assert_round_trip(tokenizer, lt_text_buffer_chars(&text), LT_TEXT_BARE,
                       lt_text_buffer_chars(&ordered));
     lt_tokenizer_close(tokenizer);
     free(text.data);
@@ -174,7 +221,8 @@ typedef struct {
 
 static void *encode_on_thread(void *argument) {
     encoding *job = argument;
-    lt_tokenizer_encode(job->tokenizer, job->text.at, job->text.bytes, true, &job->ids, &job->err);
+    lt_tokenizer_encode(job->tokenizer, job->text.at, job->text.bytes, LT_TEXT_WHOLE, &job->ids,
+                        &job->err);
     return NULL;
 }
 

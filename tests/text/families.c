@@ -24,7 +24,7 @@ static void check_encoding(const char *name, const lt_tokenizer *tokenizer,
                            const json_t *expected) {
     assert_encodes_like(tokenizer, name);
     json_t *texts = fixture_json("texts.json");
-    assert_ids(tokenizer, lt_text_string(json_array_get(texts, 2)), true,
+    assert_ids(tokenizer, lt_text_string(json_array_get(texts, 2)), LT_TEXT_WHOLE,
                json_object_get(expected, "with_special_tokens"), name);
     json_decref(texts);
 }

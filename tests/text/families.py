@@ -1,6 +1,7 @@
 """Small tokenizers with each family's pipeline, as the contents of a tokenizer.json."""
 
 import json
+from collections import Counter
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -145,6 +146,15 @@ FAMILIES = {
         ],
         "template": ["<s>", "$A", "</s>"],
     },
+    "punctuation": {
+        **_BYTES,
+        "normalizer": part("Lowercase"),
+        "pre_tokenizer": _words(
+            part("Punctuation", behavior="Contiguous"), byte_level(False, True)
+        ),
+        "added": [added("<s>"), added("</s>"), added("Cat", False)],
+        "roberta": True,
+    },
     "unknowns": {
         "normalizer": part("Sequence", normalizers=[part("NFD"), replace(" {2,}", " ", "Regex")]),
         "pre_tokenizer": metaspace("always", True),
@@ -168,8 +178,10 @@ def train(texts, size, as_bytes):
         options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     else:
         texts = [text.replace(" ", MARK) for text in texts]
-        # Rare characters are left to the fallback.
-        options = {"initial_alphabet": [MARK], "limit_alphabet": size // 4}
+        # Rare characters are left to the fallback. The trainer would break ties at random.
+        counts = Counter("".join(texts).replace("\0", ""))
+        common = [character for character, _ in counts.most_common(size // 4)]
+        options = {"initial_alphabet": common, "limit_alphabet": len(common)}
     trainer = trainers.BpeTrainer(
         vocab_size=size, max_token_length=6, show_progress=False, **options
     )
@@ -208,6 +220,9 @@ def build(family, tokens, merges):
         processor = (
             part("Sequence", processors=[byte_level(), processor]) if processor else byte_level()
         )
+    if family.get("roberta"):
+        ends = {"cls": ["<s>", ids["<s>"]], "sep": ["</s>", ids["</s>"]]}
+        processor = part("RobertaProcessing", **ends, trim_offsets=True, add_prefix_space=True)
     if family.get("spaced"):
         merges = [" ".join(merge) for merge in merges]
     return {

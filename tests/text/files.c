@@ -12,54 +12,6 @@ static void assert_scratch_encodes_like(const char *fixture) {
     lt_tokenizer_close(tokenizer);
 }
 
-static void assert_refused(lt_code code, const char *words) {
-    lt_tokenizer *tokenizer;
-    ASSERT_FAILS(lt_tokenizer_open(scratch, &tokenizer, &err), code, words);
-    cr_assert_null(tokenizer);
-}
-
-static void write_json(const char *name, const json_t *json, size_t flags) {
-    char *text = json_dumps(json, flags);
-    write_scratch(name, lt_chars_of(text));
-    free(text);
-}
-
-static void assert_config(const char *label, const json_t *expected) {
-    lt_tokenizer *tokenizer = open_scratch();
-    assert_ids(tokenizer, lt_text_string(json_object_get(expected, "text")), true,
-               json_object_get(expected, "ids"), label);
-    const char *template = lt_tokenizer_chat_template(tokenizer);
-    cr_assert(template ? lt_text_field_is(expected, "chat_template", template)
-                       : !lt_text_field(expected, "chat_template"),
-              "%s", label);
-    int count;
-    const lt_named_token *named = lt_tokenizer_named_tokens(tokenizer, &count);
-    const json_t *names = json_object_get(expected, "named_tokens");
-    cr_assert_eq((size_t)count, json_object_size(names), "%s", label);
-    for (int i = 0; i < count; i++) {
-        cr_assert(lt_text_field_is(names, named[i].name, named[i].text), "%s: %s", label,
-                  named[i].name);
-        lt_text piece;
-        ASSERT_OK(lt_tokenizer_piece(tokenizer, named[i].id, &piece, &err));
-        assert_text(piece, lt_chars_of(named[i].text), label);
-    }
-    lt_tokenizer_close(tokenizer);
-}
-
-Test(files, configs_mean_what_they_do_to_transformers) {
-    json_t *cases = fixture_json("configs.json"), *expected, *content;
-    const char *label, *name;
-    cr_assert_gt(json_object_size(cases), 0);
-    json_object_foreach(cases, label, expected) {
-        reset_scratch(json_string_value(json_object_get(expected, "base")));
-        json_object_foreach(json_object_get(expected, "files"), name, content) {
-            write_scratch(name, lt_text_string(content));
-        }
-        assert_config(label, expected);
-    }
-    json_decref(cases);
-}
-
 Test(files, the_layout_of_the_json_changes_nothing) {
     // Sorting puts the merges before the vocabulary, and the model among the other parts.
     static const size_t layouts[] = {JSON_INDENT(2), JSON_SORT_KEYS,
@@ -104,6 +56,7 @@ Test(files, a_byte_order_mark_and_crlf_change_nothing) {
         write_as_on_windows("tables/vocab.json", encodings[i]);
         write_as_on_windows("tables/merges.txt", encodings[i]);
         assert_scratch_encodes_like("gpt2");
+        write_scratch("config.json", lt_chars_of("{}"));
         write_as_on_windows("gemma/tokenizer.json", encodings[i]);
         assert_scratch_encodes_like("gemma");
     }
@@ -153,7 +106,7 @@ Test(files, what_is_not_implemented_is_refused_by_name) {
         {"{'pre_tokenizer': {'type': 'NFC'}}", "pre_tokenizer: the type `NFC`"},
         {"{'decoder': {'type': 'WordPiece'}}", "decoder: the type `WordPiece`"},
         {"{'decoder': {'type': 'Replace', 'pattern': {'Regex': 'a'}, 'content': ''}}", "`Regex`"},
-        {"{'post_processor': {'type': 'RobertaProcessing'}}", "`RobertaProcessing`"},
+        {"{'post_processor': {'type': 'BertProcessing'}}", "`BertProcessing`"},
         {"{'pre_tokenizer': {'type': 'Split', 'behavior': 'Odd'}}", "`Odd`"},
         {"{'pre_tokenizer': {'type': 'Sequence', 'pretokenizers': [{'type': 'Digits'},"
          " {'type': 'Metaspace', 'replacement': '_', 'prepend_scheme': 'first'}]}}",
@@ -188,6 +141,7 @@ Test(files, a_faulty_part_is_named) {
         {"{'post_processor': {'type': 'TemplateProcessing', 'single': [{'SpecialToken': {'id': "
          "'x'}}]}}",
          "no ids for `x`"},
+        {"{'post_processor': {'type': 'RobertaProcessing', 'cls': ['a']}}", "`cls` should be"},
         {"{'normalizer': 3}", "normalizer: it should be an object"},
         {SPLIT("(a"), "not valid"},
     };
@@ -202,8 +156,8 @@ Test(files, a_pattern_that_backtracks_badly_ends_in_an_error) {
     lt_tokenizer *tokenizer = open_scratch();
     char text[100];
     lt_token_ids ids;
-    ASSERT_FAILS(lt_tokenizer_encode(tokenizer, memset(text, 'a', sizeof text), sizeof text, true,
-                                     &ids, &err),
+    ASSERT_FAILS(lt_tokenizer_encode(tokenizer, memset(text, 'a', sizeof text), sizeof text,
+                                     LT_TEXT_WHOLE, &ids, &err),
                  LT_RESOURCE_EXHAUSTED, "send token ids");
     lt_tokenizer_close(tokenizer);
 }
@@ -213,8 +167,8 @@ Test(files, a_pattern_that_outgrows_the_jit_stack_still_matches) {
     lt_tokenizer *tokenizer = open_scratch();
     static char text[20000];
     lt_token_ids ids;
-    ASSERT_OK(lt_tokenizer_encode(tokenizer, memset(text, '~', sizeof text), sizeof text, true,
-                                  &ids, &err));
+    ASSERT_OK(lt_tokenizer_encode(tokenizer, memset(text, '~', sizeof text), sizeof text,
+                                  LT_TEXT_WHOLE, &ids, &err));
     cr_assert_eq(ids.count, sizeof text);
     free(ids.ids);
     lt_tokenizer_close(tokenizer);
@@ -234,11 +188,11 @@ Test(files, only_a_folder_without_any_tokenizer_file_has_none) {
     ASSERT_OK(lt_tokenizer_open(scratch, &tokenizer, &err));
     cr_assert_null(tokenizer);
 
-    write_scratch("tokenizer.model", lt_chars_of("\n"));
-    assert_refused(LT_FAILED_PRECONDITION, "has tokenizer.model but no tokenizer.json; make one");
+    write_scratch("tekken.json", lt_chars_of("{}"));
+    assert_refused(LT_FAILED_PRECONDITION, "has tekken.json but no tokenizer.json");
     reset_scratch("tables");
     write_scratch("config.json", lt_chars_of("{\"model_type\": \"llama\"}"));
-    assert_refused(LT_FAILED_PRECONDITION, "has vocab.json but no tokenizer.json; make one");
+    assert_refused(LT_FAILED_PRECONDITION, "save both into a new folder");
     write_scratch("tokenizer_config.json", lt_chars_of("{\"tokenizer_class\": \"GPT2Tokenizer\"}"));
     write_scratch("merges.txt", lt_chars_of(""));
     assert_refused(LT_INVALID_ARGUMENT, "merges.txt: it holds no merges");
@@ -250,6 +204,21 @@ Test(files, only_a_folder_without_any_tokenizer_file_has_none) {
     reset_scratch(NULL);
     write_scratch("tokenizer.json", lt_chars_of("version https://git-lfs.github.com/spec/v1\n"));
     assert_refused(LT_FAILED_PRECONDITION, "git lfs pull");
+}
+
+Test(files, a_sentencepiece_model_that_cannot_be_followed_is_refused) {
+    reset_scratch("unigram");
+    assert_refused(LT_UNIMPLEMENTED, "tokenizer.model: its `model_type` is Unigram");
+    write_scratch("tokenizer.model", lt_chars_of("IQ== 0\nIg== 1\n"));
+    assert_refused(LT_INVALID_ARGUMENT, "tiktoken");
+    write_scratch("tokenizer.model", lt_chars_of("version https://git-lfs.github.com/spec/v1\n"));
+    assert_refused(LT_FAILED_PRECONDITION, "git lfs pull");
+    const lt_text file = fixture_text("sentencepiece/tokenizer.model");
+    for (size_t bytes = 0; bytes < file.bytes; bytes += bytes + 300 < file.bytes ? 97 : 1) {
+        write_scratch("tokenizer.model", (lt_chars){file.text, bytes});
+        assert_refused(LT_INVALID_ARGUMENT, "cut short");
+    }
+    free(file.text);
 }
 
 Test(files, a_broken_config_is_not_passed_over) {

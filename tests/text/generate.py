@@ -1,17 +1,21 @@
-"""Writes fixtures/: small tokenizers, and what `tokenizers` and transformers make of our texts.
+"""Writes fixtures/: small tokenizers, and what the libraries make of our texts.
 
 python tests/text/generate.py
+
+It needs transformers, sentencepiece and protobuf.
 """
 
 import json
 import random
 import shutil
-import tempfile
 from pathlib import Path
 
-from families import FAMILIES, added, build, train
+import chats
+import configs
+import keys
+import sentencepiece
+from families import FAMILIES, build, train
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -38,70 +42,8 @@ TEXTS = [
     "one<s>two </s> three[INST] four <bos><b>five<eos> <unk>",
     "a  <left>  b  <right>  c \t<both>\u3000 <left><right> <left>",
     "cat cats bobcat cat_ cat. (cat) cat\u0301 \u00e9cat cat",
+    "\u0130 \u039f\u03a3 \ua7cb\U00010d51 a$$b\u2014\u00bfc\u166dd\u2e4fe\u1b4ef\u20ac",
 ]
-
-_SAMPLE = "Hi<|endoftext|> <new>  <tool> <image> there 12 [PAD]<extra>"
-_FLAGGED = {"__type": "AddedToken", "content": "<new>", "lstrip": True, "normalized": False}
-
-# Each is a fixture's tokenizer with more files. "tables" has vocab.json and merges.txt instead.
-CONFIGS = {
-    "names and a template": {
-        "tokenizer_config.json": {
-            "bos_token": "<|endoftext|>",
-            "eos_token": _FLAGGED,
-            "pad_token": "[PAD]",
-            "unk_token": None,
-            "image_token": "<image>",
-            "additional_special_tokens": ["<extra>"],
-            "chat_template": "{{ bos_token }} \u00e9",
-        }
-    },
-    "tokens that only the config has": {
-        "tokenizer_config.json": {
-            "added_tokens_decoder": {"1000": added("<tool>"), "999": added("<new>", rstrip=True)},
-            "extra_special_tokens": {"image_token": "<image>"},
-            "eos_token": "<tool>",
-        },
-        "special_tokens_map.json": {"eos_token": "<ignored>"},
-    },
-    "older files": {
-        "tokenizer_config.json": {"eos_token": "<overridden>"},
-        "special_tokens_map.json": {"eos_token": "<|endoftext|>"},
-        "added_tokens.json": {"<tool>": 1000, "<new>": 999},
-    },
-    "a list of templates": {
-        "tokenizer_config.json": {
-            "chat_template": [
-                {"name": "tool_use", "template": "T"},
-                {"name": "default", "template": "D"},
-            ]
-        }
-    },
-    "a template in its own file": {
-        "tokenizer_config.json": {"chat_template": "stale"},
-        "chat_template.jinja": "one\r\ntwo\rthree\n",
-    },
-    "add_bos_token beside tokenizer.json": {
-        "tokenizer_config.json": {"add_bos_token": True, "bos_token": "<|endoftext|>"}
-    },
-    "no add_bos_token beside tokenizer.json": {
-        "base": "llama3",
-        "tokenizer_config.json": {"add_bos_token": False, "bos_token": "<|begin_of_text|>"},
-    },
-    "GPT-2's tables": {"tables": True, "config.json": {"model_type": "gpt2"}},
-    "GPT-2's tables with options": {
-        "tables": True,
-        "tokenizer_config.json": {
-            "tokenizer_class": "GPT2TokenizerFast",
-            "add_bos_token": True,
-            "add_prefix_space": True,
-        },
-    },
-    "Qwen2's tables": {
-        "tables": True,
-        "tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer", "add_eos_token": True},
-    },
-}
 
 
 def compact(value):
@@ -136,33 +78,23 @@ def expectations(tokenizer):
     }
 
 
-def config_case(case):
-    files = {name: content for name, content in case.items() if "." in name}
-    base = case.get("base", "gpt2")
-    with tempfile.TemporaryDirectory() as folder:
-        if case.get("tables"):
-            shutil.copytree(FIXTURES / "tables", folder, dirs_exist_ok=True)
-        else:
-            shutil.copy(FIXTURES / base / "tokenizer.json", folder)
-        files = {name: c if isinstance(c, str) else json.dumps(c) for name, c in files.items()}
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content.encode())
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-    text = " ".join([_SAMPLE, TEXTS[4], TEXTS[6], TEXTS[9]]) if case.get("tables") else _SAMPLE
-    return {
-        "base": "tables" if case.get("tables") else base,
-        "files": files,
-        "text": text,
-        "ids": tokenizer.encode(text),
-        "named_tokens": tokenizer.special_tokens_map,
-        "chat_template": tokenizer.chat_template and tokenizer.get_chat_template(),
-    }
+def write_sentencepiece(name, **options):
+    (FIXTURES / name).mkdir()
+    with open(FIXTURES / name / "tokenizer.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS[2:13]),
+            model_writer=file,
+            minloglevel=2,
+            num_threads=1,
+            hard_vocab_limit=False,
+            **options,
+        )
 
 
 def main():
     shutil.rmtree(FIXTURES, ignore_errors=True)
     save(FIXTURES / "texts.json", TEXTS)
-    tables = {True: train(TEXTS, 560, True), False: train(TEXTS, 300, False)}
+    tables = {True: train(TEXTS[:-1], 560, True), False: train(TEXTS[:-1], 300, False)}
     for name, family in FAMILIES.items():
         path = FIXTURES / name / "tokenizer.json"
         save(path, build(family, *tables[family.get("bytes", False)]))
@@ -173,7 +105,21 @@ def main():
     (FIXTURES / "tables/vocab.json").write_text(json.dumps(vocab) + "\n")
     lines = ["#version: 0.2", *(" ".join(merge) for merge in merges), ""]
     (FIXTURES / "tables/merges.txt").write_text("\n".join(lines), encoding="utf-8")
-    save(FIXTURES / "configs.json", {name: config_case(case) for name, case in CONFIGS.items()})
+    write_sentencepiece(
+        "sentencepiece",
+        model_type="bpe",
+        vocab_size=480,
+        byte_fallback=True,
+        character_coverage=0.98,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        control_symbols=["[INST]"],
+        user_defined_symbols=["<tool>"],
+    )
+    write_sentencepiece("unigram", vocab_size=120, normalization_rule_name="identity")
+    save(FIXTURES / "configs.json", configs.cases(FIXTURES, TEXTS))
+    save(FIXTURES / "read_by_transformers.json", keys.read_by_transformers(configs.MODEL_TYPES))
+    save(FIXTURES / "chats.json", chats.cases())
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ static lt_code round_trip(const char *folder, lt_chars text, lt_text *decoded, l
     lt_token_ids ids;
     int32_t id;
     lt_text piece = {0};
-    lt_code code = lt_tokenizer_encode(tokenizer, text.at, text.bytes, false, &ids, err);
+    lt_code code = lt_tokenizer_encode(tokenizer, text.at, text.bytes, LT_TEXT_BARE, &ids, err);
     if (code == LT_OK)
         code = lt_tokenizer_single(tokenizer, " th", 3, &id, err);
     if (code == LT_OK)

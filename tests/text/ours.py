@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, byref, c_bool, c_char, c_char_p, c_int, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char, c_char_p, c_int, c_int32, c_size_t, c_void_p
 from pathlib import Path
 
 BUILD = Path(os.environ.get("LAYERTAP_BUILD", Path(__file__).parents[2] / "build"))
@@ -24,7 +24,11 @@ class _NamedToken(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("text", c_char_p), ("id", c_int32))
 
 
-_library.lt_tokenizer_chat_template.restype = c_char_p
+class _ChatTemplate(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("source", c_char_p))
+
+
+_library.lt_tokenizer_chat_templates.restype = POINTER(_ChatTemplate)
 _library.lt_tokenizer_named_tokens.restype = POINTER(_NamedToken)
 
 
@@ -54,7 +58,7 @@ class Ours:
 
     def encode(self, text, special_tokens=False):
         data = text.encode()
-        arguments = self._handle, data, c_size_t(len(data)), c_bool(special_tokens)
+        arguments = self._handle, data, c_size_t(len(data)), c_int(special_tokens)
         return memoryview(_take("lt_tokenizer_encode", 4, *arguments)).cast("i").tolist()
 
     def decode(self, ids):
@@ -69,9 +73,10 @@ class Ours:
         _call("lt_tokenizer_single", self._handle, data, c_size_t(len(data)), byref(token))
         return token.value
 
-    def chat_template(self):
-        template = _library.lt_tokenizer_chat_template(self._handle)
-        return template and template.decode()
+    def chat_templates(self):
+        count = c_int()
+        found = _library.lt_tokenizer_chat_templates(self._handle, byref(count))
+        return {each.name.decode(): each.source.decode() for each in found[: count.value]}
 
     def named_tokens(self):
         count = c_int()

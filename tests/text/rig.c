@@ -3,8 +3,9 @@
 #include "files/file.h"
 #include "files/json.h"
 
-#include <dirent.h>
+#include <ftw.h>
 #include <limits.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 char scratch[] = "/tmp/layertap text XXXXXX";
@@ -62,27 +63,46 @@ static void copy_to_scratch(const char *fixture, const char *name) {
     free(file.text);
 }
 
+static int remove_inner(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    (void)facts, (void)kind;
+    return place->level > 0 ? remove(path) : 0;
+}
+
 void reset_scratch(const char *fixture) {
-    DIR *folder = opendir(scratch);
-    for (const struct dirent *entry; folder && (entry = readdir(folder));)
-        unlinkat(dirfd(folder), entry->d_name, 0);
-    if (folder)
-        closedir(folder);
-    static const char *const names[] = {"tokenizer.json", "vocab.json", "merges.txt"};
+    cr_assert_eq(nftw(scratch, remove_inner, 4, FTW_DEPTH | FTW_PHYS), 0);
+    static const char *const names[] = {"tokenizer.json", "vocab.json", "merges.txt",
+                                        "tokenizer.model"};
     for (int i = 0; fixture && i < LT_COUNT(names); i++)
         copy_to_scratch(fixture, names[i]);
 }
 
 void write_scratch(const char *name, lt_chars content) {
+    if (strchr(name, '/')) {
+        char folder[PATH_MAX];
+        snprintf(folder, sizeof folder, "%s/%.*s", scratch, (int)strcspn(name, "/"), name);
+        mkdir(folder, 0700);
+    }
     FILE *file = fopen(path_of(scratch, name), "wb");
     cr_assert(file && fwrite(content.at, 1, content.bytes, file) == content.bytes &&
               fclose(file) == 0);
 }
 
-void assert_ids(const lt_tokenizer *tokenizer, lt_chars text, bool special_tokens,
+void write_json(const char *name, const json_t *json, size_t flags) {
+    char *text = json_dumps(json, flags);
+    write_scratch(name, lt_chars_of(text));
+    free(text);
+}
+
+void assert_refused(lt_code code, const char *words) {
+    lt_tokenizer *tokenizer;
+    ASSERT_FAILS(lt_tokenizer_open(scratch, &tokenizer, &err), code, words);
+    cr_assert_null(tokenizer);
+}
+
+void assert_ids(const lt_tokenizer *tokenizer, lt_chars text, lt_text_role role,
                 const json_t *expected, const char *label) {
     lt_token_ids ids;
-    ASSERT_OK(lt_tokenizer_encode(tokenizer, text.at, text.bytes, special_tokens, &ids, &err));
+    ASSERT_OK(lt_tokenizer_encode(tokenizer, text.at, text.bytes, role, &ids, &err));
     size_t same = 0;
     while (same < ids.count && same < json_array_size(expected) &&
            ids.ids[same] == json_integer_value(json_array_get(expected, same)))
@@ -104,7 +124,7 @@ void assert_encodes_like(const lt_tokenizer *tokenizer, const char *fixture) {
     json_t *texts = fixture_json("texts.json"), *expected = fixture_json(name);
     cr_assert_gt(json_array_size(texts), 0);
     for (size_t i = 0; i < json_array_size(texts); i++)
-        assert_ids(tokenizer, lt_text_string(json_array_get(texts, i)), false,
+        assert_ids(tokenizer, lt_text_string(json_array_get(texts, i)), LT_TEXT_BARE,
                    json_array_get(json_object_get(expected, "ids"), i), fixture);
     json_decref(texts);
     json_decref(expected);

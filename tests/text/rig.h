@@ -36,9 +36,12 @@ void remove_scratch(void);
 // Leaves in it only the tokenizer files of a fixture, or nothing for NULL.
 void reset_scratch(const char *fixture);
 void write_scratch(const char *name, lt_chars content);
+void write_json(const char *name, const json_t *json, size_t flags);
 lt_tokenizer *open_scratch(void);
+// The folder does not open, and the message has these words.
+void assert_refused(lt_code code, const char *words);
 
-void assert_ids(const lt_tokenizer *tokenizer, lt_chars text, bool special_tokens,
+void assert_ids(const lt_tokenizer *tokenizer, lt_chars text, lt_text_role role,
                 const json_t *expected, const char *label);
 // Frees the text.
 void assert_text(lt_text text, lt_chars expected, const char *label);

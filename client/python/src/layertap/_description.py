@@ -47,6 +47,7 @@ class Description:
     limits: dict[str, int] = field(repr=False)
     operands: dict[str, Layout] = field(repr=False)
     chat_template: str = field(repr=False)
+    other_chat_templates: dict[str, str] = field(repr=False)
     special_tokens: dict[str, str] = field(repr=False)
 
 
@@ -64,6 +65,7 @@ def read_description(message: _wire.Message) -> Description:
         "weight_dtype": _wire.DTYPE_NAMES.get(message.weight_dtype, "unspecified"),
         "limits": dict(message.limits),
         "operands": {name: layout_of(tensor) for name, tensor in message.operands.items()},
+        "other_chat_templates": dict(message.other_chat_templates),
         "special_tokens": dict(message.special_tokens),
     }
     return Description(**_fields_of(Description, message) | converted)

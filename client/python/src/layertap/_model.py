@@ -96,21 +96,30 @@ class Model:
         return [node for node in nodes if any(word in name for name in (node.path, *node.aliases))]
 
     def tokenize(
-        self, prompt: str | Messages | Iterable[int], *, special_tokens: bool = True
+        self,
+        prompt: str | Messages | Iterable[int],
+        *,
+        special_tokens: bool = True,
+        continuation: bool = False,
     ) -> Tokens:
-        """The tokens that a prompt runs as."""
-        answer = self._tokenize(prompt, special_tokens)
+        """The tokens that a prompt runs as.
+
+        A `continuation` follows other text, so it gets no special tokens and no space of its own.
+        """
+        answer = self._tokenize(prompt, special_tokens, continuation)
         return Tokens(answer.ids, answer.pieces)
 
     def decode(self, ids: Tokens | Iterable[int]) -> str:
         return str(self._tokenize(ids, False).text)
 
-    def chat_text(
-        self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any
-    ) -> str:
-        """Messages through the checkpoint's template, which `variables` such as `tools` go to."""
-        variables["add_generation_prompt"] = add_generation_prompt
-        return _chat.render(self.description, messages, **variables)
+    def chat_text(self, messages: Messages, **options: Any) -> str:
+        """The text that transformers' `apply_chat_template` gives, with the same options.
+
+        Those are `add_generation_prompt`, `continue_final_message`, `tools`, `documents`,
+        `chat_template` and the template's own variables. Unless it continues the final message,
+        the text ends by opening the assistant's turn.
+        """
+        return _chat.render(self.description, messages, **options)
 
     def trace(
         self,
@@ -293,7 +302,7 @@ class Model:
         if len(starts) != len(endings):
             raise ValueError(f"there are {len(starts)} prompts and {len(endings)} continuations")
         texts = {ending for ending in endings if isinstance(ending, str)}
-        tokenized = {text: self.tokenize(text, special_tokens=False) for text in texts}
+        tokenized = {text: self.tokenize(text, continuation=True) for text in texts}
         forced = [tokenized[ending] if isinstance(ending, str) else ending for ending in endings]
         runs = [
             replace(run, generation=Generation(len(tokens), forced=tokens, ignore_eos=True))
@@ -339,8 +348,12 @@ class Model:
         """
         return _studies.patch(self, clean, corrupt, path, metric, expr, over or {}, raw, options)
 
-    def _tokenize(self, prompt: Any, special_tokens: bool) -> _wire.Message:
+    def _tokenize(
+        self, prompt: Any, special_tokens: bool, continuation: bool = False
+    ) -> _wire.Message:
         request = _wire.TokenizeRequest(no_special_tokens=not special_tokens)
+        if continuation:
+            request.place = request.PLACE_CONTINUATION
         if isinstance(prompt, str):
             request.text = prompt
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):

@@ -47,7 +47,7 @@ def lens(model: Model, prompt: Prompt, target: str | int | None, options: dict[s
         values, ids, tokens = top.values[..., 0], top.indices[..., 0], top.values.tokens
     else:
         chosen = (
-            model.tokenize(target, special_tokens=False).ids
+            model.tokenize(target, continuation=True).ids
             if isinstance(target, str)
             else [operator.index(target)]
         )
