@@ -1,6 +1,7 @@
 #include "trace/evaluate.h"
 
 #include "base/util.h"
+#include "trace/batch.h"
 #include "trace/pieces.h"
 #include "trace/product.h"
 
@@ -25,14 +26,16 @@ struct lt_group_state {
     bool begun, done;
 };
 
+// Each evaluation runs until it comes to a term that gains from a batch, and waits there.
 typedef struct {
     lt_context *ctx;
     const lt_model *model;
-    lt_pending_product products[LT_PRODUCT_BATCH];
-    lt_evaluation *owners[LT_PRODUCT_BATCH];
-    int count;
-    int64_t bytes;
-    double bursts; // the waiting products' effort, as a part of max_burst_work
+    bool stacks;              // every kind of term, and not only products
+    lt_pending_term *pending; // one without a term waits for another's constant
+    lt_evaluation *owners[LT_BATCH_TERMS];
+    int count, capacity;
+    int64_t bytes; // that they need, and that their evaluations keep meanwhile
+    double bursts; // their effort, as a part of max_burst_work
 } driver;
 
 static lt_error out_of_memory = {LT_RESOURCE_EXHAUSTED, "out of memory"};
@@ -105,8 +108,8 @@ void lt_evaluation_close(lt_evaluation *ev) {
 }
 
 void lt_evaluation_watch_faults(lt_evaluation *ev, lt_context *ctx) {
-    if (!lt_present(&ev->faults)) // A float's zero is an int's.
-        ev->faults = lt_retain(lt_full(ctx, 0, LT_SHAPE(1)));
+    if (!lt_present(&ev->faults))
+        ev->faults = lt_retain(lt_upload(ctx, &(int32_t){0}, LT_I32, LT_SHAPE(1)));
     ctx->faults = lt_present(&ev->faults) ? lt_data(&ev->faults) : NULL;
 }
 
@@ -146,8 +149,10 @@ static bool is_folded_by_sweeps(const lt_term *term) {
 }
 
 static bool whole_is_ready(lt_evaluation *ev, lt_context *ctx, const lt_term *term) {
-    if (term->group != LT_WHOLE || ev->terms[term->index].done || is_folded_by_sweeps(term))
+    if (term->group != LT_WHOLE || ev->terms[term->index].done)
         return false;
+    if (is_folded_by_sweeps(term))
+        return ev->groups[term->inputs[0]->group].done;
     for (int i = 0; i < term->input_count; i++)
         if (!ev->terms[term->inputs[i]->index].done)
             return false;
@@ -198,8 +203,6 @@ static void finish_group(lt_evaluation *ev, lt_context *ctx, int group) {
         lt_tensor so_far = ev->terms[i].whole;
         if (term->group == group && term->gathered)
             set_whole(ev, ctx, term, lt_slice(so_far, term->token_axis, 0, rows, 1));
-        else if (is_folded_by_sweeps(term) && term->inputs[0]->group == group)
-            set_whole(ev, ctx, term, lt_fold_finish(ctx, &term->reducing, so_far, rows));
     }
 }
 
@@ -295,31 +298,54 @@ static void gather_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *term,
 }
 
 static void finish_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *term, lt_tensor rows) {
-    if (term->kind != LT_TERM_FOLD) {
-        if (term->last_use > term->index)
-            ev->terms[term->index].rows = lt_retain(rows);
+    struct lt_term_state *state = &ev->terms[term->index];
+    if (term->kind == LT_TERM_FOLD) { // `rows` is then its total so far.
+        lt_tensor total = lt_retain(rows);
+        lt_release(&state->whole);
+        state->whole = total;
+    } else {
+        if (term->last_use > term->index) {
+            state->rows = lt_retain(rows);
+            ev->rows_bytes += lt_bytes(&rows);
+        }
         if (term->gathered)
             gather_rows(ev, ctx, term, rows);
         else if (lt_present(&rows))
             give_results(ev, ctx, term, rows, ev->begin);
     }
-    for (int i = 0; i < term->input_count; i++)
-        if (term->inputs[i]->group != LT_WHOLE && term->inputs[i]->last_use == term->index)
-            lt_release(&ev->terms[term->inputs[i]->index].rows);
+    for (int i = 0; i < term->input_count; i++) {
+        lt_tensor *used = &ev->terms[term->inputs[i]->index].rows;
+        if (lt_present(used) && term->inputs[i]->last_use == term->index) {
+            ev->rows_bytes -= lt_bytes(used);
+            lt_release(used);
+        }
+    }
 }
 
-static void fold_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *term, lt_tensor rows) {
-    lt_tensor *total = &ev->terms[term->index].whole;
-    if (!lt_present(total))
-        *total = lt_retain(lt_fold_start(ctx, &term->reducing, rows));
-    if (ev->end > ev->begin)
-        lt_reduce_onto(ctx, term->reducing.reduction, *total, rows, term->inputs[0]->token_axis);
+// Gives the new total. `total` is absent before the first rows.
+static lt_tensor fold_rows(lt_context *ctx, const lt_term *term, lt_tensor rows, lt_tensor total) {
+    const int axis = term->inputs[0]->token_axis;
+    if (!lt_present(&total))
+        total = lt_fold_start(ctx, &term->reducing, rows);
+    if (rows.shape[axis] > 0)
+        lt_reduce_onto(ctx, term->reducing.reduction, total, rows, axis);
+    return total;
+}
+
+static int64_t folded_rows(const lt_evaluation *ev, const lt_term *fold) {
+    return ev->groups[fold->inputs[0]->group].next;
 }
 
 // One term, of a sweep or whole
 
 static void collect_inputs(const lt_evaluation *ev, lt_context *ctx, const lt_term *term,
                            lt_tensor *inputs) {
+    if (is_folded_by_sweeps(term) && ev->sweeping == LT_WHOLE) {
+        inputs[0] = ev->terms[term->index].whole;
+        return;
+    }
+    if (is_folded_by_sweeps(term))
+        inputs[1] = ev->terms[term->index].whole;
     for (int i = 0; i < term->input_count; i++) {
         const struct lt_term_state *input = &ev->terms[term->inputs[i]->index];
         bool by_rows = ev->sweeping != LT_WHOLE && term->inputs[i]->group != LT_WHOLE;
@@ -352,6 +378,10 @@ static lt_tensor read_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *te
     return lt_reshape(ctx, rows, shape.rank, shape.shape);
 }
 
+static bool is_lent(const lt_evaluation *ev, const lt_term *term) {
+    return ev->host->lend_inputs && term == ev->formula->results.items[0].term;
+}
+
 static lt_tensor compute(driver *d, lt_evaluation *ev, const lt_term *term,
                          const lt_tensor *inputs) {
     if (is_known(ev, term))
@@ -360,11 +390,11 @@ static lt_tensor compute(driver *d, lt_evaluation *ev, const lt_term *term,
         return ev->host->operand(ev, d->ctx, term->operand);
     if (term->kind == LT_TERM_READ || term->kind == LT_TERM_SELECTED)
         return read_rows(ev, d->ctx, term);
-    if (ev->sweeping != LT_WHOLE && term->kind == LT_TERM_FOLD) {
-        fold_rows(ev, d->ctx, term, ev->terms[term->inputs[0]->index].rows);
-        return LT_NO_TENSOR;
-    }
-    if (ev->host->lend_inputs && term == ev->formula->results.items[0].term) {
+    if (is_folded_by_sweeps(term))
+        return ev->sweeping == LT_WHOLE
+                   ? lt_fold_finish(d->ctx, &term->reducing, inputs[0], folded_rows(ev, term))
+                   : fold_rows(d->ctx, term, inputs[0], inputs[1]);
+    if (is_lent(ev, term)) {
         ev->host->lend_inputs(ev, d->ctx, inputs, ev->sweeping == LT_WHOLE ? 0 : ev->begin);
         return LT_NO_TENSOR;
     }
@@ -443,10 +473,38 @@ static bool gives_way(lt_evaluation *ev, lt_context *ctx) {
     return ev->gave_way = !lt_failed(ctx) && ev->host->should_pause(ev);
 }
 
-// Returns false if it has given way, or has stopped at a product, which is then the driver's last.
+// Whether the evaluation is to wait at this term, whose inputs are in the driver's next place.
+static bool joins_batch(driver *d, lt_evaluation *ev, const lt_term *term) {
+    lt_pending_term *pending = &d->pending[d->count];
+    if (d->bursts > BATCH_BURSTS || is_known(ev, term) || is_lent(ev, term) ||
+        goes_in_pieces(ev, term, pending->inputs))
+        return false;
+    pending->term = term;
+    if (!d->stacks || ev->formula->unfused) {
+        pending->form = LT_AS_PRODUCT;
+        return lt_product_likes_company(term);
+    }
+    lt_constant *constant = constant_of(ev, term);
+    if (constant && constant->in_batch) {
+        pending->term = NULL;
+        return true;
+    }
+    pending->form = LT_BY_ROWS;
+    if (is_folded_by_sweeps(term)) {
+        pending->form = ev->sweeping == LT_WHOLE ? LT_ENDING_MEAN : LT_FOLDING_ROWS;
+        pending->folded_rows = folded_rows(ev, term);
+    }
+    if (!lt_batch_admit(d->ctx->backend, pending))
+        return false;
+    if (constant)
+        constant->in_batch = true;
+    return true;
+}
+
+// Returns false if it has given way, or waits for a batch, as the driver's last.
 static bool sweep(driver *d, lt_evaluation *ev) {
     lt_context *ctx = d->ctx;
-    lt_pending_product *pending = &d->products[d->count];
+    lt_pending_term *pending = &d->pending[d->count];
     while (ev->next_term < ev->formula->terms.count && !lt_failed(ctx)) {
         const lt_term *term = ev->formula->terms.items[ev->next_term];
         if (!is_in_sweep(ev, ctx, term)) {
@@ -459,11 +517,10 @@ static bool sweep(driver *d, lt_evaluation *ev) {
         if (lt_failed(ctx))
             break;
         double bursts = bursts_of(ev, term);
-        if (lt_product_likes_company(term) && d->bursts <= BATCH_BURSTS &&
-            !goes_in_pieces(ev, term, pending->inputs)) {
-            pending->term = term;
-            d->bytes += lt_product_bytes(pending);
-            d->bursts += bursts;
+        if (joins_batch(d, ev, term)) {
+            d->bytes += ev->rows_bytes + ev->formula->kept_bytes;
+            d->bytes += pending->term ? lt_batch_bytes(pending) : 0;
+            d->bursts += pending->term ? bursts : 0;
             d->owners[d->count++] = ev;
             return false;
         }
@@ -530,41 +587,44 @@ static void advance(driver *d, lt_evaluation *ev) {
     }
 }
 
-static void multiply_batch(driver *d, lt_pending_product *const *batch, int count) {
+static void run_batch(driver *d, lt_pending_term *const *batch, int count) {
     lt_context *ctx = d->ctx;
     lt_scope scope = lt_scope_open(ctx);
-    lt_products_evaluate(ctx, d->model, batch, count);
+    lt_batch_evaluate(ctx, d->model, batch, count);
     if (d->bursts > BATCH_BURSTS && d->owners[0]->host->should_pause)
         lt_context_catch_up(ctx);
     if (lt_failed(ctx) && count > 1) { // Each alone, to see whose failure it is.
         ctx->error.code = LT_OK;
         lt_scope_close(ctx, scope);
         for (int i = 0; i < count; i++)
-            multiply_batch(d, &batch[i], 1);
+            run_batch(d, &batch[i], 1);
         return;
     }
     for (int i = 0; i < count; i++) {
-        lt_evaluation *ev = d->owners[batch[i] - d->products];
+        lt_evaluation *ev = d->owners[batch[i] - d->pending];
+        if (constant_of(ev, batch[i]->term))
+            constant_of(ev, batch[i]->term)->in_batch = false;
         finish_term(ev, ctx, batch[i]->term, batch[i]->result);
         take_failure(ev, ctx);
         ev->next_term++;
+        ev->gave_way = d->stacks; // Many short terms in a row add up to a long one.
         batch[i]->term = NULL;
     }
     lt_scope_close(ctx, scope);
 }
 
-// Runs the waiting products, and takes their evaluations on, maybe to further ones.
-static void multiply_waiting(driver *d) {
-    lt_pending_product *batch[LT_PRODUCT_BATCH];
+// Computes the terms that wait, and takes their evaluations on, maybe to further ones.
+static void run_waiting(driver *d) {
+    lt_pending_term *batch[LT_BATCH_TERMS];
     int waiting = d->count;
     for (int first = 0; first < waiting; first++) {
         int count = 0;
-        for (int i = first; d->products[first].term && i < waiting; i++)
-            if (d->products[i].term &&
-                (i == first || lt_products_match(&d->products[first], &d->products[i])))
-                batch[count++] = &d->products[i];
+        for (int i = first; d->pending[first].term && i < waiting; i++)
+            if (d->pending[i].term &&
+                (i == first || lt_batch_match(d->ctx->backend, &d->pending[first], &d->pending[i])))
+                batch[count++] = &d->pending[i];
         if (count > 0)
-            multiply_batch(d, batch, count);
+            run_batch(d, batch, count);
     }
     d->count = 0;
     d->bytes = 0;
@@ -573,11 +633,26 @@ static void multiply_waiting(driver *d) {
         advance(d, d->owners[i]);
 }
 
+// Whether the evaluations that wait must go first: what they keep could fail this one, which would
+// have room alone.
+static bool is_crowded(const driver *d, const lt_evaluation *ev) {
+    const int64_t wanted = ev->formula->kept_bytes + ev->formula->constant_bytes;
+    return d->count > 0 && ev->held && wanted > 0 && *ev->held + d->bytes + wanted > ev->most_held;
+}
+
 void lt_evaluations_advance(lt_context *ctx, const lt_model *model,
                             lt_evaluation *const *evaluations, int count) {
+    lt_pending_term lone;
     driver d; // Too large to clear on every step.
+    d.capacity = (int)lt_min(count, LT_BATCH_TERMS);
+    if (d.capacity < 2 || !(d.pending = malloc((size_t)d.capacity * sizeof *d.pending))) {
+        d.pending = &lone;
+        d.capacity = 1;
+    }
     d.ctx = ctx;
     d.model = model;
+    // On a tape, stacking would change the order in which gradients are summed.
+    d.stacks = count > 1 && ctx->backend && !ctx->tape;
     d.count = 0;
     d.bytes = 0;
     d.bursts = 0;
@@ -586,10 +661,14 @@ void lt_evaluations_advance(lt_context *ctx, const lt_model *model,
         const lt_term *result = ev->formula->results.items[0].term;
         if (lt_present(&ev->selected) && result->group != LT_WHOLE)
             ev->groups[result->group].next = ev->selected_begin;
+        while (is_crowded(&d, ev))
+            run_waiting(&d);
         advance(&d, ev);
-        while (d.count == LT_PRODUCT_BATCH || d.bytes > BATCH_BYTES || d.bursts > BATCH_BURSTS)
-            multiply_waiting(&d);
+        while (d.count == d.capacity || d.bytes > BATCH_BYTES || d.bursts > BATCH_BURSTS)
+            run_waiting(&d);
     }
     while (d.count > 0)
-        multiply_waiting(&d);
+        run_waiting(&d);
+    if (d.pending != &lone)
+        free(d.pending);
 }

@@ -33,6 +33,7 @@ typedef struct {
     lt_tensor value;
     int users;
     int64_t bytes;
+    bool in_batch;       // an evaluation waits to compute it, and the others for that one
     uint64_t planned_in; // the scheduler's: the last step for which it counted this one's effort
 } lt_constant;
 
@@ -56,6 +57,7 @@ struct lt_evaluation {
     struct lt_group_state *groups;
     int sweeping, next_term; // the group whose rows are on their way through its terms
     int64_t begin, end;
+    int64_t rows_bytes;    // that the sweep's terms keep for later ones
     bool gave_way;         // in the middle of that
     lt_tensor pieces;      // the result of the term at hand, while it is made piece by piece
     int64_t pieces_length; // so far
@@ -71,8 +73,8 @@ void lt_evaluation_close(lt_evaluation *evaluation);
 void lt_evaluation_watch_faults(lt_evaluation *evaluation, lt_context *ctx);
 const char *lt_fault_text(int32_t faults);
 
-// Takes each as far as it can go, multiplying together where they can. A failure stops only the
-// evaluation that it is in, and is not left in the context.
+// Takes each as far as it can go, computing equal terms together (batch.h). A failure stops only
+// the evaluation that it is in, and is not left in the context.
 void lt_evaluations_advance(lt_context *ctx, const lt_model *model,
                             lt_evaluation *const *evaluations, int count);
 

@@ -39,6 +39,7 @@ typedef struct {
     LT_LIST(lt_result) results;
     LT_LIST(lt_group) groups;
     bool can_fault;
+    bool unfused; // each term runs alone, as the plainest way to check the others against
     int64_t kept_bytes, constant_bytes; // that an evaluation keeps: its own, and the shared
     double constant_effort, burst;      // the latter is the limit max_burst_work
 

@@ -177,6 +177,7 @@ static lt_code fuse_columns(const lt_formula *formula, lt_term *term, lt_arena *
 }
 
 lt_code lt_formula_fuse(lt_formula *formula, bool edit, bool fuse, lt_arena *arena, lt_error *err) {
+    formula->unfused = !fuse;
     for (int i = formula->terms.count - 1; i >= 0; i--) {
         lt_term *term = formula->terms.items[i];
         bool edit_root = edit && term == formula->results.items[0].term;

@@ -12,6 +12,9 @@ enum { BAND_COLUMNS = 8192 };
 // the copy.
 enum { STACKED_MATRIX_BYTES = 1 << 20 };
 
+// Of one term, so that a full batch with tokens of its own is still a small product.
+enum { FEW_LOGITS = 4 };
+
 static int64_t leading_rows(const lt_tensor *tensor) {
     int64_t rows = 1;
     for (int axis = 0; axis < tensor->rank - 1; axis++)
@@ -115,23 +118,23 @@ lt_tensor lt_product_evaluate(lt_context *ctx, const lt_model *model, const lt_t
     return unfold_rows(ctx, multiply_rows(ctx, model, term, flat, LT_NO_TENSOR), inputs[0]);
 }
 
-bool lt_product_likes_company(const lt_term *term) {
-    if (term->constant)
-        return false;
-    if (term->kind == LT_TERM_HEAD)
-        return term->input_count == 1;
-    return term->kind == LT_TERM_MATMUL && term->inputs[1]->shape.rank == 2;
+bool lt_product_can_join(const lt_term *term) {
+    return term->kind == LT_TERM_HEAD ||
+           (term->kind == LT_TERM_MATMUL && term->inputs[1]->shape.rank == 2);
 }
 
-int64_t lt_product_bytes(const lt_pending_product *product) {
+static bool has_tokens(const lt_term *term) {
+    return term->kind == LT_TERM_HEAD && term->input_count > 1;
+}
+
+bool lt_product_likes_company(const lt_term *term) {
+    return lt_product_can_join(term) && !term->constant && !has_tokens(term);
+}
+
+int64_t lt_product_bytes(const lt_pending_term *product) {
     const lt_term *term = product->term;
     int64_t columns = term->product.top ? BAND_COLUMNS : column_count(term, product->inputs);
     return lt_bytes(&product->inputs[0]) + 4 * leading_rows(&product->inputs[0]) * columns;
-}
-
-static bool same_view(const lt_tensor *a, const lt_tensor *b) {
-    return a->buffer == b->buffer && a->offset == b->offset && lt_same_shape(a, b) &&
-           memcmp(a->strides, b->strides, (size_t)a->rank * sizeof *a->strides) == 0;
 }
 
 static bool same_epilogue(const lt_epilogue *a, const lt_epilogue *b) {
@@ -139,37 +142,53 @@ static bool same_epilogue(const lt_epilogue *a, const lt_epilogue *b) {
     return a == b || (a && b && memcmp(a, b, sizeof *a) == 0);
 }
 
-bool lt_products_match(const lt_pending_product *a, const lt_pending_product *b) {
+static bool has_few_logits(const lt_pending_term *head) {
+    return !head->term->product.top &&
+           leading_rows(&head->inputs[0]) * head->inputs[1].shape[0] <= FEW_LOGITS;
+}
+
+bool lt_products_match(const lt_pending_term *a, const lt_pending_term *b, bool spend_work) {
     const lt_product *x = &a->term->product, *y = &b->term->product;
-    if (a->term->kind != b->term->kind || x->top != y->top)
+    if (x->top != y->top)
         return false;
+    if (has_tokens(a->term))
+        return x->linear == y->linear && (spend_work && (has_few_logits(a) || has_few_logits(b))
+                                              ? has_few_logits(a) && has_few_logits(b)
+                                              : lt_same_input(a, b, 1));
     if (a->term->kind == LT_TERM_HEAD)
         return x->first == y->first && x->count == y->count && x->linear == y->linear;
     const lt_tensor *p = &a->inputs[1], *q = &b->inputs[1];
     return same_epilogue(x->epilogue, y->epilogue) &&
-           (same_view(p, q) || (lt_same_shape(p, q) && lt_bytes(p) <= STACKED_MATRIX_BYTES));
+           (lt_same_input(a, b, 1) || (lt_same_shape(p, q) && lt_bytes(p) <= STACKED_MATRIX_BYTES));
 }
 
-static bool same_for_all(lt_pending_product *const *batch, int count, int input) {
+static bool same_for_all(lt_pending_term *const *batch, int count, int input) {
     for (int i = 1; i < count; i++)
-        if (!same_view(&batch[0]->inputs[input], &batch[i]->inputs[input]))
+        if (!lt_same_input(batch[0], batch[i], input))
             return false;
     return true;
 }
 
 // One input of every product, each broadcast to its own rows, one under the other.
-static lt_tensor stack_rows(lt_context *ctx, lt_pending_product *const *batch, int count, int input,
-                            const int32_t *ends, int64_t width) {
-    lt_tensor stack = lt_empty(ctx, LT_F32, LT_SHAPE(ends[count - 1], width));
-    for (int i = 0, start = 0; i < count && !lt_failed(ctx); start = ends[i++]) {
-        lt_tensor part = batch[i]->inputs[input];
-        lt_copy(ctx, lt_slice(stack, 0, start, ends[i] - start, 1),
-                input == 0 ? lt_as_rows(ctx, part) : part);
+static lt_tensor stack_rows(lt_context *ctx, lt_pending_term *const *batch, int count, int input,
+                            int64_t width) {
+    lt_tensor parts[LT_BATCH_TERMS];
+    for (int i = 0; i < count; i++) {
+        parts[i] = input == 0 ? lt_as_rows(ctx, batch[i]->inputs[0]) : batch[i]->inputs[input];
+        if (!lt_try_broadcast(&parts[i], LT_SHAPE(leading_rows(&batch[i]->inputs[0]), width)))
+            return lt_context_fail(ctx, LT_OUT_OF_RANGE, "a run that it reads stopped short");
     }
-    return stack;
+    return lt_contiguous(ctx, lt_stack_rows(ctx, parts, count), LT_F32);
 }
 
-static lt_tensor stack_matrices(lt_context *ctx, lt_pending_product *const *batch, int count) {
+static lt_tensor join_tokens(lt_context *ctx, lt_pending_term *const *batch, int count) {
+    lt_tensor parts[LT_BATCH_TERMS];
+    for (int i = 0; i < count; i++)
+        parts[i] = batch[i]->inputs[1];
+    return lt_concat(ctx, parts, count, 0);
+}
+
+static lt_tensor stack_matrices(lt_context *ctx, lt_pending_term *const *batch, int count) {
     const int64_t *shape = batch[0]->inputs[1].shape;
     lt_tensor stack = lt_empty(ctx, LT_F32, LT_SHAPE(count, shape[0], shape[1]));
     for (int i = 0; i < count && !lt_failed(ctx); i++)
@@ -177,31 +196,40 @@ static lt_tensor stack_matrices(lt_context *ctx, lt_pending_product *const *batc
     return stack;
 }
 
-void lt_products_evaluate(lt_context *ctx, const lt_model *model, lt_pending_product *const *batch,
+void lt_products_evaluate(lt_context *ctx, const lt_model *model, lt_pending_term *const *batch,
                           int count) {
     const lt_term *term = batch[0]->term;
     if (count == 1) {
         batch[0]->result = lt_product_evaluate(ctx, model, term, batch[0]->inputs);
         return;
     }
-    int32_t ends[LT_PRODUCT_BATCH] = {0};
+    int32_t ends[LT_BATCH_TERMS] = {0};
     for (int i = 0, rows = 0; i < count; i++)
         ends[i] = rows += (int)leading_rows(&batch[i]->inputs[0]);
 
     lt_tensor inputs[LT_TERM_INPUTS], offsets = LT_NO_TENSOR;
     memcpy(inputs, batch[0]->inputs, sizeof inputs);
     int64_t columns = column_count(term, inputs);
-    inputs[0] = stack_rows(ctx, batch, count, 0, ends, inputs[0].shape[inputs[0].rank - 1]);
+    inputs[0] = stack_rows(ctx, batch, count, 0, inputs[0].shape[inputs[0].rank - 1]);
+    const bool own_tokens = has_tokens(term) && !same_for_all(batch, count, 1);
+    if (own_tokens)
+        inputs[1] = join_tokens(ctx, batch, count);
     if (term->kind == LT_TERM_MATMUL && !same_for_all(batch, count, 1)) {
         inputs[1] = stack_matrices(ctx, batch, count);
         offsets = lt_upload(ctx, ends, LT_I32, LT_SHAPE(count));
     }
     for (int input = 2; input < 2 + epilogue_inputs(term); input++)
         if (leading_rows(&inputs[input]) != 1 || !same_for_all(batch, count, input))
-            inputs[input] = stack_rows(ctx, batch, count, input, ends, columns);
+            inputs[input] = stack_rows(ctx, batch, count, input, columns);
 
     lt_tensor all = multiply_rows(ctx, model, term, inputs, offsets);
-    for (int i = 0, start = 0; i < count && !lt_failed(ctx); start = ends[i++])
-        batch[i]->result =
-            unfold_rows(ctx, lt_slice(all, 0, start, ends[i] - start, 1), batch[i]->inputs[0]);
+    int64_t column = 0;
+    for (int i = 0, start = 0; i < count && !lt_failed(ctx); start = ends[i++]) {
+        lt_tensor own = lt_slice(all, 0, start, ends[i] - start, 1);
+        if (own_tokens) {
+            own = lt_slice(own, 1, column, batch[i]->inputs[1].shape[0], 1);
+            column += own.shape[1];
+        }
+        batch[i]->result = unfold_rows(ctx, own, batch[i]->inputs[0]);
+    }
 }
