@@ -8,14 +8,14 @@
 #include <stdio.h>
 
 // X(constant, meaning), numbered from 0.
-#define LT_EXITS(X)                                                        \
-    X(LT_EXIT_OK, "stopped when asked to")                                 \
-    X(LT_EXIT_FAULT, "the back end was lost, or another internal fault")   \
-    X(LT_EXIT_USAGE, "a flag or an environment variable is wrong")         \
-    X(LT_EXIT_MODEL, "the model is missing, damaged or not supported")     \
-    X(LT_EXIT_HUB, "the hub cannot be reached, and the cache has no copy") \
-    X(LT_EXIT_LISTEN, "an address cannot be listened on")                  \
-    X(LT_EXIT_CREDENTIALS, "a certificate, key or token file is wrong")    \
+#define LT_EXITS(X)                                                            \
+    X(LT_EXIT_OK, "stopped when asked to")                                     \
+    X(LT_EXIT_FAULT, "the back end was lost, or another internal fault")       \
+    X(LT_EXIT_USAGE, "a flag or an environment variable is wrong")             \
+    X(LT_EXIT_MODEL, "the model is missing, damaged or not supported")         \
+    X(LT_EXIT_HUB, "a download failed: no hub, a damaged file or a full disk") \
+    X(LT_EXIT_LISTEN, "an address cannot be listened on")                      \
+    X(LT_EXIT_CREDENTIALS, "a certificate, key or token file is wrong")        \
     X(LT_EXIT_DEVICE, "the device is absent, faulty or out of memory")
 
 #define LT_EXIT_CONSTANT(constant, meaning) constant,

@@ -25,9 +25,14 @@ static lt_code list_pieces(lt_served *served, lt_error *err) {
 }
 
 // Spares the download of weights that could not be used.
-static lt_code check_family(const char *folder, lt_error *err) {
+static lt_code check_small_files(const char *folder, lt_error *err) {
     lt_description description;
-    return lt_checkpoint_describe(folder, &description, err);
+    lt_tokenizer *tokenizer;
+    if (lt_checkpoint_describe(folder, &description, err) != LT_OK ||
+        lt_tokenizer_open(folder, &tokenizer, err) != LT_OK)
+        return lt_hub_warn_of_links(folder, err);
+    lt_tokenizer_close(tokenizer);
+    return LT_OK;
 }
 
 static lt_code load(const lt_options *options, const lt_engine_options *engine, lt_served *served,
@@ -63,9 +68,11 @@ lt_exit lt_served_open(const lt_options *options, void (*on_fatal)(void *, const
         return LT_EXIT_USAGE;
     }
     lt_code code =
-        lt_hub_locate_vetted(options->model, check_family, stderr, &served->location, err);
+        lt_hub_locate_vetted(options->model, check_small_files, stderr, &served->location, err);
+    if (code == LT_UNAVAILABLE || code == LT_DATA_LOSS || code == LT_RESOURCE_EXHAUSTED)
+        return LT_EXIT_HUB;
     if (code != LT_OK)
-        return code == LT_UNAVAILABLE ? LT_EXIT_HUB : LT_EXIT_MODEL;
+        return LT_EXIT_MODEL;
     lt_engine_options engine = options->engine;
     engine.folder = served->location.folder;
     engine.limits = &options->limits;
@@ -80,6 +87,7 @@ lt_exit lt_served_open(const lt_options *options, void (*on_fatal)(void *, const
     case LT_INTERNAL:
         return LT_EXIT_FAULT;
     default:
+        lt_hub_warn_of_links(engine.folder, err);
         return LT_EXIT_MODEL;
     }
 }

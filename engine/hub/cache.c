@@ -25,6 +25,15 @@ lt_code lt_hub_private_path(const char *path, char *private_path, lt_error *err)
     return lt_hub_path(private_path, err, "%s.%016" PRIx64 ".incomplete", path, mark);
 }
 
+bool lt_hub_is_private_name(const char *name, const char *stem) {
+    // huggingface_hub's marks have 8 digits, and its files are left alone.
+    enum { MARK_DIGITS = 16 };
+    const size_t length = strlen(stem);
+    return strncmp(name, stem, length) == 0 && name[length] == '.' &&
+           strspn(name + length + 1, "0123456789abcdef") == MARK_DIGITS &&
+           strcmp(name + length + 1 + MARK_DIGITS, ".incomplete") == 0;
+}
+
 // Renames a finished entry into place, or removes it.
 static lt_code publish(const char *draft, bool written, const char *path, lt_error *err) {
     if (written && rename(draft, path) == 0)
@@ -103,7 +112,10 @@ lt_code lt_hub_cache_link(const lt_hub_cache *cache, const char *commit, const c
     LT_TRY(lt_hub_cache_path(cache, commit, file, path, err));
     LT_TRY(lt_hub_make_parents(path, err));
     LT_TRY(lt_hub_private_path(path, draft, err));
-    LT_TRY(lt_hub_path(blob, err, "../../blobs/%s", etag));
+    char *end = blob; // `file` is short, and each of its folders is one more step up.
+    for (const char *slash = file; (slash = strchr(slash, '/')); slash++)
+        end = stpcpy(end, "../");
+    snprintf(end, (size_t)(blob + PATH_MAX - end), "../../blobs/%s", etag);
     if (symlink(blob, draft) == 0)
         return publish(draft, true, path, err);
     // On a file system without links, the snapshot holds the bytes itself.

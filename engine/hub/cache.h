@@ -45,11 +45,14 @@ lt_code lt_hub_cache_link(const lt_hub_cache *cache, const char *commit, const c
                           const char *etag, lt_error *err);
 
 // Waits for a blob's lock, and says so on `notes` unless that is NULL. Closing `descriptor`
-// releases it. It is -1 on a file system that has no locks.
+// releases it. It is -1 on a file system that has no locks. Some others give it to everybody at
+// once, so it only spares a second download.
 lt_code lt_hub_cache_lock(const lt_hub_cache *cache, const char *etag, FILE *notes, int *descriptor,
                           lt_error *err);
 
 // A name beside `path` that no other process, on this machine or another, will choose.
 lt_code lt_hub_private_path(const char *path, char *private_path, lt_error *err);
+// Whether a folder's entry is such a name for the entry `stem`.
+bool lt_hub_is_private_name(const char *name, const char *stem);
 
 #endif

@@ -25,7 +25,8 @@ static lt_code locate_on_hub(const lt_hub_name *name, lt_hub_vet *vet, FILE *not
         return use_snapshot(&cache, cached, found, err);
     if (settings.offline)
         return lt_fail(err, LT_UNAVAILABLE,
-                       "it is not a folder, %s has no whole copy, and HF_HUB_OFFLINE forbids a "
+                       "it is not a folder, %s has no whole copy with its weights and tokenizer, "
+                       "and HF_HUB_OFFLINE forbids a "
                        "download; unset it for one run",
                        settings.cache);
 
@@ -33,6 +34,7 @@ static lt_code locate_on_hub(const lt_hub_name *name, lt_hub_vet *vet, FILE *not
                           .name = name,
                           .has_fallback = is_cached,
                           .vet = vet,
+                          .notes = notes,
                           .progress = settings.quiet ? NULL : notes};
     lt_code code = lt_hub_snapshot_update(&cache, &order, current, err);
     if (code == LT_OK)
@@ -86,6 +88,14 @@ lt_code lt_hub_locate_vetted(const char *model, lt_hub_vet *vet, FILE *progress,
     if (starts_with_folder(name.id))
         return lt_error_context(err, "there is no folder %s, and as a Hugging Face id", model);
     return lt_error_context(err, "%s", model);
+}
+
+lt_code lt_hub_warn_of_links(const char *folder, lt_error *err) {
+    const char *repository = strstr(folder, "models--");
+    if (!repository || !strstr(repository, "/snapshots/"))
+        return err->code;
+    return lt_error_context(err, "in the shared Hugging Face cache, where no file should be "
+                                 "changed (to change one, serve a copy made by cp -rL)");
 }
 
 lt_code lt_hub_locate(const char *model, FILE *progress, lt_checkpoint_location *found,

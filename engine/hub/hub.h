@@ -18,7 +18,8 @@ typedef struct {
 } lt_checkpoint_location;
 
 // `model` is a folder, a hub id, or id@revision. Progress goes to `progress` unless that is NULL.
-// LT_UNAVAILABLE means that the hub could not be reached and the cache has no whole copy.
+// With no whole copy in the cache, three failures may pass: LT_UNAVAILABLE if the hub could not be
+// reached, LT_DATA_LOSS if a file arrived damaged, and LT_RESOURCE_EXHAUSTED if the disk is full.
 lt_code lt_hub_locate(const char *model, FILE *progress, lt_checkpoint_location *found,
                       lt_error *err);
 
@@ -28,5 +29,9 @@ typedef lt_code lt_hub_vet(const char *folder, lt_error *err);
 // The same, but a checkpoint that `vet` refuses is refused before its weights are downloaded.
 lt_code lt_hub_locate_vetted(const char *model, lt_hub_vet *vet, FILE *progress,
                              lt_checkpoint_location *found, lt_error *err);
+
+// Adds to a failure about a folder's files, if that is a snapshot in the cache. Its files are links
+// to blobs that other revisions and models share, so a remedy must not be applied to them.
+lt_code lt_hub_warn_of_links(const char *folder, lt_error *err);
 
 #endif

@@ -50,8 +50,8 @@ bool lt_hub_is_etag(const char *text) {
     return is_made_of(text, WORD "-");
 }
 
-bool lt_hub_is_shard_name(const char *text) {
-    const char *suffix = strrchr(text, '.');
-    return is_made_of(text, WORD ".-+=, ()") && text[0] != '.' && suffix &&
-           strcmp(suffix, ".safetensors") == 0;
+bool lt_hub_is_file_name(const char *text, const char *ending) {
+    return is_made_of(text, WORD "./-+=, ()") && has_plain_parts(text) &&
+           strlen(text) > strlen(ending) &&
+           strcmp(text + strlen(text) - strlen(ending), ending) == 0;
 }

@@ -20,7 +20,7 @@ bool lt_hub_is_hex(const char *text, size_t digits);
 bool lt_hub_is_commit(const char *text);
 bool lt_hub_is_etag(const char *text);
 
-// A safetensors file at the top of a repository.
-bool lt_hub_is_shard_name(const char *text);
+// A file of a repository, perhaps in a folder, whose name has this ending.
+bool lt_hub_is_file_name(const char *text, const char *ending);
 
 #endif

@@ -33,12 +33,15 @@ static lt_code path_or(const char *given, const char *folder, const char *name, 
                  : lt_hub_path(path, err, "%s/%s", folder, name);
 }
 
-static lt_code read_token(const char *home, char *token, lt_error *err) {
+static lt_code read_token(const char *home, lt_hub_settings *settings, lt_error *err) {
     if (is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
         return LT_OK;
-    char path[PATH_MAX];
+    char *token = settings->token, *path = settings->token_source;
     LT_TRY(path_or(variable_or("HF_TOKEN_PATH", NULL), home, "token", path, err));
-    const char *given = variable_or("HF_TOKEN", variable_or("HUGGING_FACE_HUB_TOKEN", NULL));
+    const char *name = variable_or("HF_TOKEN", NULL) ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
+    const char *given = variable_or(name, NULL);
+    if (given)
+        LT_TRY(lt_hub_path(path, err, "%s", name));
     if (!given && !lt_hub_read_text(path, token, LT_HUB_TOKEN_BYTES))
         return LT_OK;
     bool valid = !given || lt_hub_trim(given, token, LT_HUB_TOKEN_BYTES);
@@ -47,7 +50,7 @@ static lt_code read_token(const char *home, char *token, lt_error *err) {
     if (!valid)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "%s does not hold a token, which is one word such as hf_...; copy it again",
-                       given ? "HF_TOKEN" : path);
+                       path);
     return LT_OK;
 }
 
@@ -73,5 +76,5 @@ lt_code lt_hub_read_settings(lt_hub_settings *settings, lt_error *err) {
     LT_TRY(path_or(variable_or("HF_HOME", NULL), caches, "huggingface", home, err));
     const char *cache = variable_or("HF_HUB_CACHE", variable_or("HUGGINGFACE_HUB_CACHE", NULL));
     LT_TRY(path_or(cache, home, "hub", settings->cache, err));
-    return read_token(home, settings->token, err);
+    return read_token(home, settings, err);
 }

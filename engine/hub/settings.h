@@ -14,6 +14,7 @@ typedef struct {
     char cache[PATH_MAX];
     char endpoint[PATH_MAX];        // without a slash at its end
     char token[LT_HUB_TOKEN_BYTES]; // empty for none
+    char token_source[PATH_MAX];    // its variable or file
     const char *ca_bundle;          // a file or a folder, or NULL for the system's
     const char *ca_folder;          // or NULL
     const char *http_proxy;         // from HTTP_PROXY, the one proxy variable that libcurl ignores

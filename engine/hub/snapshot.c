@@ -4,39 +4,64 @@
 #include "files/json.h"
 #include "hub/download.h"
 
+#include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define CONFIG "config.json"
-#define WEIGHTS "model.safetensors"
-#define INDEX "model.safetensors.index.json"
+#define TEMPLATES "additional_chat_templates"
+#define INDEX_ENDING ".index.json"
 
 static const char *const OPTIONAL_FILES[] = {
-    "generation_config.json",  "tokenizer.json",      "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
-    "added_tokens.json",
+    "generation_config.json",  "tokenizer.json",       "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja",  "chat_template.json",
+    "added_tokens.json",       "hf_quant_config.json", "adapter_config.json",
 };
 // Wanted only where there is no tokenizer.json.
 static const char *const OLDER_TOKENIZER_FILES[] = {"vocab.json", "merges.txt", "tokenizer.model"};
-static const char *const PICKLED_WEIGHTS[] = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
+// A tokenizer has at least one of these.
+static const char *const VOCABULARIES[] = {"tokenizer.json", "vocab.json", "tokenizer.model"};
+// Of each list, the first that a commit has is wanted, as in transformers.
+static const char *const WEIGHTS[] = {"model.safetensors", "model.safetensors" INDEX_ENDING,
+                                      "pytorch_model.bin", "pytorch_model.bin" INDEX_ENDING};
+static const char *const ADAPTER_WEIGHTS[] = {"adapter_model.safetensors", "adapter_model.bin"};
 
-enum { IMPATIENT_SECONDS = 2 };
+enum { IMPATIENT_SECONDS = 2, PATIENT_SECONDS = 60, LISTING_LIMIT = 4 << 20 };
 
 typedef struct {
     const lt_hub_cache *cache;
     const char *commit;
     const lt_hub_order *order; // NULL for a look at the cache alone
     lt_hub_client *client;     // opened for the first request
+    bool was_whole;            // so it only lacks what the commit may not have
     bool announced;
 } snapshot;
 
-static lt_code ask(snapshot *s, const char *revision, const char *file, bool patient,
-                   lt_hub_file_info *info, lt_error *err) {
-    if (!s->client)
-        LT_TRY(lt_hub_client_open(s->order->settings, s->order->name->id, &s->client, err));
-    long seconds = patient ? s->order->settings->answer_seconds : IMPATIENT_SECONDS;
-    for (int failures = 1;; failures++) {
-        lt_code code = lt_hub_ask(s->client, revision, file, seconds, info, err);
-        if (code != LT_UNAVAILABLE || !patient || !lt_hub_wait_to_retry(s->client, failures))
+static lt_code open_client(snapshot *s, lt_error *err) {
+    const lt_hub_order *order = s->order;
+    return s->client ? LT_OK
+                     : lt_hub_client_open(order->settings, order->name->id, order->notes,
+                                          &s->client, err);
+}
+
+// A slow hub gets twice as long at each try.
+static long seconds_to_answer(const snapshot *s, int earlier_failures) {
+    const long first = s->order->settings->answer_seconds;
+    return lt_max(first, lt_min(first << earlier_failures, PATIENT_SECONDS));
+}
+
+// With a whole copy to fall back on, the hub is asked once.
+static bool tries_again(const snapshot *s, lt_code code, int failures) {
+    return code == LT_UNAVAILABLE && !s->was_whole && lt_hub_wait_to_retry(s->client, failures);
+}
+
+static lt_code ask(snapshot *s, const char *revision, const char *file, lt_hub_file_info *info,
+                   lt_error *err) {
+    LT_TRY(open_client(s, err));
+    for (int failures = 0;;) {
+        lt_code code =
+            lt_hub_ask(s->client, revision, file, seconds_to_answer(s, failures), info, err);
+        if (!tries_again(s, code, ++failures))
             return code;
     }
 }
@@ -47,7 +72,7 @@ static lt_code fetch(snapshot *s, const char *file, bool *exists, lt_error *err)
     if (*exists || !s->order || lt_hub_cache_is_absent(s->cache, s->commit, file))
         return LT_OK;
     lt_hub_file_info info;
-    lt_code code = ask(s, s->commit, file, true, &info, err);
+    lt_code code = ask(s, s->commit, file, &info, err);
     // Where not even the config is found, it is the model that is missing.
     if (code == LT_NOT_FOUND && strcmp(file, CONFIG) != 0) {
         if (lt_hub_said_absent(s->client))
@@ -74,18 +99,42 @@ static lt_code require(snapshot *s, const char *file, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code require_named_shards(snapshot *s, json_t *weight_map, lt_error *err) {
+// `*found` is NULL if the commit has none of them.
+static lt_code fetch_first(snapshot *s, const char *const *files, int count, const char **found,
+                           lt_error *err) {
+    *found = NULL;
+    for (int i = 0; i < count && !*found; i++) {
+        bool exists;
+        LT_TRY(fetch(s, files[i], &exists, err));
+        *found = exists ? files[i] : NULL;
+    }
+    return LT_OK;
+}
+
+static lt_code read_json(const snapshot *s, const char *file, json_t **json, lt_error *err) {
+    char path[PATH_MAX];
+    LT_TRY(lt_hub_cache_path(s->cache, s->commit, file, path, err));
+    return lt_json_read(path, json, err);
+}
+
+static bool is_weights_name(const char *name) {
+    return lt_hub_is_file_name(name, ".safetensors") || lt_hub_is_file_name(name, ".bin");
+}
+
+static lt_code require_named_shards(snapshot *s, const char *index, json_t *weight_map,
+                                    lt_error *err) {
     if (json_object_size(weight_map) == 0)
-        return lt_fail(err, LT_DATA_LOSS, "its " INDEX " has no weight_map; try another revision");
+        return lt_fail(err, LT_INVALID_ARGUMENT, "its %s has no weight_map; try another revision",
+                       index);
     const char *tensor, *previous = "";
     json_t *value;
     json_object_foreach(weight_map, tensor, value) {
         const char *shard = json_is_string(value) ? json_string_value(value) : "";
-        if (!lt_hub_is_shard_name(shard))
-            return lt_fail(err, LT_DATA_LOSS,
-                           "its " INDEX " names '%.200s', which is not a safetensors file beside "
-                           "it; try another revision",
-                           shard);
+        if (!is_weights_name(shard) || strchr(shard, '/'))
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "its %s names '%.200s', which is not a file of weights beside it; try "
+                           "another revision",
+                           index, shard);
         if (strcmp(shard, previous) != 0)
             LT_TRY(require(s, shard, err));
         previous = shard;
@@ -93,28 +142,112 @@ static lt_code require_named_shards(snapshot *s, json_t *weight_map, lt_error *e
     return LT_OK;
 }
 
-static lt_code require_shards(snapshot *s, lt_error *err) {
-    char path[PATH_MAX];
-    LT_TRY(lt_hub_cache_path(s->cache, s->commit, INDEX, path, err));
+// Does nothing unless `file` is an index.
+static lt_code require_shards(snapshot *s, const char *file, lt_error *err) {
+    if (!lt_hub_is_file_name(file, INDEX_ENDING))
+        return LT_OK;
     json_t *index;
-    LT_TRY(lt_json_read(path, &index, err));
-    lt_code code = require_named_shards(s, json_object_get(index, "weight_map"), err);
+    LT_TRY(read_json(s, file, &index, err));
+    lt_code code = require_named_shards(s, file, json_object_get(index, "weight_map"), err);
     json_decref(index);
     return code;
 }
 
-static lt_code fail_without_weights(snapshot *s, lt_error *err) {
-    lt_hub_file_info info;
-    for (int i = 0; s->order && i < LT_COUNT(PICKLED_WEIGHTS); i++)
-        if (ask(s, s->commit, PICKLED_WEIGHTS[i], true, &info, err) == LT_OK)
-            return lt_fail(err, LT_FAILED_PRECONDITION,
-                           "its weights are only in pytorch_model.bin, a pickle that can run "
-                           "code; give a revision that has safetensors, such as %s@refs/pr/N, or "
-                           "a folder written by transformers' save_pretrained",
-                           s->order->name->id);
-    return lt_fail(err, LT_NOT_FOUND,
-                   "it has neither " WEIGHTS " nor " INDEX
-                   "; give a model in transformers' format");
+// `named` is the config's transformers_weights, or NULL.
+static lt_code require_weights(snapshot *s, const char *named, lt_error *err) {
+    const char *file = named;
+    if (!named)
+        LT_TRY(fetch_first(s, WEIGHTS, LT_COUNT(WEIGHTS), &file, err));
+    else if (is_weights_name(named) || lt_hub_is_file_name(named, INDEX_ENDING))
+        LT_TRY(require(s, named, err));
+    else
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "its transformers_weights is '%.200s', which is not a file of weights in "
+                       "it; try another revision",
+                       named);
+    if (!file)
+        return lt_fail(err, LT_NOT_FOUND,
+                       "it has neither model.safetensors nor pytorch_model.bin, nor an index of "
+                       "shards; give a model in transformers' format");
+    return require_shards(s, file, err);
+}
+
+static lt_code gather_weights(snapshot *s, lt_error *err) {
+    json_t *config;
+    LT_TRY(read_json(s, CONFIG, &config, err));
+    const char *named = json_string_value(json_object_get(config, "transformers_weights"));
+    lt_code code = require_weights(s, named, err);
+    json_decref(config);
+    return code;
+}
+
+static lt_code gather_adapter(snapshot *s, lt_error *err) {
+    if (!lt_hub_cache_has(s->cache, s->commit, "adapter_config.json"))
+        return LT_OK;
+    const char *file;
+    LT_TRY(fetch_first(s, ADAPTER_WEIGHTS, LT_COUNT(ADAPTER_WEIGHTS), &file, err));
+    if (!file)
+        return lt_fail(err, LT_NOT_FOUND,
+                       "it has adapter_config.json but lacks %s; try another revision",
+                       ADAPTER_WEIGHTS[0]);
+    return LT_OK;
+}
+
+typedef struct {
+    char *text;
+    size_t bytes;
+} listing;
+
+static lt_code add_to_listing(void *context, int64_t offset, const char *data, size_t bytes,
+                              lt_error *err) {
+    listing *list = context;
+    if ((size_t)offset > list->bytes || (size_t)offset + bytes > LISTING_LIMIT)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "the list of its " TEMPLATES " is too long");
+    char *grown = realloc(list->text, (size_t)offset + bytes + 1);
+    if (!grown)
+        return lt_fail_memory(err);
+    memcpy(grown + offset, data, bytes);
+    *list = (listing){grown, (size_t)offset + bytes};
+    return LT_OK;
+}
+
+// `*entries` is NULL where the hub lists none.
+static lt_code list_templates(snapshot *s, json_t **entries, lt_error *err) {
+    *entries = NULL;
+    LT_TRY(open_client(s, err));
+    listing list = {0};
+    lt_code code;
+    int failures = 0;
+    do
+        code = lt_hub_list(s->client, s->commit, TEMPLATES, seconds_to_answer(s, failures),
+                           add_to_listing, &list, err);
+    while (tries_again(s, code, ++failures));
+    if (code == LT_OK && list.text)
+        *entries = json_loadb(list.text, list.bytes, 0, NULL);
+    if (code == LT_NOT_FOUND && lt_hub_said_absent(s->client))
+        lt_hub_cache_mark_absent(s->cache, s->commit, TEMPLATES);
+    free(list.text);
+    return code == LT_NOT_FOUND ? LT_OK : code;
+}
+
+static lt_code gather_templates(snapshot *s, lt_error *err) {
+    if (!s->order || lt_hub_cache_is_absent(s->cache, s->commit, TEMPLATES))
+        return LT_OK;
+    json_t *entries;
+    lt_code code = list_templates(s, &entries, err);
+    for (size_t i = 0; code == LT_OK && i < json_array_size(entries); i++) {
+        const char *file = json_string_value(json_object_get(json_array_get(entries, i), "path"));
+        if (!file || fnmatch(TEMPLATES "/*.jinja", file, FNM_PATHNAME) != 0)
+            continue;
+        code = lt_hub_is_file_name(file, ".jinja")
+                   ? require(s, file, err)
+                   : lt_fail(err, LT_INVALID_ARGUMENT,
+                             "the name of its template '%.200s' has characters that are not "
+                             "supported; download the model into a folder, and give that",
+                             file);
+    }
+    json_decref(entries);
+    return code;
 }
 
 static lt_code gather_small_files(snapshot *s, lt_error *err) {
@@ -125,42 +258,59 @@ static lt_code gather_small_files(snapshot *s, lt_error *err) {
     if (!lt_hub_cache_has(s->cache, s->commit, "tokenizer.json"))
         for (int i = 0; i < LT_COUNT(OLDER_TOKENIZER_FILES); i++)
             LT_TRY(fetch(s, OLDER_TOKENIZER_FILES[i], &exists, err));
-    return LT_OK;
+    LT_TRY(gather_templates(s, err));
+    return gather_adapter(s, err);
 }
 
-// The weights come last, so a snapshot that has them has everything else.
+// The weights come last, so that a model that cannot be served costs none.
 static lt_code gather(snapshot *s, lt_error *err) {
     LT_TRY(gather_small_files(s, err));
-    if (s->order && s->order->vet) {
+    if (s->order && s->order->vet && !s->was_whole) {
         char folder[PATH_MAX];
         LT_TRY(lt_hub_cache_snapshot(s->cache, s->commit, folder, err));
         LT_TRY(s->order->vet(folder, err));
     }
-    bool exists;
-    LT_TRY(fetch(s, WEIGHTS, &exists, err));
-    if (exists)
-        return LT_OK;
-    LT_TRY(fetch(s, INDEX, &exists, err));
-    return exists ? require_shards(s, err) : fail_without_weights(s, err);
+    return gather_weights(s, err);
+}
+
+// transformers downloads a model and its tokenizer in separate calls, so a cache may have only one.
+static bool knows_tokenizer(const lt_hub_cache *cache, const char *commit) {
+    int absent = 0;
+    for (int i = 0; i < LT_COUNT(VOCABULARIES); i++) {
+        if (lt_hub_cache_has(cache, commit, VOCABULARIES[i]))
+            return true;
+        absent += lt_hub_cache_is_absent(cache, commit, VOCABULARIES[i]);
+    }
+    return absent == LT_COUNT(VOCABULARIES);
 }
 
 bool lt_hub_snapshot_is_whole(const lt_hub_cache *cache, const char *commit) {
     lt_error ignored;
-    return gather(&(snapshot){.cache = cache, .commit = commit}, &ignored) == LT_OK;
+    return knows_tokenizer(cache, commit) &&
+           gather(&(snapshot){.cache = cache, .commit = commit}, &ignored) == LT_OK;
+}
+
+static lt_code find_commit(snapshot *s, char commit[LT_HUB_COMMIT_BYTES], lt_error *err) {
+    const char *revision = s->order->name->revision;
+    lt_hub_file_info info;
+    if (lt_hub_is_commit(revision)) {
+        memcpy(info.commit, revision, LT_HUB_COMMIT_BYTES);
+    } else if (s->order->has_fallback) {
+        LT_TRY(open_client(s, err));
+        LT_TRY(lt_hub_ask(s->client, revision, CONFIG, IMPATIENT_SECONDS, &info, err));
+    } else {
+        LT_TRY(ask(s, revision, CONFIG, &info, err));
+    }
+    memcpy(commit, info.commit, LT_HUB_COMMIT_BYTES);
+    return LT_OK;
 }
 
 static lt_code update(snapshot *s, char commit[LT_HUB_COMMIT_BYTES], lt_error *err) {
-    const char *revision = s->order->name->revision;
-    if (lt_hub_is_commit(revision)) {
-        memcpy(commit, revision, LT_HUB_COMMIT_BYTES);
-        return gather(s, err);
-    }
-    lt_hub_file_info info;
-    LT_TRY(ask(s, revision, CONFIG, !s->order->has_fallback, &info, err));
-    memcpy(commit, info.commit, LT_HUB_COMMIT_BYTES);
+    LT_TRY(find_commit(s, commit, err));
+    s->was_whole = lt_hub_snapshot_is_whole(s->cache, commit);
     LT_TRY(gather(s, err));
     // Until now the revision has stood for the older commit, which may be whole.
-    return lt_hub_cache_write_ref(s->cache, revision, commit, err);
+    return lt_hub_cache_write_ref(s->cache, s->order->name->revision, commit, err);
 }
 
 lt_code lt_hub_snapshot_update(const lt_hub_cache *cache, const lt_hub_order *order,

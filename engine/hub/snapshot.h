@@ -11,10 +11,12 @@ typedef struct {
     const lt_hub_name *name;
     bool has_fallback; // then a hub that is slow to give its first answer is soon given up
     lt_hub_vet *vet;   // or NULL
+    FILE *notes;       // of pauses and a dropped token, or NULL
     FILE *progress;    // or NULL
 } lt_hub_order;
 
-// Whether the cache has a commit's config and all its weights.
+// Whether the cache has a commit's config, all its weights, and its tokenizer or the hub's word
+// that it has none.
 bool lt_hub_snapshot_is_whole(const lt_hub_cache *cache, const char *commit);
 
 // Asks the hub which commit the order's name stands for, and downloads what the cache lacks of it.

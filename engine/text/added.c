@@ -14,6 +14,7 @@ lt_code lt_added_put(lt_added_tokens *added, lt_added_token token, const lt_bpe 
         return lt_fail_memory(err);
     lt_added_token *kept = *slot;
     token.id = kept ? kept->id : lt_bpe_id(bpe, token.content);
+    token.special |= kept && kept->special; // As in the library, nothing undoes that.
     if (token.id == LT_NO_TOKEN) {
         token.id = (int32_t)lt_max(added->next_id, bpe->token_count);
         added->next_id = token.id + 1;

@@ -41,12 +41,16 @@ static bool is_other_name(const char *key) {
 
 // The steps of merging give false when memory runs out.
 
-// UNNAMED is an older key's new name, and may also be an object of named tokens.
-static bool sort_extra_tokens(json_t *config, json_t *named) {
+static bool rename_older_list(json_t *config) {
     json_t *older = json_object_get(config, "additional_special_tokens");
     if (older && !json_object_get(config, UNNAMED) && json_object_set(config, UNNAMED, older) != 0)
         return false;
     json_object_del(config, "additional_special_tokens");
+    return true;
+}
+
+// UNNAMED may also be an object of named tokens.
+static bool move_named_extras(json_t *config, json_t *named) {
     json_t *extra = json_object_get(config, UNNAMED);
     return !json_is_object(extra) ||
            (json_object_update(named, extra) == 0 && json_object_del(config, UNNAMED) == 0);
@@ -63,7 +67,7 @@ static bool merge_token_map(json_t *config, json_t *map, json_t *named) {
         if (json_object_get(value, "content") && json_object_set(value, "special", json_true()))
             return false;
     }
-    return sort_extra_tokens(config, named);
+    return move_named_extras(config, named) && rename_older_list(config);
 }
 
 static bool merge(json_t *config, json_t *map) {
@@ -75,8 +79,10 @@ static bool merge(json_t *config, json_t *map) {
         if (is_other_name(key) && json_is_string(json_object_iter_value(at)))
             merged = json_object_set(named, key, json_object_iter_value(at)) == 0 &&
                      json_object_del(config, key) == 0;
+        else if (is_other_name(key) && json_is_null(json_object_iter_value(at)))
+            json_object_del(config, key);
     }
-    merged = merged && sort_extra_tokens(config, named);
+    merged = merged && rename_older_list(config) && move_named_extras(config, named);
     json_t *stated = json_object_get(config, NAMED);
     if (merged && json_object_size(named) == 0 && json_is_object(stated))
         merged = json_object_update(named, stated) == 0;

@@ -1,6 +1,8 @@
 // What is downloaded, where it goes, and when the cache is enough.
 #include "fixture.h"
 
+#include "hub/files.h"
+
 TestSuite(cache, .init = set_up, .fini = tear_down);
 
 Test(cache, has_the_standard_layout) {
@@ -18,11 +20,18 @@ Test(cache, has_the_standard_layout) {
 }
 
 Test(cache, gets_only_the_files_that_are_needed) {
-    static const char *const wanted[] = {"tokenizer.json",         "tokenizer_config.json",
-                                         "generation_config.json", "special_tokens_map.json",
-                                         "chat_template.jinja",    "chat_template.json"};
-    static const char *const unwanted[] = {"README.md", "pytorch_model.bin", "other.safetensors",
-                                           "vocab.json"};
+    static const char *const wanted[] = {"tokenizer.json",
+                                         "tokenizer_config.json",
+                                         "generation_config.json",
+                                         "special_tokens_map.json",
+                                         "chat_template.jinja",
+                                         "chat_template.json",
+                                         "hf_quant_config.json",
+                                         "additional_chat_templates/tool_use.jinja",
+                                         "additional_chat_templates/rag.jinja"};
+    static const char *const unwanted[] = {
+        "README.md",  "pytorch_model.bin",         "other.safetensors",
+        "vocab.json", "adapter_model.safetensors", "additional_chat_templates/notes.txt"};
     for (int i = 0; i < LT_COUNT(wanted); i++)
         mock_add_text(&hub, wanted[i], wanted[i]);
     int needed = hub.file_count;
@@ -38,7 +47,9 @@ Test(cache, gets_only_the_files_that_are_needed) {
 Test(cache, gets_an_older_tokenizer_where_there_is_no_other) {
     mock_file *vocabulary = mock_add_text(&hub, "vocab.json", "{\"a\": 0}");
     mock_file *merges = mock_add_text(&hub, "merges.txt", "");
+    mock_file *model = mock_add(&hub, "tokenizer.model", "pieces", 6, true);
     expect_found("lab/tiny");
+    expect_copy(model);
     expect_copy(vocabulary);
     expect_copy(merges);
 }
@@ -69,14 +80,99 @@ Test(cache, reads_what_another_tool_wrote) {
     write_file(SNAPSHOT "/model.safetensors", weights->data, weights->bytes);
     cr_assert(symlink("../../blobs/" CONFIG_HASH, SNAPSHOT "/config.json") == 0);
     setenv("HF_HUB_OFFLINE", "True", 1);
+    expect_failure("lab/tiny", LT_UNAVAILABLE, "no whole copy with its weights and tokenizer");
+    write_file(SNAPSHOT "/tokenizer.json", "[]", 2);
     expect_found("lab/tiny");
     cr_assert_eq(hub.requests, 0);
 
     unsetenv("HF_HUB_OFFLINE");
+    mock_file *template = mock_add_text(&hub, "chat_template.jinja", "{{ messages }}");
+    expect_found("lab/tiny");
+    expect_copy(template);
+    cr_assert(config->downloads == 0 && weights->downloads == 0);
+}
+
+Test(cache, weights_without_their_tokenizer_stand_in_for_nothing) {
     mock_file *tokenizer = mock_add_text(&hub, "tokenizer.json", "[]");
     expect_found("lab/tiny");
+    cr_assert(unlink(SNAPSHOT "/tokenizer.json") == 0);
+    hub.answer = "503 Down", hub.answers = -1;
+    expect_failure("lab/tiny", LT_UNAVAILABLE, "503");
+    hub.answers = 0;
+    expect_found("lab/tiny");
     expect_copy(tokenizer);
-    cr_assert(config->downloads == 0 && weights->downloads == 0);
+}
+
+// huggingface_hub may keep a blob outside the model's folder, for several models to share.
+Test(cache, the_manuals_recipe_copies_all_of_a_model) {
+    expect_found("lab/tiny");
+    char blob[200], manual[8192];
+    snprintf(blob, sizeof blob, REPOSITORY "/blobs/%s", weights->etag);
+    write_file(CACHE "/blobs/ab/shared", weights->data, weights->bytes);
+    cr_assert(unlink(blob) == 0 && symlink("../../blobs/ab/shared", blob) == 0);
+
+    cr_assert(lt_hub_read_text(LT_SOURCE_DIR "/docs/hub.md", manual, sizeof manual));
+    const char *recipe = strstr(manual, "tar -c");
+    cr_assert(recipe);
+    const int length = (int)(strstr(recipe, "models--OWNER--NAME") - recipe);
+    // NOLINTNEXTLINE(cert-env33-c)
+    cr_assert_eq(system(path_of("%.*s models--lab--tiny && mkdir copy && tar -xf model.tar -C copy",
+                                length, recipe)),
+                 0);
+    setenv("HF_HUB_CACHE", "copy", 1);
+    setenv("HF_HUB_OFFLINE", "1", 1);
+    expect_found("lab/tiny");
+    expect_copy(weights);
+}
+
+Test(cache, gets_pytorchs_weights_where_there_are_no_safetensors) {
+    weights->name = "pytorch_model.bin";
+    expect_found("lab/tiny");
+    expect_copy(weights);
+
+    hub.commit = NEXT_COMMIT;
+    weights->name = "pytorch_model-1.bin";
+    mock_add_text(&hub, "pytorch_model.bin.index.json",
+                  "{\"weight_map\": {\"a\": \"pytorch_model-1.bin\"}}");
+    expect_found("lab/tiny");
+    cr_assert_str_eq(found.revision, NEXT_COMMIT);
+    expect_copy(weights);
+}
+
+Test(cache, gets_the_weights_that_the_config_names) {
+    mock_add_text(&hub, "config.json", "{\"transformers_weights\": \"tuned/last.safetensors\"}");
+    expect_failure("lab/tiny", LT_NOT_FOUND, "lacks tuned/last.safetensors");
+    hub.commit = NEXT_COMMIT;
+    mock_file *tuned = mock_add(&hub, "tuned/last.safetensors", "tuned", 5, true);
+    expect_found("lab/tiny");
+    expect_copy(tuned);
+    cr_assert_eq(weights->downloads, 0);
+}
+
+Test(cache, gets_an_adapter_beside_the_weights) {
+    mock_file *options = mock_add_text(&hub, "adapter_config.json", "{\"r\": 4}");
+    expect_failure("lab/tiny", LT_NOT_FOUND, "lacks adapter_model.safetensors");
+    hub.commit = NEXT_COMMIT;
+    mock_file *adapter = mock_add(&hub, "adapter_model.bin", "lora", 4, true);
+    expect_found("lab/tiny");
+    expect_copy(options);
+    expect_copy(adapter);
+    expect_copy(weights);
+}
+
+Test(cache, a_mirror_need_not_list_folders_but_a_failing_list_is_no_empty_one) {
+    mock_file *template = mock_add_text(&hub, "additional_chat_templates/rag.jinja", "R");
+    hub.listing_answer = "503 Down";
+    expect_failure("lab/tiny", LT_UNAVAILABLE, "503 for additional_chat_templates");
+    static const char *const answers[] = {"401 No", "403 No", "404 No", "501 No", "200 A page"};
+    for (int i = 0; i < LT_COUNT(answers); i++) {
+        hub.listing_answer = answers[i];
+        expect_found("lab/tiny");
+        cr_assert_null(strstr(notes, "cached copy"), "%s", notes);
+    }
+    hub.listing_answer = NULL;
+    expect_found("lab/tiny");
+    expect_copy(template);
 }
 
 Test(cache, a_cached_branch_costs_one_question_and_a_commit_none) {
@@ -119,7 +215,8 @@ Test(cache, a_revision_may_have_slashes) {
 
 Test(cache, stands_in_for_a_hub_that_fails) {
     expect_found("lab/tiny");
-    static const char *const answers[] = {"503 Down", "401 No\r\nX-Error-Code: GatedRepo",
+    static const char *const answers[] = {"503 Down", "429 No\r\nRetry-After: 200",
+                                          "401 No\r\nX-Error-Code: GatedRepo",
                                           "200 A portal's page"};
     for (int i = 0; i < LT_COUNT(answers); i++) {
         hub.answer = answers[i], hub.answers = -1, hub.requests = 0;

@@ -1,6 +1,8 @@
 // Tokens, proxies and certificates.
 #include "fixture.h"
 
+#include "hub/origin.h"
+
 TestSuite(connections, .init = set_up, .fini = tear_down);
 
 Test(connections, the_token_goes_to_the_hub_alone) {
@@ -35,6 +37,52 @@ Test(connections, the_stored_token_is_read_however_it_was_saved) {
     hub.requests_with_token = 0;
     expect_found("lab/tiny");
     cr_assert_eq(hub.requests_with_token, 0);
+}
+
+Test(connections, an_expired_token_is_dropped_and_its_file_named) {
+    write_file(".cache/huggingface/token", "hf_old", 6);
+    hub.expired_token = "hf_old";
+    expect_found("lab/tiny");
+    expect_copy(weights);
+    cr_assert_eq(hub.requests_with_token, 1);
+    cr_assert(strstr(notes, ".cache/huggingface/token, which"), "%s", notes);
+    expect_failure("lab/private", LT_UNAUTHENTICATED, "huggingface/token, which may have expired");
+}
+
+// The mock is the proxy, so these hosts are only named to it and never looked up or reached.
+Test(connections, a_token_never_leaves_this_machine_in_the_clear) {
+    hub.storage = NULL;
+    setenv("HF_TOKEN", "hf_secret", 1);
+    setenv("http_proxy", hub.url, 1);
+    static const char *const endpoints[] = {"http://mirror.invalid", "http://localhost.invalid",
+                                            "http://127.0.0.1.invalid"};
+    for (int i = 0; i < LT_COUNT(endpoints); i++) {
+        setenv("HF_ENDPOINT", endpoints[i], 1);
+        expect_found("lab/tiny");
+        expect_failure("lab/private", LT_UNAUTHENTICATED, "never sent over plain HTTP");
+    }
+    cr_assert(hub.requests > 0 && hub.requests_with_token == 0);
+}
+
+Test(connections, a_token_in_the_clear_goes_round_a_proxy) {
+    hub.storage = NULL;
+    setenv("HF_TOKEN", "hf_secret", 1);
+    setenv("ALL_PROXY", storage.url, 1);
+    expect_found("lab/tiny");
+    cr_assert(hub.requests_with_token > 0 && storage.requests == 0);
+}
+
+Test(connections, loopback_is_known_by_its_spelling) {
+    static const char *const here[] = {"http://127.0.0.1:80", "http://127.8.0.1", "http://[::1]:1",
+                                       "http://LocalHost:8080"};
+    static const char *const elsewhere[] = {"http://192.0.2.1", "http://[2001:db8::1]",
+                                            "http://127.0.0.1@mirror.invalid",
+                                            "http://localhost:80@mirror.invalid"};
+    char origin[LT_HUB_ORIGIN_BYTES];
+    for (int i = 0; i < LT_COUNT(here); i++)
+        cr_assert(lt_hub_origin_of(here[i], origin) && lt_hub_origin_is_loopback(origin));
+    for (int i = 0; i < LT_COUNT(elsewhere); i++)
+        cr_assert(lt_hub_origin_of(elsewhere[i], origin) && !lt_hub_origin_is_loopback(origin));
 }
 
 Test(connections, a_token_cannot_add_a_header_and_is_not_shown) {

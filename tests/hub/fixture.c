@@ -10,6 +10,21 @@ lt_checkpoint_location found;
 lt_error error;
 char notes[4096];
 
+double paused;
+bool locks_exclude_nobody;
+
+int __real_flock(int descriptor, int operation);
+
+int __wrap_flock(int descriptor, int operation) {
+    return locks_exclude_nobody ? 0 : __real_flock(descriptor, operation);
+}
+
+int __wrap_nanosleep(const struct timespec *pause, struct timespec *left) {
+    (void)left;
+    paused += (double)pause->tv_sec + 1e-9 * (double)pause->tv_nsec;
+    return 0;
+}
+
 static char home[] = "/tmp/layertap hub XXXXXX";
 
 void enter_empty_home(void) {
@@ -56,6 +71,7 @@ void tear_down(void) {
 
 lt_code locate(const char *model) {
     notes[0] = error.message[0] = '\0';
+    paused = 0;
     FILE *out = fmemopen(notes, sizeof notes, "w");
     lt_code code = lt_hub_locate(model, out, &found, &error);
     fclose(out);

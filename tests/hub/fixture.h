@@ -26,6 +26,8 @@ extern mock_file *config, *weights;
 extern lt_checkpoint_location found;
 extern lt_error error;
 extern char notes[4096]; // what the last call showed
+extern double paused;    // seconds that it would have slept
+extern bool locks_exclude_nobody;
 
 void enter_empty_home(void);
 void leave_home(void);

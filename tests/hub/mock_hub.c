@@ -52,6 +52,18 @@ static void send_file(connection *c, const mock_hub *owner, mock_file *file) {
     size_t start = range ? strtoul(range + strlen("Range: bytes="), NULL, 10) : 0;
     size_t bytes = file->bytes - start;
     if (range)
+        sscanf(range, "Range: bytes=%63s", c->hub->range);
+    if (file->large && owner->needs_range && !range) {
+        send_head(c, "400 Too large");
+        return;
+    }
+    if (range && start >= file->bytes) {
+        send_head(c, "416 No more");
+        return;
+    }
+    if (owner->hides_sizes && !range)
+        send_head(c, "200 OK\r\nX-Repo-Commit: %s\r\nETag: \"%s\"", owner->commit, file->etag);
+    else if (range)
         send_head(c, "206 Part\r\nContent-Range: bytes %zu-%zu/%zu\r\nContent-Length: %zu", start,
                   file->bytes - 1, file->bytes, bytes);
     else
@@ -76,6 +88,11 @@ static void answer_for_repository(connection *c, const char *revision, const cha
         send_head(c, "404 No\r\nX-Error-Code: RevisionNotFound");
     else if (!file)
         send_head(c, "404 No%s", hub->bare_404 ? "" : "\r\nX-Error-Code: EntryNotFound");
+    else if (file->large && hub->storage && hub->hides_sizes)
+        send_head(c,
+                  "302 Found\r\nX-Repo-Commit: %s\r\nX-Linked-Etag: \"%s\"\r\n"
+                  "Content-Length: 0\r\nLocation: %s/stored/%s",
+                  hub->commit, file->etag, hub->storage->url, name);
     else if (file->large && hub->storage)
         send_head(c,
                   "302 Found\r\nX-Repo-Commit: %s\r\nX-Linked-Etag: \"%s\"\r\n"
@@ -83,6 +100,25 @@ static void answer_for_repository(connection *c, const char *revision, const cha
                   hub->commit, file->etag, file->bytes, hub->storage->url, name);
     else
         send_head(c, "307 Moved\r\nContent-Length: 0\r\nLocation: /stored/%s", name);
+}
+
+static void list_folder(connection *c, const char *folder) {
+    mock_hub *hub = c->hub;
+    char list[2048] = "";
+    size_t used = 0;
+    for (int i = 0; i < hub->file_count; i++)
+        if (strncmp(hub->files[i].name, folder, strlen(folder)) == 0)
+            used += (size_t)snprintf(list + used, sizeof list - used, "%c{\"path\": \"%s\"}",
+                                     used ? ',' : '[', hub->files[i].name);
+    if (hub->listing_answer) {
+        send_head(c, "%s", hub->listing_answer);
+    } else if (used == 0) {
+        send_head(c, "404 No%s", hub->bare_404 ? "" : "\r\nX-Error-Code: EntryNotFound");
+    } else {
+        list[used++] = ']';
+        send_head(c, "200 OK\r\nContent-Length: %zu", used);
+        send_bytes(c, list, used);
+    }
 }
 
 static void answer(connection *c) {
@@ -96,14 +132,19 @@ static void answer(connection *c) {
     const char *resolve = strstr(c->request, "/lab/tiny/resolve/");
     const char *stored = strstr(c->request, "/stored/");
     char revision[128], name[128];
-    if (hub->silent) {
+    const char *tree = strstr(c->request, "/api/models/lab/tiny/tree/");
+    if (hub->silent || (hub->silences > 0 && hub->silences-- > 0)) {
         wait_for_client_to_leave(c);
+    } else if (token && hub->expired_token && strcmp(hub->token, hub->expired_token) == 0) {
+        send_head(c, "401 No\r\nX-Error-Message: OAuth token has expired");
     } else if (hub->answer && hub->answers) {
         hub->answers--;
         send_head(c, "%s", hub->answer);
     } else if (resolve &&
                sscanf(resolve, "/lab/tiny/resolve/%127[^/]/%127s", revision, name) == 2) {
         answer_for_repository(c, revision, name);
+    } else if (tree && sscanf(tree, "/api/models/lab/tiny/tree/%*[^/]/%127s", name) == 1) {
+        list_folder(c, name);
     } else if (stored && sscanf(stored, "/stored/%127s", name) == 1) {
         send_file(c, owner, find_file(owner, name));
     } else {

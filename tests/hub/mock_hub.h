@@ -24,7 +24,7 @@ typedef struct {
 typedef struct mock_hub {
     char url[64];
     const char *commit;
-    mock_file files[16];
+    mock_file files[24];
     int file_count;
     struct mock_hub *storage; // where large files are; NULL for here
     struct mock_hub *origin;  // for a storage host: whose files it serves
@@ -34,10 +34,16 @@ typedef struct mock_hub {
     size_t cut_after;    // close after this many bytes of a large file
     size_t freeze_after; // go silent after this many, until the client leaves
     bool silent;         // never answer
+    int silences;        // leave this many requests unanswered
     bool ignores_ranges;
-    bool bare_404; // as a mirror gives, with no reason
+    bool needs_range;           // for a large file, as the CDN does for a huge one
+    bool hides_sizes;           // give no length of a file, as some mirrors do
+    const char *listing_answer; // in place of the list of a folder
+    const char *expired_token;  // is answered with 401
+    bool bare_404;              // as a mirror gives, with no reason
 
     atomic_int requests, requests_with_token;
+    char range[64];  // the last that was asked for
     char token[128]; // the last that came
 
     int listener;

@@ -13,7 +13,8 @@ Test(real_hub, describes_gpt2_and_serves_its_config, .init = enter_empty_home, .
     if (settings.offline)
         cr_skip_test("HF_HUB_OFFLINE is set");
     lt_hub_client *client;
-    cr_assert_eq(lt_hub_client_open(&settings, id, &client, &error), LT_OK, "%s", error.message);
+    cr_assert_eq(lt_hub_client_open(&settings, id, NULL, &client, &error), LT_OK, "%s",
+                 error.message);
     lt_hub_file_info info;
     lt_code code = lt_hub_ask(client, "main", "model.safetensors", 20, &info, &error);
     if (code == LT_UNAVAILABLE) {

@@ -38,13 +38,12 @@ Test(refusals, missing_things_are_named) {
     cr_assert(!exists(CACHE));
 }
 
-Test(refusals, weights_must_be_safetensors) {
+Test(refusals, weights_must_be_in_transformers_format) {
     weights->name = "model.gguf";
-    expect_failure("lab/tiny", LT_NOT_FOUND, "neither model.safetensors nor");
-    weights->name = "pytorch_model.bin";
-    expect_failure("lab/tiny", LT_FAILED_PRECONDITION, "only in pytorch_model.bin");
-    weights->name = "pytorch_model.bin.index.json";
-    expect_failure("lab/tiny", LT_FAILED_PRECONDITION, "save_pretrained");
+    expect_failure("lab/tiny", LT_NOT_FOUND, "neither model.safetensors nor pytorch_model.bin");
+    hub.commit = NEXT_COMMIT;
+    mock_add_text(&hub, "config.json", "{\"transformers_weights\": \"../x.safetensors\"}");
+    expect_failure("lab/tiny", LT_INVALID_ARGUMENT, "transformers_weights is '../x.safetensors'");
     cr_assert_eq(weights->downloads, 0);
 }
 
@@ -67,7 +66,7 @@ Test(refusals, access_is_explained) {
     hub.answer = "403 No\r\nX-Error-Code: GatedRepo";
     expect_failure("lab/tiny", LT_PERMISSION_DENIED, "account that your token belongs to");
     hub.answer = "401 No";
-    expect_failure("lab/tiny", LT_UNAUTHENTICATED, "refused your token");
+    expect_failure("lab/tiny", LT_UNAUTHENTICATED, "refused your token in HF_TOKEN");
     hub.answer = "403 No\r\nX-Error-Message: It is \033[2Jdisabled";
     expect_failure("lab/tiny", LT_PERMISSION_DENIED, "disabled");
     cr_assert(!strchr(error.message, '\033'));
@@ -99,7 +98,7 @@ Test(refusals, a_shard_name_cannot_leave_the_snapshot) {
         snprintf(index, sizeof index, "{\"weight_map\": {\"w\": %s}}", shards[i]);
         mock_add_text(&hub, "model.safetensors.index.json", index);
         setenv("HF_HUB_CACHE", path_of("cache%d", i), 1);
-        expect_failure("lab/tiny", LT_DATA_LOSS, "not a safetensors file beside it");
+        expect_failure("lab/tiny", LT_INVALID_ARGUMENT, "not a file of weights beside it");
     }
 }
 
