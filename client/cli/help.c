@@ -22,7 +22,8 @@ static const definition EXITS[] = {LT_EXITS(EXIT_ROW){"130", "interrupted with C
 
 static const definition ENVIRONMENT[] = {
     {"LAYERTAP_ADDRESS", "the server to use, without --server or --model"},
-    {"LAYERTAP_MODEL", "the model to start privately, without any of those"},
+    {"LAYERTAP_MODEL",
+     "without either flag, the model to start privately, or that LAYERTAP_ADDRESS must have"},
     {"LAYERTAP_TOKEN", "the bearer token, without --token-file"},
     {"NO_COLOR", "turns colour off"},
 };

@@ -200,6 +200,8 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
     write_text("p.jsonl", "{\"input_ids\": [0, 5, 6], \"attention_mask\": [0, 1, 1]}\n"
                           "{\"input_ids\": [7, -100], \"attention_mask\": [true, false]}\n");
     cr_expect_str_eq(prompts_in("p.jsonl", (lt_prompt_options){0}), "#5#6|#7|");
+    write_text("p.jsonl", "{\"a\": NaN, \"text\": \"\\\"NaN\\\\\", \"b\": [-Infinity]}\n");
+    cr_expect_str_eq(prompts_in("p.jsonl", (lt_prompt_options){0}), "\"NaN\\|");
 }
 
 Test(formats, keeps_characters_that_straddle_its_buffers) {
@@ -225,6 +227,8 @@ Test(formats, names_the_line_and_the_cause) {
         {"p.arrow", "\xff\xff\xff\xff\x10\x01", "is an Arrow file"},
         {"p.csv", "id,question,kind\n1,a,image\n2,b,text\n3,c,text\n", "line 1 above it"},
         {"p.csv", "question\ntext\nwhy\n", "line 2 would be the header"},
+        {"p.tsv", "```\ntext\tn\na\t1\n```\n", "line 1: the table is in a Markdown fence"},
+        {"p.jsonl", "[1, NaN]\n", "line 1: the prompt is neither"},
         {"p.csv", "id:text\n1:a\n", "separate fields with"},
         {"p.tsv", "text\tn\n\"a\t1\nb\t2\nc\"\t3\n",
          "line 2: a quote opens here and closes on line 4"},

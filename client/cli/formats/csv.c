@@ -129,6 +129,10 @@ lt_code lt_csv_start(lt_csv *csv, lt_text *text, const char *const *names, lt_er
             lt_buffer_add(&csv->field, &(char){(char)byte}, 1);
         if (lt_is_blank(csv->field.data) || is_directive(csv->field.data))
             continue;
+        if (strncmp(csv->field.data, "```", strlen("```")) == 0) // whose end would read as a row
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "%s line %lld: the table is in a Markdown fence; remove both its lines",
+                           text->name, (long long)csv->line);
         int matches = match_header(csv, csv->field.data, names);
         if (matches == 1)
             return check_titles(csv, &above, text, err);

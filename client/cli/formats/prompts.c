@@ -19,10 +19,11 @@ struct lt_prompts {
     lt_csv csv;
     lt_buffer buffer; // the prompt's text or ids
     lt_prompt prompt;
-    bool started;       // past the first JSON value
-    bool in_list;       // the JSON values are the items of one list
-    bool owes_bracket;  // a "[" was read to see what follows, and is the next value's
-    size_t value_bytes; // of the JSON value being read
+    bool started;            // past the first JSON value
+    bool in_list;            // the JSON values are the items of one list
+    const char *owed;        // what the parser gets before the file goes on, or NULL
+    bool in_string, escaped; // where the parser is
+    size_t value_bytes;      // of the JSON value being read
 };
 
 static format choose_format(const char *name, const char *given) {
@@ -113,12 +114,34 @@ static lt_code next_line(lt_prompts *prompts, bool *found, lt_error *err) {
     return LT_OK;
 }
 
+// Python's json module writes NaN and Infinity, often in a column that nobody reads. They become
+// a number that is neither an id nor a mask.
+static int stand_in_for_constant(lt_prompts *prompts, int first) {
+    const char *rest = first == 'N' ? "aN" : "nfinity";
+    for (; *rest && lt_text_peek(&prompts->text) == *rest; rest++)
+        lt_text_next(&prompts->text);
+    if (*rest)
+        return first;
+    prompts->owed = ".5";
+    return '0';
+}
+
+static int next_json_byte(lt_prompts *prompts) {
+    if (prompts->owed && *prompts->owed)
+        return *prompts->owed++;
+    int byte = lt_text_next(&prompts->text);
+    if (!prompts->in_string && (byte == 'N' || byte == 'I'))
+        return stand_in_for_constant(prompts, byte);
+    prompts->in_string ^= byte == '"' && !prompts->escaped;
+    prompts->escaped = byte == '\\' && !prompts->escaped;
+    return byte;
+}
+
 // Gives the parser one byte at a time, so that it reads nothing past the end of its value.
 static size_t feed_json(void *buffer, size_t room, void *user) {
     (void)room;
     lt_prompts *prompts = user;
-    int byte = prompts->owes_bracket ? '[' : lt_text_next(&prompts->text);
-    prompts->owes_bracket = false;
+    int byte = next_json_byte(prompts);
     *(char *)buffer = (char)byte;
     return byte != EOF && prompts->value_bytes++ < LT_LONGEST_TEXT;
 }
@@ -136,8 +159,8 @@ static bool seek_value(lt_prompts *prompts) {
     if (!prompts->started && next == '[') {
         lt_text_next(text);
         next = skip_any(text, " \t\n");
-        prompts->owes_bracket = next >= '0' && next <= '9';
-        prompts->in_list = !prompts->owes_bracket;
+        prompts->in_list = next < '0' || next > '9';
+        prompts->owed = prompts->in_list ? NULL : "["; // which opens a list of ids
     }
     prompts->started = true;
     if (prompts->in_list && next == ']') {
