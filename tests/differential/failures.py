@@ -11,13 +11,22 @@ import torch
 def shrink(bench, request, kind):
     """Drops parts of a request for as long as it keeps failing in that way."""
 
+    def smaller_lists(part, fields):
+        for field in fields:
+            for i in reversed(range(len(part.get(field, [])))):
+                yield part, field, part[field][:i] + part[field][i + 1 :]
+
     def smaller():
-        for part in [request, *request["runs"]]:
-            for field in ("runs", "captures", "edits"):
-                for i in reversed(range(len(part.get(field, [])))):
-                    yield part, field, part[field][:i] + part[field][i + 1 :]
-            if "generation" in part:
-                yield part, "generation", None
+        # Few runs usually do, and cost far less to judge than a sweep. Edits read earlier names.
+        by_name = sorted(request["runs"], key=lambda run: run.get("name", ""))
+        for count in (16, 4, 2):
+            if count < len(request["runs"]):
+                yield request, "runs", by_name[:count]
+        yield from smaller_lists(request, ["runs", "captures", "edits"])
+        for run in request["runs"]:
+            yield from smaller_lists(run, ["captures", "edits"])
+            if "generation" in run:
+                yield run, "generation", None
 
     request = copy.deepcopy(request)
     for _ in range(2):

@@ -38,6 +38,12 @@ def reducer(function):
     return call
 
 
+def norm(a, dim, keepdim):
+    """At zeros its gradient is 0, as in PyTorch. So are later ones, which are NaN there."""
+    squares = a.square().sum(dim, keepdim)
+    return torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).sqrt())
+
+
 def topk(a, k):
     values, indices = a.sort(dim=-1, descending=True, stable=True)
     return {"values": values[..., :k], "indices": indices[..., :k]}
@@ -87,7 +93,7 @@ FUNCTIONS = {
             "min": torch.amin,
         }.items()
     },
-    "norm": reducer(lambda a, dim, keepdim: torch.linalg.vector_norm(a, 2, dim, keepdim)),
+    "norm": reducer(norm),
     "argmax": torch.argmax,
     "permute": torch.permute,
     "reshape": torch.reshape,

@@ -17,5 +17,5 @@ source .ci/install.sh
 # shellcheck disable=SC2119
 [[ -n ${LAYERTAP_TEST_PYTHON:-} ]] || need_torch
 export LAYERTAP_SERVER=${LAYERTAP_SERVER:-${build@Q}/layertap-server}
-export GRPC_ENABLE_FORK_SUPPORT=0 PYTHONDONTWRITEBYTECODE=1
+export GRPC_ENABLE_FORK_SUPPORT=0
 exec "${LAYERTAP_TEST_PYTHON:-$TORCH_PYTHON}" tests/differential/main.py "$@"
