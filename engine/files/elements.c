@@ -38,13 +38,14 @@ static void copy_strided(char *to, const char *from, int64_t count, int64_t stri
 
 static void gather(const lt_stored_tensor *tensor, const char *data, int64_t first, int64_t end,
                    char *to) {
-    const int last = tensor->rank - 1, width = tensor->element_bytes;
+    const lt_strided_layout *layout = tensor->strided;
+    const int last = layout->rank - 1, width = tensor->element_bytes;
     while (first < end) {
         int64_t offset = 0, rest = first;
-        for (int axis = last; axis >= 0; rest /= tensor->shape[axis--])
-            offset += rest % tensor->shape[axis] * tensor->strides[axis];
-        const int64_t run = lt_min(end - first, tensor->shape[last] - first % tensor->shape[last]);
-        copy_strided(to, data + offset * width, run, tensor->strides[last], width);
+        for (int axis = last; axis >= 0; rest /= layout->shape[axis--])
+            offset += rest % layout->shape[axis] * layout->strides[axis];
+        const int64_t run = lt_min(end - first, layout->shape[last] - first % layout->shape[last]);
+        copy_strided(to, data + offset * width, run, layout->strides[last], width);
         first += run;
         to += run * width;
     }
@@ -62,13 +63,13 @@ static void reverse_each(char *data, int64_t bytes, int width) {
 
 lt_code lt_tensor_file_read(const lt_tensor_file *file, const lt_stored_tensor *tensor,
                             int64_t first, int64_t bytes, void *to, lt_error *err) {
-    const int width = tensor->strides || tensor->big_endian ? tensor->element_bytes : 1;
+    const int width = tensor->strided || tensor->big_endian ? tensor->element_bytes : 1;
     if (first < 0 || bytes < 0 || bytes > tensor->bytes - first || first % width || bytes % width)
         return lt_fail(err, LT_OUT_OF_RANGE, "%s: a read does not fit tensor '%s'", file->path,
                        tensor->name);
     if (bytes == 0)
         return LT_OK;
-    if (tensor->strides) {
+    if (tensor->strided) {
         if (!tensor->memory) // To touch a mapping past its file's new end would end the process.
             LT_TRY(lt_tensor_file_check_unchanged(file, err));
         gather(tensor, (tensor->memory ? tensor->memory : file->mapping) + tensor->offset,

@@ -14,10 +14,11 @@ typedef struct {
 // element's bits, or 0 for an unknown name.
 int lt_set_stored_type(lt_stored_tensor *tensor, const char *type);
 
-// Lists a tensor that has its name, type and shape, any strides, and its offset within `storage`,
-// once it is known to lie inside that. The name and the strides are copied.
-lt_code lt_add_stored_tensor(lt_tensor_file *file, lt_stored_tensor tensor, lt_extent storage,
-                             lt_error *err);
+// Lists a tensor that has its name, type and shape, and its offset within `storage`, once it is
+// known to lie inside that. `strides` count elements, and are NULL if it is row-major. They and the
+// name are copied.
+lt_code lt_add_stored_tensor(lt_tensor_file *file, lt_stored_tensor tensor, const int64_t *strides,
+                             lt_extent storage, lt_error *err);
 
 lt_code lt_read_file_bytes(const lt_tensor_file *file, int64_t offset, int64_t bytes, void *to,
                            lt_error *err);

@@ -14,7 +14,9 @@
 enum { LT_JSON_FILE_LIMIT = 256 << 20 };
 
 // Gives an object or an array. Strings may hold NUL. If any integer is too large for 64 bits, all
-// are read as reals. LT_NOT_FOUND if there is no such file; messages start with the path.
+// are read as reals. Python's NaN, Infinity and -Infinity are read as those strings, so they harm
+// only an option that is read as a number. LT_NOT_FOUND if there is no such file; messages start
+// with the path.
 lt_code lt_json_read(const char *path, json_t **json, lt_error *err);
 // The same for a file's bytes. `name` is for messages.
 lt_code lt_json_parse(const char *name, const char *text, size_t bytes, json_t **json,

@@ -25,7 +25,7 @@ lt_code lt_add_numpy_array(lt_tensor_file *file, lt_stored_tensor array, const c
                            bool column_major, lt_extent data, lt_error *err) {
     if (!set_type(&array, descr)) // Labels beside the numbers must not keep those from being read.
         return lt_add_stored_tensor(file, (lt_stored_tensor){array.name, "not numeric", .rank = 1},
-                                    data, err);
+                                    NULL, data, err);
     const int64_t needed = lt_times(lt_stored_count(&array), array.element_bytes);
     if (data.bytes != needed)
         return lt_fail(err, LT_DATA_LOSS,
@@ -37,8 +37,7 @@ lt_code lt_add_numpy_array(lt_tensor_file *file, lt_stored_tensor array, const c
     int64_t strides[LT_STORED_RANK] = {1};
     for (int axis = 1; axis < array.rank; axis++)
         strides[axis] = lt_times(strides[axis - 1], array.shape[axis - 1]);
-    array.strides = column_major ? strides : NULL;
-    return lt_add_stored_tensor(file, array, data, err);
+    return lt_add_stored_tensor(file, array, column_major ? strides : NULL, data, err);
 }
 
 static const char *skip_spaces(const char *text) {

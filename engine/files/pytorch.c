@@ -200,7 +200,6 @@ static lt_code add_tensor(reader *r, role constructor, const lt_pickled *argumen
                        "%s: tensor '%s' is a negated view; save it after resolve_neg()",
                        r->file->path, r->name);
     int64_t strides[LT_STORED_RANK];
-    tensor.strides = strides;
     tensor.rank = read_counts(item(arguments, 2), tensor.shape);
     if (tensor.rank < 0 || read_counts(item(arguments, 3), strides) != tensor.rank)
         return fail_tensor(r, "has no shape and strides of up to 8 axes");
@@ -210,7 +209,7 @@ static lt_code add_tensor(reader *r, role constructor, const lt_pickled *argumen
         return fail_tensor(r, "has no valid offset");
     tensor.offset = lt_times(first, tensor.element_bytes);
     const lt_extent *storage = find_storage(r, key);
-    return storage ? lt_add_stored_tensor(r->file, tensor, *storage, r->err)
+    return storage ? lt_add_stored_tensor(r->file, tensor, strides, *storage, r->err)
                    : fail_tensor(r, "has no data");
 }
 

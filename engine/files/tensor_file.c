@@ -69,35 +69,35 @@ lt_code lt_map_extent(lt_tensor_file *file, lt_extent extent, const char **data,
     return LT_OK;
 }
 
-static bool is_row_major(const lt_stored_tensor *tensor) {
+static bool is_row_major(const lt_stored_tensor *tensor, const int64_t *strides) {
     int64_t expected = 1;
-    for (int axis = tensor->rank; tensor->strides && axis-- > 0;) {
-        if (tensor->shape[axis] != 1 && tensor->strides[axis] != expected)
+    for (int axis = tensor->rank; strides && axis-- > 0;) {
+        if (tensor->shape[axis] != 1 && strides[axis] != expected)
             return false;
         expected = lt_times(expected, tensor->shape[axis]);
     }
     return true;
 }
 
-static bool lies_inside(const lt_stored_tensor *tensor, int64_t storage_bytes) {
+static bool lies_inside(const lt_stored_tensor *tensor, const int64_t *strides,
+                        int64_t storage_bytes) {
     int64_t room = storage_bytes - tensor->offset;
-    if (!tensor->strides)
+    if (!strides)
         return tensor->bytes <= room;
     room -= tensor->element_bytes;
     for (int axis = 0; axis < tensor->rank && room >= 0; axis++)
-        room -= lt_times(lt_times(tensor->shape[axis] - 1, tensor->strides[axis]),
-                         tensor->element_bytes);
+        room -= lt_times(lt_times(tensor->shape[axis] - 1, strides[axis]), tensor->element_bytes);
     return room >= 0;
 }
 
-lt_code lt_add_stored_tensor(lt_tensor_file *file, lt_stored_tensor tensor, lt_extent storage,
-                             lt_error *err) {
+lt_code lt_add_stored_tensor(lt_tensor_file *file, lt_stored_tensor tensor, const int64_t *strides,
+                             lt_extent storage, lt_error *err) {
     tensor.bytes = lt_times(lt_stored_count(&tensor), tensor.element_bytes);
     if (tensor.bytes == 0)
         tensor.offset = 0;
-    if (tensor.bytes == 0 || is_row_major(&tensor))
-        tensor.strides = NULL;
-    if (tensor.offset > storage.bytes || !lies_inside(&tensor, storage.bytes))
+    if (tensor.bytes == 0 || is_row_major(&tensor, strides))
+        strides = NULL;
+    if (tensor.offset > storage.bytes || !lies_inside(&tensor, strides, storage.bytes))
         return lt_fail_tensor(file, tensor.name, "passes the end of its data", err);
     if (tensor.bytes - storage.bytes > EXPANSION_LIMIT)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
@@ -105,12 +105,13 @@ lt_code lt_add_stored_tensor(lt_tensor_file *file, lt_stored_tensor tensor, lt_e
                        file->path, tensor.name);
     tensor.memory = storage.memory;
     tensor.offset += storage.offset;
-    if (tensor.strides) {
+    if (strides) {
         const char *mapped;
         LT_TRY(lt_map_extent(file, storage, &mapped, err));
-        tensor.strides =
-            lt_arena_copy(&file->arena, tensor.strides, (size_t)tensor.rank * sizeof(int64_t));
-        if (!tensor.strides)
+        lt_strided_layout layout = {tensor.rank};
+        memcpy(layout.shape, tensor.shape, sizeof layout.shape);
+        memcpy(layout.strides, strides, (size_t)tensor.rank * sizeof *strides);
+        if (!(tensor.strided = lt_arena_copy(&file->arena, &layout, sizeof layout)))
             return lt_fail_memory(err);
     }
     tensor.name = lt_arena_copy(&file->arena, tensor.name, strlen(tensor.name));

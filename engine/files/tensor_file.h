@@ -23,7 +23,13 @@
 
 enum { LT_STORED_RANK = 8 };
 
-// Whatever its layout in the file, it reads as row-major and little-endian.
+typedef struct {
+    int rank;
+    int64_t shape[LT_STORED_RANK], strides[LT_STORED_RANK]; // in elements
+} lt_strided_layout;
+
+// Whatever its layout in the file, it reads as row-major and little-endian, and so does a copy of
+// it that is given another shape.
 typedef struct {
     const char *name;
     // As safetensors spells it: "F32", "I64", "BOOL". An array of NumPy's that holds no plain
@@ -35,8 +41,8 @@ typedef struct {
     int64_t offset; // of its first element, from the start of the file or of `memory`
     int64_t bytes;  // as many as its shape needs
 
-    const char *memory;     // that holds it, if it had to be inflated or decoded
-    const int64_t *strides; // in elements; NULL if it is row-major
+    const char *memory;               // that holds it, if it had to be inflated or decoded
+    const lt_strided_layout *strided; // NULL if it is row-major
     int element_bytes;
     bool big_endian;
 } lt_stored_tensor;

@@ -3,6 +3,8 @@
 #include "base/util.h"
 #include "files/file.h"
 #include "files/json.h"
+#include "model/merging.h"
+#include "model/quantised.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
@@ -12,6 +14,7 @@
 // In transformers' order. Each is one file, or else has an index of its shards.
 static const char *const weights_files[] = {"model.safetensors", "model.safetensors.index.json",
                                             "pytorch_model.bin", "pytorch_model.bin.index.json"};
+static const char *const adapter_files[] = {"adapter_model.safetensors", "adapter_model.bin"};
 
 typedef struct {
     char text[PATH_MAX + NAME_MAX + 2]; // so that one which is cut short is too long to open
@@ -27,8 +30,8 @@ static file_path path_in(const char *folder, const char *name) {
 static const struct {
     const char *pattern, *remedy;
 } impostors[] = {
-    {"adapter_config.json", "it holds an adapter; merge that into its base model and save the "
-                            "result (merge_and_unload, then save_pretrained)"},
+    {"adapter_config.json", "it holds an adapter alone; copy or link its base model's config.json, "
+                            "weights and tokenizer beside it, and the two merge as they load"},
     {"snapshots", "it is a repository's cache; give the hub id, or a folder inside snapshots"},
     {"model-*.safetensors", "its shards need both config.json and model.safetensors.index.json; "
                             "download or copy what is missing"},
@@ -56,6 +59,22 @@ static lt_code fail_lacking(const char *folder, const char *what, lt_error *err)
                        : "give a folder that transformers' save_pretrained wrote, or a hub id");
 }
 
+// NVIDIA's Model Optimizer has its own file, and in older versions only that.
+static lt_code describe_modelopt(const char *folder, lt_description *description, lt_error *err) {
+    const file_path path = path_in(folder, "hf_quant_config.json");
+    json_t *config;
+    const lt_code code = lt_json_read(path.text, &config, err);
+    if (code != LT_OK && code != LT_NOT_FOUND)
+        return code;
+    err->code = LT_OK;
+    if (config) {
+        const lt_config stated = lt_config_object(&(lt_config){config, err}, "quantization");
+        lt_read_modelopt(&stated, &description->quantisation);
+    }
+    json_decref(config);
+    return err->code == LT_OK ? LT_OK : lt_error_context(err, "%s", path.text);
+}
+
 lt_code lt_checkpoint_describe(const char *folder, lt_description *description, lt_error *err) {
     const file_path path = path_in(folder, "config.json");
     json_t *config, *generation;
@@ -70,7 +89,7 @@ lt_code lt_checkpoint_describe(const char *folder, lt_description *description, 
     }
     json_decref(generation);
     json_decref(config);
-    return code;
+    return code == LT_OK ? describe_modelopt(folder, description, err) : code;
 }
 
 static lt_code open_file(lt_checkpoint *checkpoint, const char *name, lt_error *err) {
@@ -157,8 +176,8 @@ static bool is_wrapper(const char *part, size_t length, bool leads) {
     return false;
 }
 
-// torch.compile, DistributedDataParallel and their like put a name of their own before each tensor
-// of the module that they wrap.
+// torch.compile, DistributedDataParallel, PEFT and their like put a name of their own before each
+// tensor of the module that they wrap.
 static const lt_stored_tensor *unwrapped(lt_arena *arena, const lt_stored_tensor *stored) {
     lt_stored_tensor *copy = lt_arena_copy(arena, stored, sizeof *stored);
     char *name = lt_arena_copy(arena, stored->name, strlen(stored->name)), *end = name;
@@ -169,7 +188,8 @@ static const lt_stored_tensor *unwrapped(lt_arena *arena, const lt_stored_tensor
         if (!is_wrapper(part, (size_t)(dot - part), end == name))
             end = mempcpy(end, part, (size_t)(dot + 1 - part));
     memcpy(end, part, strlen(part) + 1);
-    copy->name = name;
+    static const char peft[] = "base_model.model.";
+    copy->name = strncmp(name, peft, strlen(peft)) == 0 ? name + strlen(peft) : name;
     return copy;
 }
 
@@ -195,7 +215,7 @@ static lt_code list_source(lt_checkpoint *checkpoint, const lt_tensor_file *file
 }
 
 static lt_code list_sources(lt_checkpoint *checkpoint, const lt_map *homes, lt_error *err) {
-    size_t count = 1;
+    size_t count = 1; // for a twin
     for (int i = 0; i < checkpoint->file_count; i++)
         count += (size_t)checkpoint->files[i].count;
     checkpoint->sources = LT_NEW(&checkpoint->arena, lt_source, count);
@@ -209,6 +229,19 @@ static lt_code list_sources(lt_checkpoint *checkpoint, const lt_map *homes, lt_e
     return LT_OK;
 }
 
+// Without the adapter's config, nothing says how such tensors are to be scaled.
+static lt_code refuse_unmerged(const lt_checkpoint *checkpoint, lt_error *err) {
+    for (int i = 0; i < checkpoint->source_count; i++) {
+        const lt_source *source = &checkpoint->sources[i];
+        if (strstr(source->stored->name, ".lora_"))
+            return lt_fail(err, LT_UNIMPLEMENTED,
+                           "%s: tensor '%s' is a LoRA's, saved among the model's own; merge it "
+                           "with PEFT (merge_and_unload, then save_pretrained)",
+                           source->file->path, source->stored->name);
+    }
+    return LT_OK;
+}
+
 lt_code lt_checkpoint_open(const char *folder, const lt_description *description,
                            lt_checkpoint *checkpoint, lt_error *err) {
     *checkpoint = (lt_checkpoint){.folder = folder};
@@ -216,12 +249,35 @@ lt_code lt_checkpoint_open(const char *folder, const lt_description *description
     lt_code code = open_files(checkpoint, description->weights_file, &homes, err);
     if (code == LT_OK)
         code = list_sources(checkpoint, &homes, err);
+    if (code == LT_OK)
+        code = refuse_unmerged(checkpoint, err);
     if (code != LT_OK)
         lt_checkpoint_close(checkpoint);
     return code;
 }
 
+lt_code lt_checkpoint_open_adapter(lt_checkpoint *checkpoint, lt_error *err) {
+    lt_checkpoint *adapter = checkpoint->adapter = LT_NEW(&checkpoint->arena, lt_checkpoint, 1);
+    if (!adapter)
+        return lt_fail_memory(err);
+    adapter->folder = checkpoint->folder;
+    lt_map homes = {0};
+    for (int i = 0; i < LT_COUNT(adapter_files); i++) {
+        bool absent;
+        const lt_code code = open_weights(adapter, adapter_files[i], &homes, &absent, err);
+        if (!absent)
+            return code == LT_OK ? list_sources(adapter, &homes, err) : code;
+    }
+    return lt_fail(err, LT_NOT_FOUND,
+                   "%s has adapter_config.json, but no adapter_model.safetensors or "
+                   "adapter_model.bin; copy that, or if the weights are merged already, remove the "
+                   "config",
+                   checkpoint->folder);
+}
+
 void lt_checkpoint_close(lt_checkpoint *checkpoint) {
+    if (checkpoint->adapter)
+        lt_checkpoint_close(checkpoint->adapter);
     for (int i = 0; i < checkpoint->file_count; i++)
         lt_tensor_file_close(&checkpoint->files[i]);
     lt_arena_free(&checkpoint->arena);
@@ -232,8 +288,43 @@ lt_source *lt_checkpoint_find(const lt_checkpoint *checkpoint, const char *name)
     return lt_map_get(&checkpoint->by_name, name, strlen(name));
 }
 
-lt_code lt_read_floats(const lt_source *source, int64_t first, int64_t count, float *to,
-                       lt_error *err) {
+lt_source *lt_checkpoint_add_twin(lt_checkpoint *checkpoint, const lt_source *source,
+                                  const char *name) {
+    lt_stored_tensor *stored = lt_arena_copy(&checkpoint->arena, source->stored, sizeof *stored);
+    void **slot = lt_map_slot(&checkpoint->by_name, &checkpoint->arena, name, strlen(name));
+    if (!stored || !slot)
+        return NULL;
+    lt_source *twin = *slot = &checkpoint->sources[checkpoint->source_count++];
+    stored->name = name;
+    *twin = *source;
+    twin->stored = stored;
+    return twin;
+}
+
+lt_code lt_compare_sources(const lt_source *a, const lt_source *b, bool *same, lt_error *err) {
+    char bytes[2][1 << 15];
+    const int64_t total = a->stored->bytes, step = sizeof bytes[0];
+    *same =
+        a->stored->dtype == b->stored->dtype && total == b->stored->bytes && a->merge == b->merge;
+    if (a->file == b->file && a->stored->memory == b->stored->memory &&
+        a->stored->offset == b->stored->offset && a->stored->strided == b->stored->strided)
+        return LT_OK;
+    for (int64_t at = 0; *same && at < total; at += step) {
+        const int64_t count = lt_min(step, total - at);
+        LT_TRY(lt_tensor_file_read(a->file, a->stored, at, count, bytes[0], err));
+        LT_TRY(lt_tensor_file_read(b->file, b->stored, at, count, bytes[1], err));
+        *same = memcmp(bytes[0], bytes[1], (size_t)count) == 0;
+    }
+    return LT_OK;
+}
+
+bool lt_holds_floats(const lt_source *source) {
+    const lt_dtype dtype = source->stored->dtype;
+    return dtype == LT_F32 || dtype == LT_F16 || dtype == LT_BF16;
+}
+
+static lt_code widen(const lt_source *source, int64_t first, int64_t count, float *to,
+                     lt_error *err) {
     const lt_dtype dtype = source->stored->dtype;
     if (dtype == LT_F32)
         return lt_tensor_file_read(source->file, source->stored, first * 4, count * 4, to, err);
@@ -246,6 +337,14 @@ lt_code lt_read_floats(const lt_source *source, int64_t first, int64_t count, fl
             to[done + i] =
                 dtype == LT_F16 ? lt_f16_to_float(halves[i]) : lt_bf16_to_float(halves[i]);
     }
+    return LT_OK;
+}
+
+lt_code lt_read_floats(const lt_source *source, int64_t first, int64_t count, float *to,
+                       lt_error *err) {
+    LT_TRY(widen(source, first, count, to, err));
+    if (source->merge)
+        lt_merge_into(source->merge, first, count, to);
     return LT_OK;
 }
 

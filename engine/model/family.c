@@ -70,7 +70,21 @@ static void refuse_unsupported(const lt_config *config) {
     lt_config_refuse_if_set(config, "use_bidirectional_attention");
     lt_config_refuse_if_set(config, "per_layer_config");
     lt_config_refuse_if_set(config, "pruned_heads");
-    if (json_is_false(lt_config_get(config, "is_causal")))
+    static const char *const others[] = {
+        "is_encoder_decoder",
+        "attention_chunk_size",
+        "num_kv_shared_layers",
+        "configuration_files", // has transformers read another config
+        "decoder",
+        "generator",
+        "text_encoder", // and these, another part of this one
+    };
+    for (int i = 0; i < LT_COUNT(others); i++)
+        lt_config_refuse_if_set(config, others[i]);
+    bool causal = true;
+    if (lt_config_has(config, "is_causal"))
+        lt_config_flag(config, "is_causal", &causal);
+    if (!causal)
         lt_config_refuse(config, "is_causal");
 }
 
@@ -176,6 +190,7 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
     lt_read_quantisation(&text, &description->quantisation);
     refuse_unsupported(&outer);
     refuse_unsupported(&text);
+    lt_config_refuse_if_set(&text, "text_config");
     family->configure(&text, model);
     lt_config_flag(&text, "tie_word_embeddings", &model->tied);
     if (wrapper) { // The head is the wrapper's own.

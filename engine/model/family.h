@@ -14,6 +14,7 @@
     X(gpt_bigcode)     \
     X(gpt_neox)        \
     X(llama)           \
+    X(ministral)       \
     X(mistral)         \
     X(mixtral)         \
     X(olmo)            \
@@ -94,6 +95,9 @@ void lt_read_attention_bias(const lt_config *config, const char *key, lt_archite
 void lt_slide_blocks(lt_architecture *model, int period);
 // `layer_types`, over what `sliding` holds.
 void lt_read_layer_types(const lt_config *config, lt_architecture *model);
+// For a family whose blocks never slide. transformers' cache follows a window all the same, and its
+// masks do not, so one that a run could reach is refused.
+void lt_refuse_windows(const lt_config *config, lt_architecture *model);
 // Makes every block slide if `window` is set, and refuses `layer_types` that say otherwise.
 void lt_read_one_window(const lt_config *config, lt_architecture *model);
 

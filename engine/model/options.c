@@ -44,6 +44,7 @@ void lt_read_gpt2_options(const lt_config *config, lt_architecture *model) {
     bool scaled = true;
     lt_config_flag(config, "scale_attn_weights", &scaled);
     model->score_scale = scaled ? 0 : 1;
+    lt_refuse_windows(config, model);
 }
 
 void lt_read_gemma_options(const lt_config *config, lt_architecture *model, int period) {
@@ -155,6 +156,17 @@ void lt_read_one_window(const lt_config *config, lt_architecture *model) {
     for (int i = 0; i < model->blocks; i++)
         if (model->sliding[i] != slides)
             lt_config_refuse(config, "layer_types");
+}
+
+void lt_refuse_windows(const lt_config *config, lt_architecture *model) {
+    int window = 0;
+    lt_config_optional_count(config, "sliding_window", &window);
+    if (window > 0 && window < model->max_tokens)
+        lt_config_fail(config, "sliding_window",
+                       "is %d, and transformers applies that to this family only in its cache or "
+                       "with flash attention; remove it, or lower max_position_embeddings to it",
+                       window);
+    lt_read_one_window(config, model);
 }
 
 // What the older spelling keeps beside `rope_scaling`.

@@ -17,6 +17,8 @@ enum {
 };
 
 static int64_t row_bytes(const lt_stored_rows *rows) {
+    if (rows->source->merge)
+        return rows->source->stored->shape[1] * lt_dtype_bytes(LT_F32);
     return rows->source->stored->bytes / rows->source->stored->shape[0];
 }
 
@@ -66,15 +68,18 @@ static lt_code pack_chunk(lt_backend *backend, const lt_stored_rows *chunk, void
                           lt_error *err) {
     if (is_scaled(chunk))
         return lt_pack_scaled_chunk(backend, chunk, err);
-    const lt_stored_tensor *stored = chunk->source->stored;
-    LT_TRY(lt_tensor_file_read(chunk->source->file, stored, chunk->first * row_bytes(chunk),
-                               chunk->rows * row_bytes(chunk), buffer, err));
-    const int64_t width = stored->shape[1];
+    const lt_source *source = chunk->source;
+    const int64_t width = source->stored->shape[1];
+    const lt_dtype dtype = lt_source_dtype(source);
+    LT_TRY(source->merge
+               ? lt_read_floats(source, chunk->first * width, chunk->rows * width, buffer, err)
+               : lt_tensor_file_read(source->file, source->stored, chunk->first * row_bytes(chunk),
+                                     chunk->rows * row_bytes(chunk), buffer, err));
     const lt_host_matrix part =
         chunk->transposed
-            ? (lt_host_matrix){buffer, stored->dtype, width,         chunk->rows,
-                               1,      width,         chunk->to_row, chunk->first}
-            : (lt_host_matrix){buffer, stored->dtype, chunk->rows, width, width, 1, chunk->to_row};
+            ? (lt_host_matrix){buffer, dtype, width,         chunk->rows,
+                               1,      width, chunk->to_row, chunk->first}
+            : (lt_host_matrix){buffer, dtype, chunk->rows, width, width, 1, chunk->to_row};
     LT_TRY(check_range(chunk, buffer, part.dtype, err));
     lt_identify_rows(chunk, buffer, part.dtype);
     return backend->pack(backend, chunk->matrix, &part, err);

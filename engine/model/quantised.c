@@ -56,17 +56,28 @@ static void read_compressed_tensors(const lt_config *config, lt_quantisation *qu
     }
 }
 
+// Its other algorithms have integer weights, or scale each matrix's input as well.
+void lt_read_modelopt(const lt_config *config, lt_quantisation *quantisation) {
+    quantisation->present |=
+        REQUIRE_ONE_OF(config, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4",
+                       "W4A16_NVFP4") >= 0;
+    lt_config_refuse_if_set(config, "pre_quant_scale");
+}
+
 void lt_read_quantisation(const lt_config *config, lt_quantisation *quantisation) {
     const lt_config stated = lt_config_object(config, "quantization_config");
     if (json_object_size(stated.object) == 0)
         return;
     quantisation->present = true;
-    const int method = REQUIRE_ONE_OF(&stated, "quant_method", "compressed-tensors", "fp8");
+    const int method =
+        REQUIRE_ONE_OF(&stated, "quant_method", "compressed-tensors", "fp8", "modelopt");
     if (method == 0) {
         read_compressed_tensors(&stated, quantisation);
     } else if (method == 1) {
         REQUIRE_ONE_OF(&stated, "fmt", "e4m3");
         read_block(&stated, "weight_block_size", quantisation);
+    } else if (method == 2) {
+        lt_read_modelopt(&stated, quantisation);
     } else { // Early ones of bitsandbytes name no method.
         lt_config_refuse(config, "quantization_config");
     }
@@ -98,13 +109,9 @@ static bool has_type(const lt_source *source, const char *type) {
     return strcmp(source->stored->type, type) == 0;
 }
 
-static bool is_float(const lt_source *source) {
-    const lt_dtype dtype = source->stored->dtype;
-    return dtype == LT_F32 || dtype == LT_F16 || dtype == LT_BF16;
-}
-
 static bool is_one_float(const lt_source *source) {
-    return is_float(source) && source->stored->bytes == lt_dtype_bytes(source->stored->dtype);
+    return lt_holds_floats(source) &&
+           source->stored->bytes == lt_dtype_bytes(source->stored->dtype);
 }
 
 static bool are_scales_of(const lt_source *scales, const lt_scaled_matrix *matrix) {
@@ -112,10 +119,12 @@ static bool are_scales_of(const lt_source *scales, const lt_scaled_matrix *matri
     const lt_stored_tensor *stored = scales->stored;
     if (matrix->format == LT_FP8_TENSOR)
         return is_one_float(scales);
-    const bool typed = type == LT_SCALE_F32 ? is_float(scales)
+    const bool typed = type == LT_SCALE_F32 ? lt_holds_floats(scales)
                        : type == LT_SCALE_E4M3
                            ? has_type(scales, "F8_E4M3")
                            : has_type(scales, "U8") || has_type(scales, "F8_E8M0");
+    if (matrix->format == LT_FP8_ROW && stored->rank == 1)
+        return typed && stored->shape[0] == matrix->rows;
     return typed && stored->rank == 2 && stored->shape[0] == lt_scale_rows(matrix) &&
            stored->shape[1] == lt_scale_columns(matrix);
 }
@@ -140,8 +149,11 @@ static lt_code choose_format(const finder *f, lt_element_type element, lt_format
     return fail_matrix(f, LT_UNIMPLEMENTED, fault);
 }
 
-// What is stored is the number to divide by.
+// Model Optimizer stores the number to multiply by, and compressed-tensors the one to divide by.
 static lt_code read_outer_scale(const finder *f) {
+    const lt_source *factor = sibling(f, "weight_scale_2");
+    if (factor && is_one_float(factor))
+        return lt_read_floats(factor, 0, 1, &f->codes->outer, f->err);
     const lt_source *global = sibling(f, "weight_global_scale");
     if (!global || !is_one_float(global))
         return fail_matrix(f, LT_INVALID_ARGUMENT, "lacks its weight_global_scale, of one float");
@@ -153,7 +165,7 @@ static lt_code read_outer_scale(const finder *f) {
 
 static lt_code list_as_weight(const finder *f) {
     lt_arena *arena = &f->checkpoint->arena;
-    if (sibling(f, "weight"))
+    if (sibling(f, "weight") && sibling(f, "weight") != f->codes)
         return fail_matrix(f, LT_INVALID_ARGUMENT, "has a weight beside it; keep one of the two");
     const size_t length = (size_t)f->stem + strlen(".weight");
     lt_stored_tensor *listed = lt_arena_copy(arena, f->codes->stored, sizeof *listed);
@@ -170,6 +182,10 @@ static lt_code find_scales_of(const finder *f, bool packed, lt_format stated) {
     const lt_source *scales = sibling(f, "weight_scale");
     // Despite its name, this one too is what the codes are multiplied by.
     f->codes->scales = scales ? scales : sibling(f, "weight_scale_inv");
+    packed |= has_type(f->codes, "U8") && sibling(f, "weight_scale_2");
+    if (sibling(f, "pre_quant_scale"))
+        return fail_matrix(f, LT_UNIMPLEMENTED,
+                           "has a pre_quant_scale; use a checkpoint without AWQ or SmoothQuant");
     if (!has_type(f->codes, packed ? "U8" : "F8_E4M3"))
         return !f->codes->scales ? LT_OK
                                  : fail_matrix(f, LT_UNIMPLEMENTED,

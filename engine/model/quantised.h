@@ -1,5 +1,6 @@
-// Checkpoints that were published quantised: by compressed-tensors, or by the plain "fp8" method.
-// Only their weights are taken as they are. Activations, keys and values are never quantised.
+// Checkpoints that were published quantised: by compressed-tensors, by NVIDIA's Model Optimizer, or
+// by the plain "fp8" method. Only their weights are taken as they are. Activations, keys and values
+// are never quantised.
 #ifndef LT_MODEL_QUANTISED_H
 #define LT_MODEL_QUANTISED_H
 
@@ -7,6 +8,8 @@
 
 // Reads a quantization_config, if there is one. One that cannot be loaded is refused by name.
 void lt_read_quantisation(const lt_config *config, lt_quantisation *quantisation);
+// The same for what Model Optimizer wrote, there or in hf_quant_config.json.
+void lt_read_modelopt(const lt_config *config, lt_quantisation *quantisation);
 
 // Gives each quantised matrix its format and scales, and lists it as "NAME.weight" with the shape
 // of its elements, however it is stored. `stated` is chosen where the scales fit several formats.

@@ -47,11 +47,6 @@ static lt_code fail_missing(const lt_finder *f, int block, lt_module module,
     const lt_module_path path = module == LT_ROUTER || module == LT_EXPERTS
                                     ? stored_mixture_path(f, block, module)
                                     : lt_native_path(f->names, block, module);
-    if (module == LT_LM_HEAD)
-        return lt_fail(f->err, LT_INVALID_ARGUMENT,
-                       "%s has no tensor '%s.weight'; use a checkpoint with a language-model head, "
-                       "or set tie_word_embeddings in config.json if the head is the embeddings",
-                       f->checkpoint->folder, f->names->modules[module]);
     return lt_fail(f->err, LT_INVALID_ARGUMENT,
                    "%s has no tensor '%s.%s.%s', which its config.json calls for; check that the "
                    "two are of the same model",
@@ -78,8 +73,7 @@ lt_tensor lt_stored_shape(const lt_finder *f, lt_module module, bool bias) {
 static lt_code check_source(const lt_finder *f, const lt_source *source,
                             const lt_tensor *expected) {
     const lt_stored_tensor *stored = source->stored;
-    if (source->format == LT_UNSCALED && stored->dtype != LT_F32 && stored->dtype != LT_F16 &&
-        stored->dtype != LT_BF16)
+    if (source->format == LT_UNSCALED && !lt_holds_floats(source))
         return lt_fail(f->err, LT_UNIMPLEMENTED,
                        "%s: tensor '%s' is %s; use a checkpoint in F32, F16 or BF16",
                        source->file->path, stored->name, stored->type);
@@ -109,11 +103,12 @@ static lt_code find_stacked(const lt_finder *f, lt_module module, lt_source *sta
     lt_arena *arena = &f->checkpoint->arena;
     lt_stored_tensor *flat = lt_arena_copy(arena, stacked->stored, sizeof *flat);
     LT_TRY(make_room(f, 1, found));
-    if (!flat || !(found->parts[0] = lt_arena_copy(arena, stacked, sizeof *stacked)))
+    if (!flat)
         return lt_fail_memory(f->err);
     flat->rank = 2;
     memcpy(flat->shape, matrix.shape, sizeof matrix.shape);
-    found->parts[0]->stored = flat;
+    stacked->stored = flat;
+    found->parts[0] = stacked;
     return LT_OK;
 }
 

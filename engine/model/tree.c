@@ -125,9 +125,10 @@ static lt_node *new_value(builder *b, const lt_standard_value *value) {
     lt_node *node = new_node(b, LT_AXIS_TOKENS, value->axes[0], value->axes[1]);
     node->point = value->point;
     node->dtype = value->integer ? LT_I32 : LT_F32;
-    node->editable = !value->read_only && !value->unavailable;
     node->mounted = value->mounted;
-    node->unavailable = value->unavailable;
+    node->unavailable =
+        value->point >= LT_AT_HEAD_OUTPUT ? b->model->facts.headless : value->unavailable;
+    node->editable = !value->read_only && !node->unavailable;
     return node;
 }
 
@@ -257,6 +258,10 @@ lt_code lt_build_tree(lt_model *model, lt_error *err) {
     for (int block = 0; block <= last; block++)
         LT_TRY(add_weights(&b, block, LT_BLOCK, LT_FINAL_NORM));
     LT_TRY(add_weights(&b, last, LT_FINAL_NORM, LT_MODULE_COUNT));
+    if (model->facts.headless) { // so that asking for it gives the reason
+        const lt_standard_value weight = {.point = LT_AT_LOGITS, .axes = {LT_AXIS_VOCAB}};
+        LT_TRY(name_module_node(&b, new_value(&b, &weight), LT_LM_HEAD, "weight"));
+    }
     model->tree.nodes = b.nodes;
     model->tree.count = b.count;
     return LT_OK;

@@ -2,6 +2,7 @@
 #include "model/weights.h"
 
 #include "base/util.h"
+#include "model/adapter.h"
 #include "model/identity.h"
 #include "model/packing.h"
 #include "model/quantised.h"
@@ -63,9 +64,9 @@ static lt_code load_vector(loader *l, lt_module module, const lt_sources *from, 
 
 // Parts of different types are held in the one that loses nothing.
 static lt_dtype matrix_dtype(const loader *l, const lt_sources *from) {
-    lt_dtype dtype = from->parts[0]->stored->dtype;
+    lt_dtype dtype = lt_source_dtype(from->parts[0]);
     for (int i = 1; i < from->count; i++)
-        if (from->parts[i]->stored->dtype != dtype)
+        if (lt_source_dtype(from->parts[i]) != dtype)
             dtype = LT_F32;
     return l->options->dtype != LT_NO_DTYPE ? l->options->dtype : dtype;
 }
@@ -168,29 +169,21 @@ static lt_code load_module(loader *l, int block, lt_module module) {
     return LT_OK;
 }
 
-static lt_code compare(const loader *l, const lt_source *a, const lt_source *b, bool *same) {
-    char bytes[2][1 << 15];
-    const int64_t total = a->stored->bytes, step = sizeof bytes[0];
-    *same = a->stored->dtype == b->stored->dtype && total == b->stored->bytes;
-    for (int64_t at = 0; a != b && *same && at < total; at += step) {
-        const int64_t count = lt_min(step, total - at);
-        LT_TRY(lt_tensor_file_read(a->file, a->stored, at, count, bytes[0], l->err));
-        LT_TRY(lt_tensor_file_read(b->file, b->stored, at, count, bytes[1], l->err));
-        *same = memcmp(bytes[0], bytes[1], (size_t)count) == 0;
-    }
-    return LT_OK;
-}
-
 // As in transformers, a stored head that differs from the embeddings overrules the config.
 static lt_code tie_head(const loader *l) {
     lt_source *head = lt_find_source(&l->in, 0, LT_LM_HEAD, "weight");
     bool tied = l->architecture->tied;
     if (tied && head) {
-        LT_TRY(compare(l, head, lt_find_source(&l->in, 0, LT_EMBED_TOKENS, "weight"), &tied));
+        LT_TRY(lt_compare_sources(head, lt_find_source(&l->in, 0, LT_EMBED_TOKENS, "weight"), &tied,
+                                  l->err));
         head->used = true;
     }
     if (tied)
         l->model->modules[LT_LM_HEAD] = l->model->modules[LT_EMBED_TOKENS];
+    if (!tied && !head)
+        l->model->facts.headless =
+            "this checkpoint has no language-model head (if its head is its embeddings, set "
+            "tie_word_embeddings in config.json)";
     return LT_OK;
 }
 
@@ -261,11 +254,13 @@ lt_code lt_load_weights(lt_model *model, lt_checkpoint *checkpoint, const lt_mod
         return lt_fail_memory(err);
 
     LT_TRY(settle_quantisation(&l));
+    LT_TRY(lt_apply_adapter(&l.in));
     LT_TRY(load_modules(&l, 0, LT_EMBED_TOKENS, LT_BLOCK));
     for (int block = 0; block < l.architecture->blocks; block++)
         LT_TRY(load_modules(&l, block, LT_BLOCK, LT_FINAL_NORM));
     LT_TRY(tie_head(&l));
-    LT_TRY(load_modules(&l, 0, LT_FINAL_NORM, LT_MODULE_COUNT));
+    LT_TRY(
+        load_modules(&l, 0, LT_FINAL_NORM, model->facts.headless ? LT_LM_HEAD : LT_MODULE_COUNT));
     LT_TRY(lt_check_leftovers(&l.in));
     LT_TRY(check_room(&l));
     LT_TRY(make_constants(&l));

@@ -199,6 +199,10 @@ static lt_code join_tokens(lt_plan *plan, lt_run_plan *run, token_source *prompt
         return lt_error_context(err, "its forced continuation");
     int64_t new_tokens =
         generation ? lt_max(generation->max_new_tokens, (int64_t)forced->count) : 0;
+    const char *headless = lt_model_facts_of(plan->setting.model)->headless;
+    if (new_tokens > 0 && headless)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it cannot generate or score tokens: %s",
+                       headless);
     int64_t total = (int64_t)prompt->count + new_tokens;
     if (total > plan->setting.max_tokens) {
         char how_many[24];

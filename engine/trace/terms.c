@@ -229,6 +229,8 @@ lt_code lt_add_matmul(lt_binder *b, int at, lt_term *left, lt_term *right, lt_te
 }
 
 lt_code lt_add_head(lt_binder *b, int at, bool linear, lt_term **term) {
+    if (b->compiler->facts->headless)
+        return lt_bind_fail(b, at, "unembed is not available: %s", b->compiler->facts->headless);
     lt_term draft = {LT_TERM_HEAD, .inputs = {*term},
                      .product = {.count = b->compiler->facts->vocab, .linear = linear}};
     return lt_add_term(b, at, "unembed", &draft, term);

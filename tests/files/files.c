@@ -99,6 +99,18 @@ Test(json, reads_each_encoding) {
     }
 }
 
+Test(json, reads_what_python_writes_for_numbers_that_are_not_finite) {
+    static const char text[] = "{\"a\\\"NaN\": [NaN, -Infinity,Infinity, \"NaN\\\\\", NaN, 2]}";
+    lt_error err = {0};
+    json_t *json, *want = json_pack("{s[sssssi]}", "a\"NaN", "NaN", "-Infinity", "Infinity",
+                                    "NaN\\", "NaN", 2);
+    cr_assert_eq(lt_json_parse("made", BYTES(text), &json, &err), LT_OK, "%s", err.message);
+    cr_expect(json_equal(json, want));
+    json_decref(json);
+    json_decref(want);
+    cr_expect_neq(lt_json_parse("made", BYTES("[NaNa]"), &json, &err), LT_OK);
+}
+
 Test(json, says_what_is_wrong) {
     static const char *const cases[][2] = {
         {"", "empty"},

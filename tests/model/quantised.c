@@ -130,3 +130,46 @@ Test(quantised, a_wide_matrix_keeps_each_scale_in_its_place) {
     rig_close(r);
     draft_close(d);
 }
+
+// Gives compressed-tensors' tensors the names and shapes of NVIDIA's Model Optimizer.
+static void respell_for_modelopt(draft *d) {
+    for (draft_tensor *tensor = d->tensors; tensor < d->tensors + d->count; tensor++) {
+        const char *leaf = strrchr(tensor->name, '.');
+        const int stem = (int)(leaf - tensor->name);
+        if (strcmp(leaf, ".weight_packed") == 0)
+            tensor->name = lt_arena_printf(&d->arena, "%.*s.weight", stem, tensor->name);
+        if (strcmp(leaf, ".weight_global_scale") == 0) {
+            tensor->name = lt_arena_printf(&d->arena, "%.*s.weight_scale_2", stem, tensor->name);
+            *(float *)tensor->data = 1 / *(float *)tensor->data;
+            tensor->rank = 0;
+        }
+        if (strcmp(leaf, ".weight_scale") == 0 && tensor->shape[tensor->rank - 1] == 1)
+            tensor->rank--;
+    }
+}
+
+Test(quantised, nvidias_checkpoints) {
+    static const char *const cases[][2] = {{PUBLISHED("fp8_tensor"), "FP8"},
+                                           {PUBLISHED("fp8_row"), "FP8_PER_CHANNEL_PER_TOKEN"},
+                                           {PUBLISHED("nvfp4"), "NVFP4"}};
+    static const int32_t prompt[] = {3, 17, 5};
+    for (int i = 0; i < 2 * LT_COUNT(cases); i++) {
+        draft *d = draft_open_folder(cases[i / 2][0]);
+        respell_for_modelopt(d);
+        const char *scheme = lt_arena_printf(
+            &d->arena, "{'quant_method': 'modelopt', 'quant_algo': '%s'}", cases[i / 2][1]);
+        draft_patch(d, lt_arena_printf(&d->arena, "{'quantization_config': %s}",
+                                       i % 2 ? scheme : "'absent'"));
+        if (i % 2 == 0)
+            draft_write(d, "hf_quant_config.json",
+                        lt_arena_printf(&d->arena, "{'quantization': %s}", scheme));
+        draft_save(d, 1);
+        rig *published = rig_open(cases[i / 2][0]), *nvidias = rig_open(d->folder);
+        cr_expect_arr_eq(rig_run(nvidias, prompt, 0, 3), rig_run(published, prompt, 0, 3),
+                         3 * sizeof(float) * (size_t)published->facts->vocab, "case %d", i);
+        rig_close(published);
+        rig_close(nvidias);
+        draft_write(d, "hf_quant_config.json", "{'quantization': {'quant_algo': 'NVFP4_AWQ'}}");
+        expect_refused_and_close(d, LT_UNIMPLEMENTED, "quant_algo is \"NVFP4_AWQ\"");
+    }
+}

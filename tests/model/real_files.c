@@ -258,3 +258,72 @@ Test(real_files, eos_ids_come_from_both_configs) {
     rig_close(r);
     draft_close(d);
 }
+
+Test(real_files, names_under_the_wrappers_of_training) {
+    static const char *const prefixes[][2] = {
+        {"", "_orig_mod."},
+        {"", "module._orig_mod."},
+        {"model.layers.1.", "model.layers.1._fsdp_wrapped_module._checkpoint_wrapped_module."},
+    };
+    for (int i = 0; i < LT_COUNT(prefixes); i++) {
+        draft *d = draft_open("qwen3");
+        draft_replace_prefix(d, prefixes[i][0], prefixes[i][1]);
+        expect_same_and_close(d, 1 + i);
+    }
+    draft *d = draft_open("qwen3");
+    draft_add(d, "module.model.norm.weight", "model.norm.weight");
+    expect_refused_and_close(d, LT_INVALID_ARGUMENT, "'model.norm.weight' is there twice");
+}
+
+Test(real_files, weights_that_the_config_names) {
+    for (int shards = 1; shards <= 2; shards++) {
+        const char *extension = shards == 1 ? "safetensors" : "safetensors.index.json";
+        draft *d = draft_open("qwen3");
+        const char *tuned = lt_arena_printf(&d->arena, "tuned.%s", extension);
+        json_object_set_new(d->config, "transformers_weights", json_string(tuned));
+        draft_save(d, shards);
+        draft_expect_refused(d, LT_NOT_FOUND, "transformers_weights");
+        cr_assert_eq(rename(draft_path(d, lt_arena_printf(&d->arena, "model.%s", extension)),
+                            draft_path(d, tuned)),
+                     0);
+        memset(d->tensors[0].data, 0, (size_t)d->tensors[0].bytes);
+        expect_same_and_close(d, 1);
+    }
+    draft *d = draft_open("qwen3");
+    draft_patch(d, "{'transformers_weights': '../model.safetensors'}");
+    expect_refused_and_close(d, LT_INVALID_ARGUMENT, "inside the folder");
+}
+
+Test(real_files, numbers_that_are_not_finite_harm_only_an_option_that_is_read) {
+    draft *d = draft_open("qwen3");
+    draft_save(d, 1);
+    char *config = json_dumps(d->config, 0);
+    config[strlen(config) - 1] = ',';
+    draft_write(d, "config.json",
+                lt_arena_printf(&d->arena, "%s 'best': [Infinity, NaN]}", config));
+    draft_expect_same(d);
+    draft_write(d, "config.json", lt_arena_printf(&d->arena, "%s 'rms_norm_eps': NaN}", config));
+    draft_expect_refused(d, LT_INVALID_ARGUMENT, "rms_norm_eps is \"NaN\"");
+    free(config);
+    draft_close(d);
+}
+
+Test(real_files, a_window_that_no_run_can_reach) {
+    draft *d = draft_open("llama");
+    draft_patch(d, "{'sliding_window': 256}");
+    draft_save(d, 1);
+    draft_expect_same(d);
+    draft_patch(d, "{'sliding_window': 255}");
+    expect_refused_and_close(d, LT_INVALID_ARGUMENT, "sliding_window is 255");
+}
+
+Test(real_files, stacked_experts_count_in_the_fingerprint) {
+    draft *d = draft_open("qwen3_moe");
+    *(char *)draft_find(d, "model.layers.0.mlp.experts.down_proj")->data ^= 1;
+    draft_save(d, 1);
+    rig *clean = rig_open(d->fixture->folder), *other = rig_open(d->folder);
+    cr_expect_neq(clean->facts->weights.low, other->facts->weights.low);
+    rig_close(clean);
+    rig_close(other);
+    draft_close(d);
+}

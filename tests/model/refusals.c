@@ -22,7 +22,7 @@ static void expect_configs_refused(const bad_config *cases, int count, lt_code c
 Test(refusals, options_that_we_lack) {
     static const bad_config cases[] = {
         {"qwen3", "{'model_type': 'mamba'}", "model_type is \"mamba\""},
-        {"qwen3", "{'model_type': 'mamba'}", "llama, mistral"},
+        {"qwen3", "{'model_type': 'mamba'}", "ministral, mistral"},
         {"qwen3", "{'model_type': 'paligemma', 'text_config': {'model_type': 'gemma2'}}",
          "paligemma"},
         {"qwen3", "{'model_type': 'llava', 'text_config': {'model_type': 'phi'}}",
@@ -100,7 +100,6 @@ Test(refusals, configs_of_other_weights) {
         {"qwen3_moe", "{'moe_intermediate_size': 5}", "config.json calls for [6, 10, 32]"},
         {"qwen3_moe", "{'mlp_only_layers': []}", "no tensor 'model.layers.1.mlp.gate.weight'"},
         {"qwen3_moe", "{'decoder_sparse_step': 2}", "layers.0.mlp.gate_proj.weight'"},
-        {"gemma2", "{'tie_word_embeddings': false}", "no tensor 'lm_head.weight'"},
         {"gpt_bigcode_mha", "{'model_type': 'gpt2'}",
          "[72, 24], but config.json calls for [24, 72]"},
     };

@@ -4,12 +4,15 @@
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);
     model->kv_heads = model->heads;
+    if (model->head_dim != 0 && model->head_dim != model->hidden / model->heads)
+        lt_config_refuse(config, "head_dim");
     model->head_dim = model->hidden / model->heads;
     lt_read_epsilon(config, "layer_norm_eps", model);
     lt_read_activation(config, "hidden_act", model);
     lt_read_attention_bias(config, "attention_bias", model);
     lt_config_flag(config, "use_parallel_residual", &model->parallel);
     lt_config_number(config, "rotary_pct", &model->rope.fraction);
+    lt_refuse_windows(config, model);
     lt_read_rope(config, "rotary_emb_base", model);
 }
 

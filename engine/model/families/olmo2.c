@@ -6,6 +6,7 @@ static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_epsilon(config, "rms_norm_eps", model);
     lt_read_activation(config, "hidden_act", model);
     lt_read_attention_bias(config, "attention_bias", model);
+    lt_refuse_windows(config, model);
     lt_read_rope(config, "rope_theta", model);
 }
 

@@ -8,8 +8,7 @@ static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_attention_bias(config, "use_bias", model);
     model->mlp_bias = model->qkv_bias;
     lt_config_optional_count(config, "sliding_window", &model->window);
-    if (model->window > 0)
-        lt_slide_blocks(model, 0);
+    lt_read_one_window(config, model);
     lt_read_rope(config, "rope_theta", model);
 }
 
