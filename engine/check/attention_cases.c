@@ -140,10 +140,6 @@ static lt_tolerance mixed(const lt_trial *trial, double query_scale) {
     return (lt_tolerance){1e-6 * query_scale + (dtype == LT_F32 ? 0 : lt_unit_gap(dtype))};
 }
 
-static bool keeps_bits(const lt_trial *trial) {
-    return trial->on_cpu || trial->subject->invariant;
-}
-
 static void check_pattern(lt_trial *trial, const attend_setup *s, const lt_attending *at,
                           lt_tensor queries, int64_t keys, lt_tensor fused) {
     lt_context *ctx = &trial->ctx;
@@ -194,9 +190,15 @@ static void attend(lt_trial *trial, const void *setup) {
         heads_of(trial, s, all.attending.count, s->head_count ? s->head_count : s->heads, scale);
     lt_tensor out = lt_trial_blank(trial, LT_F32, s->layout, 3, queries.shape);
     lt_attention(&trial->ctx, &at, queries, out);
+    const lt_dtype narrow = trial->subject->cache_dtype;
+    if (narrow != LT_F32) {
+        const lt_tensor rounded = lt_trial_blank(trial, narrow, s->layout, 3, queries.shape);
+        lt_trial_same(trial, "the 16-bit result", lt_attention(&trial->ctx, &at, queries, rounded),
+                      lt_clone(&trial->ctx, out, narrow));
+    }
     lt_trial_expect(trial, "attention", out, mixed(trial, scale));
     check_pattern(trial, s, &at, queries, all.keys, out);
-    if (keeps_bits(trial))
+    if (trial->keeps_bits)
         check_alone(trial, at, all.attending, queries, out);
 }
 
@@ -268,7 +270,7 @@ static void infinite(lt_trial *trial, const void *setup) {
     lt_tensor queries = heads_of(trial, s, rows, s->heads, 1);
     lt_tensor out = lt_attention(&trial->ctx, &at, queries, LT_NO_TENSOR);
     lt_trial_expect(trial, "attention", out, mixed(trial, 1));
-    if (keeps_bits(trial))
+    if (trial->keeps_bits)
         check_alone(trial, at, all.attending, queries, out);
 }
 

@@ -23,6 +23,7 @@ typedef struct {
     int32_t faults;
     bool shared_b; // every batch has the same
     bool hinted;
+    int32_t offset_multiple;
 } product_setup;
 
 // A card multiplies by a packed 16-bit matrix in that type. An a that is exact in it keeps the
@@ -38,7 +39,9 @@ static lt_tensor left_operand(lt_trial *trial, const product_setup *s, lt_dtype 
 static lt_gemm_arguments operands(lt_trial *trial, const product_setup *s, lt_dtype dtype) {
     bool batched = s->along == LT_ALONG_M || (s->along == LT_UNGROUPED && s->batches);
     const int64_t shape[] = {s->batches, s->k, s->n};
-    lt_gemm_arguments gemm = {.a = left_operand(trial, s, dtype), .along = s->along};
+    lt_gemm_arguments gemm = {.a = left_operand(trial, s, dtype),
+                              .along = s->along,
+                              .offset_multiple = s->offset_multiple};
     gemm.b = lt_trial_random(trial, dtype, s->b, 2 + batched, shape + !batched);
     if (s->shared_b)
         gemm.b.strides[0] = 0;
@@ -186,14 +189,14 @@ static void fusion(lt_trial *trial, const void *setup) {
     lt_gemm(&trial->ctx, &gemm);
     for (int i = 0; i < epilogue.program.outputs; i++) {
         lt_trial_ignore(trial, gemm.outputs[i]);
-        if (trial->on_cpu) // a card may choose another algorithm for another output
+        if (trial->keeps_bits) // cuBLAS may choose another algorithm for another output
             lt_trial_same(trial, "the fused output", gemm.outputs[i], unfused[i]);
     }
 }
 
 static void subsets(lt_trial *trial, const void *setup) {
     static const int64_t slices[][3] = {{0, 1, 1}, {5, 2, 1}, {3, 7, 1}, {1, 17, 1}, {20, 6, -3}};
-    if (!trial->on_cpu)
+    if (!trial->keeps_bits)
         return;
     lt_gemm_arguments gemm = operands(trial, setup, LT_BF16);
     lt_tensor whole = lt_gemm(&trial->ctx, &gemm);
@@ -232,7 +235,7 @@ static void storage(lt_trial *trial, const void *setup) {
 // Each group has the bits of its own plain product.
 static void groups(lt_trial *trial, const void *setup) {
     const groups_setup *s = setup;
-    if (!trial->on_cpu)
+    if (!trial->keeps_bits)
         return;
     lt_gemm_arguments gemm = operands(trial, s, LT_F32);
     lt_tensor whole = lt_gemm(&trial->ctx, &gemm);
@@ -261,7 +264,7 @@ static lt_tensor summed(lt_trial *trial, lt_tensor a, lt_tensor b, int kept_axis
 
 // A row's sum does not depend on the other rows, nor a column's on the other columns.
 static void folds(lt_trial *trial, const void *setup) {
-    if (!trial->on_cpu)
+    if (!trial->keeps_bits)
         return;
     lt_gemm_arguments gemm = operands(trial, setup, LT_F32);
     lt_trial_same(trial, "some rows' sums", summed(trial, lt_slice(gemm.a, 0, 3, 2, 1), gemm.b, 0),
@@ -337,7 +340,18 @@ const lt_op_case lt_gemm_cases[] = {
             {17, 17, 30}),
     LT_QUICK_CASE("gemm/along k", product, 5, 19, 50, .batches = 5, LT_ALONG_K, {0, 1, 1, 34, 50}),
     LT_CASE("gemm/heads' contributions", product, 7, 48, 48, WEIGHT, .batches = 3, LT_ALONG_K,
-            {16, 32, 48}),
+            {16, 32, 48}, .offset_multiple = 16),
+    LT_CASE("gemm/along k, whole pieces and none", product, 9, 21, 88, WEIGHT, .batches = 4,
+            LT_ALONG_K, {8, 8, 80, 88}, .offset_multiple = 8),
+    LT_QUICK_CASE("gemm/experts with many rows", product, 150, 72, 72, WEIGHT, .batches = 4,
+                  LT_ALONG_M, {3, 3, 140, 150}),
+    LT_QUICK_CASE("gemm/experts backward", product, 40, 24, 16, LT_PACKED, .batches = 3, LT_ALONG_M,
+                  {0, 33, 40}),
+    LT_CASE("gemm/large tiles", product, 300, 136, 72, WEIGHT, .epilogue = ADDED, 2, LT_ALONG_M,
+            {131, 300}),
+    LT_CASE("gemm/strips of a wide weight", product, 3, 4200, 16, WEIGHT, .batches = 2, LT_ALONG_N,
+            {2100, 4200}),
+    LT_QUICK_CASE("gemm/transports", product, 35, 72, 8, .epilogue = BROADCASTS, .hinted = true),
     LT_CASE("gemm/along k, broadcasts", product, 4, 21, 30, WEIGHT, LT_PADDED, LT_PADDED,
             BROADCASTS, 4, LT_ALONG_K, {9, 9, 30, 30}),
     LT_CASE("gemm/along k, folded", product, 4, 21, 30, .epilogue = FOLD_ALL, 3, LT_ALONG_K,

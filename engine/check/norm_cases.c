@@ -91,7 +91,7 @@ typedef norm_setup unfused_setup;
 static void unfused(lt_trial *trial, const void *setup) {
     const unfused_setup *s = setup;
     lt_context *ctx = &trial->ctx;
-    if (!trial->on_cpu)
+    if (!trial->keeps_bits)
         return;
     lt_norm_arguments fused = arguments_of(trial, s, LT_F32, LT_BF16), plain = fused;
     bool then_add = s->how.placement == LT_NORM_THEN_ADD;

@@ -42,7 +42,7 @@ static void reduce(lt_trial *trial, const void *setup) {
         lt_tolerance sums = {1e-7 * (double)s->n, 1e-6};
         lt_trial_expect(trial, kind == LT_SUM ? "sum" : "extreme", out,
                         kind == LT_SUM ? sums : LT_EXACT);
-        if (trial->on_cpu) {
+        if (trial->keeps_bits) {
             lt_tensor line = lt_select(lt_select(items, 2, s->inner - 1), 0, s->outer - 1);
             lt_trial_same(trial, "one line alone", lt_reduce(&trial->ctx, kind, line, 1),
                           lt_slice(lt_select(out, 1, s->inner - 1), 0, s->outer - 1, 1, 1));

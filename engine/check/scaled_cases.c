@@ -112,6 +112,10 @@ static void product(lt_trial *trial, const void *setup) {
                             (lt_tolerance){2e-7 * (double)k + 2e-6, 1e-5});
         if (trial->on_cpu)
             lt_trial_same(trial, lt_traits_of(format).name, result, lt_gemm(&trial->ctx, &dense));
+        if (trial->keeps_bits && s->along == LT_UNGROUPED)
+            lt_trial_same(trial, "a row alone",
+                          lt_matmul(&trial->ctx, lt_select(scaled.a, 0, s->m - 1), scaled.b),
+                          lt_select(result, 0, s->m - 1));
     }
 }
 
@@ -167,6 +171,14 @@ static void reading(lt_trial *trial, const void *setup) {
 
 const lt_op_case lt_scaled_cases[] = {
     LT_QUICK_CASE("scaled/one row", product, 37, 80, 1),
+    LT_QUICK_CASE("scaled/tensor cores", product, 45, 352, 11),
+    LT_CASE("scaled/tensor cores, more rows", product, 33, 1376, 41, 1, 64),
+    LT_QUICK_CASE("scaled/widened", product, 20, 64, 130),
+    LT_CASE("scaled/widened backward", product, 40, 64, 9, 0, 8, true),
+    LT_CASE("scaled/experts on tensor cores", product, 136, 96, 60, .along = LT_ALONG_M, 4,
+            {1, 1, 41, 60}),
+    LT_CASE("scaled/fewer rows than experts", product, 136, 288, 3, .along = LT_ALONG_M, 4,
+            {0, 2, 2, 3}),
     LT_CASE("scaled/two rows, deep", product, 70, 560, 2),
     LT_CASE("scaled/few rows, from an aligned column", product, 21, 176, 5, 3, 48),
     LT_QUICK_CASE("scaled/many rows", product, 19, 45, 13),

@@ -251,6 +251,7 @@ static void run_and_check(lt_trial *trial, const lt_op_case *op_case) {
 static lt_code run_on(const lt_op_case *op_case, lt_backend *backend, const lt_backend *subject,
                       trial_state *state, lt_error *err) {
     lt_trial trial = {{backend}, subject, strcmp(subject->device, "cpu") == 0, .state = state};
+    trial.keeps_bits = trial.on_cpu || subject->invariant;
     state->shadows.count = 0;
     state->random = 0;
     for (const char *letter = op_case->name; *letter; letter++)

@@ -23,6 +23,7 @@ typedef struct lt_trial {
     lt_context ctx;
     const lt_backend *subject; // in both runs
     bool on_cpu;               // the subject owes the bits that kernel.h promises of the CPU
+    bool keeps_bits;           // or at least that a row's bits do not depend on its neighbours
     // A case sets these.
     int32_t faults;  // that its kernels must report, by its end
     bool allows_nan; // in the results that follow
@@ -96,6 +97,7 @@ void lt_trial_ignore(lt_trial *trial, lt_tensor tensor);
 #define LT_CASE_LISTS(X) \
     X(layout)            \
     X(elementwise)       \
+    X(narrow)            \
     X(reduction) X(gemm) X(scaled) X(norm) X(attention) X(row) X(quantise) X(routing) X(backward)
 #define LT_DECLARE_CASE_LIST(family) extern const lt_op_case lt_##family##_cases[];
 LT_CASE_LISTS(LT_DECLARE_CASE_LIST)

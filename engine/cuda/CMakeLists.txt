@@ -7,8 +7,9 @@ find_path(LAYERTAP_CUTLASS cutlass/gemm/kernel/default_gemm_grouped.h
           HINTS ${PROJECT_SOURCE_DIR}/.tools/cutlass/cutlass_library/source/include
           DOC "CUTLASS's include folder; ./dev build fetches one")
 
-# bfloat16 on tensor cores needs 8.0. The kernels use nothing newer, so one PTX serves every card.
-function(lt_cuda_code_flag result)
+# bfloat16 on tensor cores needs 8.0. Code for 9.0 and later is compiled apart, so that libcu++ can
+# use TMA there. The PTX of 8.0 serves any card that is not listed.
+function(lt_cuda_code_flags result with_tma)
   set(architectures ${LAYERTAP_CUDA_ARCHITECTURES})
   if(NOT architectures)
     set(architectures 80 89 90)
@@ -16,9 +17,20 @@ function(lt_cuda_code_flag result)
       list(APPEND architectures 100 120)
     endif()
   endif()
-  list(TRANSFORM architectures PREPEND sm_)
-  list(JOIN architectures "," codes)
-  set(${result} "--generate-code=arch=compute_80,code=[compute_80,${codes}]" PARENT_SCOPE)
+  set(older compute_80)
+  foreach(architecture IN LISTS architectures)
+    if(with_tma AND architecture GREATER_EQUAL 90)
+      list(APPEND newer sm_${architecture})
+    else()
+      string(APPEND older ,sm_${architecture})
+    endif()
+  endforeach()
+  set(flags "--generate-code=arch=compute_80,code=[${older}]")
+  if(newer)
+    list(JOIN newer "," newer)
+    list(APPEND flags "--generate-code=arch=compute_90,code=[${newer}]")
+  endif()
+  set(${result} ${flags} PARENT_SCOPE)
 endfunction()
 
 set(with_toolkit OFF)
@@ -32,6 +44,10 @@ if(LAYERTAP_CUDA AND NOT LAYERTAP_EMULATE_CUDA)
   endif()
   if(CUDAToolkit_FOUND AND TARGET CUDA::cublas)
     set(with_toolkit ON)
+    if(NOT LAYERTAP_CUTLASS)
+      message(FATAL_ERROR "The CUDA module needs CUTLASS's headers. Build with ./dev build, which "
+              "fetches them, or set LAYERTAP_CUTLASS to their folder, or LAYERTAP_CUDA to OFF")
+    endif()
   elseif(LAYERTAP_CUDA STREQUAL "AUTO")
     message(STATUS "Building without CUDA: found no nvcc 11.8 or later with cuBLAS")
   else()
@@ -81,10 +97,19 @@ if(LAYERTAP_EMULATE_CUDA)
   return()
 endif()
 
-# --fmad=false is nvcc's -ffp-contract=off. Line numbers are for compute-sanitizer's reports.
-lt_cuda_code_flag(code_flag)
-set(cuda_flags ${code_flag} --fmad=false --generate-line-info
-               --compiler-options=-Wall,-Wextra,-Wno-missing-field-initializers)
+# --fmad=false is nvcc's -ffp-contract=off; CUTLASS's float32 kernel does need its sums fused. Line
+# numbers are for compute-sanitizer's reports.
+lt_cuda_code_flags(code_flags OFF)
+lt_cuda_code_flags(tma_code_flags ON)
+set(own_flags --fmad=false --generate-line-info)
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${own_flags};${code_flags}")
+set_source_files_properties(kernels/epilogue.cu PROPERTIES
+                            COMPILE_OPTIONS "${own_flags};${tma_code_flags}")
+target_sources(lt_cuda PRIVATE cutlass/products.cu)
+set_source_files_properties(cutlass/products.cu PROPERTIES
+                            COMPILE_OPTIONS "--expt-relaxed-constexpr;${code_flags}")
+target_include_directories(lt_cuda SYSTEM PRIVATE ${LAYERTAP_CUTLASS})
+set(cuda_flags --compiler-options=-Wall,-Wextra,-Wno-missing-field-initializers)
 if(LAYERTAP_WERROR)
   list(APPEND cuda_flags --Werror=all-warnings)
 endif()

@@ -36,7 +36,7 @@ static lt_tensor project_by_expert(const place *at, lt_module stack, lt_tensor r
                                                  .outputs = {out}});
 }
 
-void lt_mix_experts(const place *at, lt_tensor x) {
+lt_tensor lt_mix_experts(const place *at, lt_tensor x, lt_tensor onto) {
     lt_context *ctx = at->ctx;
     const lt_tensor logits = project_then(at, LT_ROUTER, LT_AT_ROUTER_LOGITS,
                                           tap_branch(at, LT_AT_ROUTER_INPUT, x), &(lt_finish){0});
@@ -52,13 +52,5 @@ void lt_mix_experts(const place *at, lt_tensor x) {
     const lt_tensor gate = lt_slice(both, 1, 0, width, 1), up = lt_slice(both, 1, width, width, 1);
     project_by_expert(at, LT_EXPERTS_DOWN, lt_gate(ctx, at->a->activation, gate, up, gate),
                       sorted.ends, rows);
-
-    const lt_tensor stream = at->pass->stream;
-    if (!tapped(at, LT_AT_MLP_OUTPUT)) {
-        lt_merge(ctx, &(lt_merge_arguments){rows, sorted.places, weights, stream, stream});
-        return;
-    }
-    const lt_tensor mixed = lt_merge(ctx, &(lt_merge_arguments){rows, sorted.places, weights});
-    tap(at, LT_AT_MLP_OUTPUT, mixed);
-    lt_finish_apart(ctx, mixed, &(lt_finish){.addends = {stream}, .out = stream});
+    return lt_merge(ctx, &(lt_merge_arguments){rows, sorted.places, weights, onto, onto});
 }

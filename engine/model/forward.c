@@ -18,6 +18,20 @@ static lt_tensor by_head(const place *at, lt_tensor flat) {
     return lt_split_axis(flat, 1, at->a->head_dim);
 }
 
+// Where to write the input of `projection`, which has the taps from `first` to `last` on its way
+// there: a 16-bit tensor if it can be one, and otherwise LT_NO_TENSOR.
+static lt_tensor narrow_input(const place *at, lt_module projection, lt_point first,
+                              lt_point last) {
+    const lt_tensor *weight = &parameters(at, projection)->weight;
+    bool narrows = at->pass->narrow != LT_NO_DTYPE &&
+                   (weight->dtype == at->pass->narrow || lt_format_of(weight) != LT_UNSCALED);
+    for (lt_point point = first; narrows && point <= last; point++)
+        narrows = !tapped(at, point);
+    return narrows ? lt_empty(at->ctx, at->pass->narrow,
+                              LT_SHAPE(at->pass->stream.shape[0], weight->shape[1]))
+                   : LT_NO_TENSOR;
+}
+
 // These three pass over a norm that the family lacks.
 static lt_tensor norm_input(const place *at, lt_module norm) {
     const lt_tensor stream = at->pass->stream;
@@ -79,17 +93,16 @@ typedef struct {
     lt_module projection, sublayer, post_norm;
 } ending;
 
-// Ends a sublayer, and gives what it adds to the stream, or the sum if `sum` says what to add.
-static lt_tensor end_sublayer(const place *at, ending end, lt_tensor x, const lt_finish *sum) {
-    const lt_point projected = facts(at, end.projection).output;
-    const lt_point returned = facts(at, end.sublayer).output;
-    const bool has_norm = lt_has_module(at->a, end.post_norm);
-    if (!has_norm && !tapped(at, returned))
-        return project_then(at, end.projection, projected, x, sum);
+// Whether the sublayer's output goes straight into the sum, so that its last op can add it.
+static bool ends_plainly(const place *at, ending end) {
+    return !lt_has_module(at->a, end.post_norm) && !tapped(at, facts(at, end.sublayer).output);
+}
 
-    lt_tensor y = project_then(at, end.projection, projected, x, &(lt_finish){0});
-    tap(at, returned, y);
-    if (has_norm) {
+// Takes a sublayer's output, y. Gives what it adds to the stream, or the sum if `sum` says what to
+// add.
+static lt_tensor end_sublayer(const place *at, ending end, lt_tensor y, const lt_finish *sum) {
+    tap(at, facts(at, end.sublayer).output, y);
+    if (lt_has_module(at->a, end.post_norm)) {
         const lt_module_facts norm = facts(at, end.post_norm);
         tap(at, norm.input, y);
         lt_norm_arguments arguments = {.x = y, .out = y};
@@ -105,6 +118,15 @@ static lt_tensor end_sublayer(const place *at, ending end, lt_tensor x, const lt
         tap(at, norm.output, y);
     }
     return lt_finish_apart(at->ctx, y, sum);
+}
+
+// The same, from the input of the sublayer's last projection.
+static lt_tensor project_and_end(const place *at, ending end, lt_tensor x, const lt_finish *sum) {
+    const lt_point projected = facts(at, end.projection).output;
+    if (ends_plainly(at, end))
+        return project_then(at, end.projection, projected, x, sum);
+    return end_sublayer(at, end, project_then(at, end.projection, projected, x, &(lt_finish){0}),
+                        sum);
 }
 
 // Attention
@@ -229,7 +251,9 @@ static lt_tensor project_apart(const place *at, lt_module part, lt_tensor x) {
 static lt_tensor store_keys(const place *at, bool deferring) {
     tap(at, LT_AT_LAYER_INPUT, at->pass->stream);
     const lt_tensor raw = norm_input(at, LT_ATTENTION_NORM);
-    const lt_tensor common = normed(at, LT_ATTENTION_NORM, raw, LT_NO_TENSOR);
+    const lt_tensor common =
+        normed(at, LT_ATTENTION_NORM, raw,
+               narrow_input(at, LT_QKV_PROJ, LT_AT_QUERY_INPUTS, LT_AT_V_INPUT));
     const lt_tensor shift = split_by_head(at, raw, common);
     const lt_tensor x = sublayer_input(at, LT_ATTENTION_NORM, LT_ATTENTION, common);
     lt_attention_layer layer = attention_layer(at);
@@ -275,6 +299,7 @@ static void tap_head_contributions(const place *at, lt_tensor heads) {
                              .along = LT_ALONG_K,
                              .offsets = at->model->head_ends,
                              .outputs = {lt_transpose(lt_split_axis(flat, 1, hidden), 0, 1)},
+                             .offset_multiple = at->a->head_dim,
                          });
     tap(at, LT_AT_HEAD_CONTRIBUTIONS, flat);
     lt_scope_close(at->ctx, scope);
@@ -285,7 +310,9 @@ static lt_tensor attend(const place *at, lt_tensor carried, bool deferring) {
     const lt_tensor queries = deferring ? project_apart(at, LT_Q_PROJ, carried) : carried;
     if (lt_failed(at->ctx))
         return LT_NO_TENSOR;
-    const lt_attention_layer layer = attention_layer(at);
+    lt_attention_layer layer = attention_layer(at);
+    const lt_tensor narrow = narrow_input(at, LT_O_PROJ, LT_AT_SCORES, LT_AT_HEAD_CONTRIBUTIONS);
+    layer.out = lt_present(&narrow) ? by_head(at, narrow) : LT_NO_TENSOR;
     lt_tensor heads = at->pass->attend(at->pass, &layer, by_head(at, queries));
     heads = lt_reshape(at->ctx, heads, 2, queries.shape);
     tap(at, LT_AT_HEAD_OUTPUTS, heads);
@@ -294,19 +321,21 @@ static lt_tensor attend(const place *at, lt_tensor carried, bool deferring) {
         tap_head_contributions(at, heads);
 
     const lt_tensor stream = at->a->parallel ? LT_NO_TENSOR : at->pass->stream;
-    return end_sublayer(at, (ending){LT_O_PROJ, LT_ATTENTION, LT_ATTENTION_POST_NORM}, heads,
-                        &(lt_finish){.addends = {stream}, .out = stream});
+    return project_and_end(at, (ending){LT_O_PROJ, LT_ATTENTION, LT_ATTENTION_POST_NORM}, heads,
+                           &(lt_finish){.addends = {stream}, .out = stream});
 }
 
 // The MLP
 
 static lt_tensor neurons(const place *at, lt_tensor x) {
+    const lt_tensor narrow = narrow_input(at, LT_DOWN_PROJ, LT_AT_UP_OUTPUT, LT_AT_NEURONS);
     if (at->a->ungated)
         return project_then(at, LT_UP_PROJ, LT_AT_UP_OUTPUT, tap_branch(at, LT_AT_UP_INPUT, x),
-                            &(lt_finish){.activation = at->a->activation});
+                            &(lt_finish){.activation = at->a->activation, .out = narrow});
     lt_tensor gate_and_up[2] = {0};
     project_fused(at, LT_GATE_UP_PROJ, x, LT_NO_TENSOR, gate_and_up);
-    return lt_gate(at->ctx, at->a->activation, gate_and_up[0], gate_and_up[1], gate_and_up[0]);
+    return lt_gate(at->ctx, at->a->activation, gate_and_up[0], gate_and_up[1],
+                   lt_present(&narrow) ? narrow : gate_and_up[0]);
 }
 
 // LT_STAGE_MLP. `attention` is a parallel block's, which has yet to be added.
@@ -315,15 +344,23 @@ static void feed_forward(const place *at, lt_tensor attention) {
     const lt_tensor stream = at->pass->stream;
     if (!at->a->parallel)
         tap(at, LT_AT_LAYER_MID, stream);
-    lt_tensor x = normed(at, LT_MLP_NORM, norm_input(at, LT_MLP_NORM), LT_NO_TENSOR);
+    const bool mixture = lt_is_mixture(at->a, at->block);
+    const lt_tensor narrow = mixture
+                                 ? LT_NO_TENSOR
+                                 : narrow_input(at, at->a->ungated ? LT_UP_PROJ : LT_GATE_UP_PROJ,
+                                                LT_AT_MLP_NORM_OUTPUT, LT_AT_UP_INPUT);
+    lt_tensor x = normed(at, LT_MLP_NORM, norm_input(at, LT_MLP_NORM), narrow);
     x = sublayer_input(at, LT_MLP_NORM, LT_MLP, x);
-    if (lt_is_mixture(at->a, at->block)) { // No such family has parallel blocks or post-norms.
-        lt_mix_experts(at, x);
-    } else {
+    const ending end = {LT_DOWN_PROJ, LT_MLP, LT_MLP_POST_NORM};
+    const lt_finish sum = {.addends = {attention, stream}, .out = stream};
+    if (!mixture) {
         const lt_tensor active = neurons(at, x);
         tap(at, LT_AT_NEURONS, active);
-        end_sublayer(at, (ending){LT_DOWN_PROJ, LT_MLP, LT_MLP_POST_NORM}, active,
-                     &(lt_finish){.addends = {attention, stream}, .out = stream});
+        project_and_end(at, end, active, &sum);
+    } else if (ends_plainly(at, end) && !lt_present(&attention)) {
+        lt_mix_experts(at, x, stream);
+    } else {
+        end_sublayer(at, end, lt_mix_experts(at, x, LT_NO_TENSOR), &sum);
     }
     lt_scope_close(at->ctx, scope);
 }
@@ -434,7 +471,7 @@ int64_t lt_forward_row_bytes(const lt_model *model) {
     // A sublayer has its norm's output and its own, and a copy for each input that is edited.
     // Attention also has the heads' outputs, and whatever `enter` puts in place of `beside`.
     const int64_t attention = (2 + 6 + 1) * hidden + qkv + 2 * heads;
-    const int64_t dense = (2 + 5) * hidden + 2 * intermediate;
+    const int64_t dense = (2 + 5) * hidden + 2 * intermediate + intermediate / 2; // in 16 bits too
     // A mixture has three vectors by expert and seven by choice, and each choice has its row.
     const int64_t mixture = (2 + 4) * hidden + 3 * lt_round_up(a->experts, LINE) +
                             7 * lt_round_up(a->top_k, LINE) +

@@ -19,6 +19,7 @@ typedef struct {
     // If present, the queries and keys have yet to be rotated by these.
     lt_tensor frequencies;
     float rotary_scale;
+    lt_tensor out; // If present, where `attend` puts its result.
 } lt_attention_layer;
 
 typedef struct lt_pass lt_pass;
@@ -56,6 +57,10 @@ struct lt_pass {
     bool (*has_lenders)(lt_pass *pass, int block);
     // Optional. Called just before a product whose result, with its bias, is a tapped site's value.
     void (*foresee)(lt_pass *pass, int site);
+
+    // A 16-bit type that the back end multiplies in, or LT_NO_DTYPE. An untapped value that only a
+    // projection reads is then written in it, which spares the product a pass to round it.
+    lt_dtype narrow;
 };
 
 // The projections of a block that are one product each, in order. Returns their count.

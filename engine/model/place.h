@@ -55,7 +55,7 @@ static inline lt_tensor project_then(const place *at, lt_module projection, lt_p
     return lt_finish_apart(at->ctx, y, finish);
 }
 
-// experts.c: adds to the stream what a mixture makes of x, [rows, hidden].
-void lt_mix_experts(const place *at, lt_tensor x);
+// experts.c: what a mixture makes of x, [rows, hidden], added onto `onto` if that is present.
+lt_tensor lt_mix_experts(const place *at, lt_tensor x, lt_tensor onto);
 
 #endif

@@ -143,8 +143,8 @@ static lt_code attention_rule(const lt_call *call, lt_tensor *outputs, lt_error 
 #define READER_POLICY \
     .required_inputs = 3, .has_attributes = true, .input_policy = {LT_TABLE, CACHE}
 
-LT_SCHEMA(ATTENTION, READER_POLICY, .shape_rule = attention_rule, .work = attention_work,
-          .saves = LT_SAVES_INPUTS | LT_SAVES_OUTPUTS);
+LT_SCHEMA(ATTENTION, READER_POLICY, .output_policy = {LT_NARROW}, .shape_rule = attention_rule,
+          .work = attention_work, .saves = LT_SAVES_INPUTS | LT_SAVES_OUTPUTS);
 
 lt_tensor lt_attention(lt_context *ctx, const lt_attending *at, lt_tensor queries, lt_tensor out) {
     return lt_result(ctx,

@@ -18,10 +18,11 @@
 
 typedef struct {
     lt_backend *backend;
-    lt_error error;         // zero it to go on after a failure
-    int32_t *faults;        // given to every kernel
-    struct lt_tape *tape;   // if set, ops are recorded on it; see tape.h
-    struct lt_queue *queue; // if set, ops may wait in it; see queue.h
+    lt_error error;           // zero it to go on after a failure
+    int32_t *faults;          // given to every kernel
+    int32_t *overflowed_rows; // likewise, while every op that can set it has these rows
+    struct lt_tape *tape;     // if set, ops are recorded on it; see tape.h
+    struct lt_queue *queue;   // if set, ops may wait in it; see queue.h
 
     // If set, new tensors are stacked in this byte tensor while they fit, so the same calls give
     // the same addresses and ask the back end for nothing. Such tensors cannot outlive their scope.

@@ -148,8 +148,8 @@ static lt_code gate_rule(const lt_call *call, lt_tensor *outputs, lt_error *err)
     return state_elementwise(call, 2, 1, outputs, err);
 }
 
-LT_SCHEMA(GATE, .required_inputs = 2, .has_attributes = true, .aliases = {1, 1},
-          .shape_rule = gate_rule, .saves = LT_SAVES_INPUTS,
+LT_SCHEMA(GATE, .required_inputs = 2, .has_attributes = true, .output_policy = {LT_NARROW},
+          .aliases = {1, 1}, .shape_rule = gate_rule, .saves = LT_SAVES_INPUTS,
           .attribute_bytes = sizeof(lt_gate_attributes), .gradient = lt_gate_gradient,
           .expand = lt_expand_gate);
 

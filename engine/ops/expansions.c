@@ -104,7 +104,8 @@ bool lt_expand_gemm(lt_context *ctx, lt_call *call) {
     lt_tensor inputs[LT_PROGRAM_INPUTS], results[LT_PROGRAM_OUTPUTS];
     memcpy(inputs, &call->inputs[2], sizeof inputs); // The product takes the offsets' place.
     inputs[0] = lt_gemm(ctx, &(lt_gemm_arguments){call->inputs[0], call->inputs[1],
-                                                  .along = how->along, .offsets = call->inputs[2]});
+                                                  .along = how->along, .offsets = call->inputs[2],
+                                                  .offset_multiple = how->offset_multiple});
     interpret(ctx, &epilogue->program, inputs, results);
     for (int i = 0; i < epilogue->program.outputs; i++) {
         if (epilogue->reductions[i] == LT_REDUCE_NONE)

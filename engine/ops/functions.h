@@ -72,6 +72,7 @@ typedef struct {
     // it folds. One may be the very view that an epilogue's input is.
     lt_tensor outputs[LT_PROGRAM_OUTPUTS];
     lt_gemm_controls controls;
+    int32_t offset_multiple; // see lt_gemm_attributes
 } lt_gemm_arguments;
 
 typedef struct {

@@ -126,7 +126,7 @@ static unsigned gemm_policy(const lt_call *call, int output) {
     const lt_gemm_attributes *how = call->attributes;
     return is_reduced(how->epilogue, output) && lt_present(&call->outputs[output])
                ? LT_UPDATED | LT_FOLDED | LT_ANY_STRIDES
-               : 0;
+               : LT_NARROW;
 }
 
 static double gemm_work(const lt_call *call) {
@@ -144,9 +144,9 @@ static unsigned other_operands(unsigned wanted) {
 }
 
 LT_SCHEMA(GEMM, .required_inputs = 2, .has_attributes = true,
-          .input_policy = {LT_ANY_STRIDES, LT_ANY_FLOAT | LT_ANY_STRIDES | LT_ANY_PACKING, LT_TABLE,
-                           LT_ANY_STRIDES, LT_ANY_STRIDES, LT_ANY_STRIDES, LT_ANY_STRIDES,
-                           LT_ANY_STRIDES},
+          .input_policy = {LT_ANY_STRIDES | LT_NARROW,
+                           LT_ANY_FLOAT | LT_ANY_STRIDES | LT_ANY_PACKING, LT_TABLE, LT_ANY_STRIDES,
+                           LT_ANY_STRIDES, LT_ANY_STRIDES, LT_ANY_STRIDES, LT_ANY_STRIDES},
           .extra_policy = gemm_policy, .aliases = {0, 0, 0, 0xf, 0xf, 0xf, 0xf, 0xf},
           .shape_rule = gemm_rule, .work = gemm_work, .saves = LT_SAVES_INPUTS,
           .needed_inputs = other_operands, .attribute_bytes = sizeof(lt_gemm_attributes),
@@ -180,7 +180,7 @@ static void broadcast_epilogue(lt_context *ctx, const lt_gemm_arguments *argumen
 lt_tensor lt_gemm(lt_context *ctx, lt_gemm_arguments *arguments) {
     lt_dtype accumulator = arguments->accumulator == LT_NO_DTYPE ? LT_F32 : arguments->accumulator;
     lt_gemm_attributes how = {arguments->along, accumulator, arguments->epilogue,
-                              arguments->controls};
+                              arguments->controls, arguments->offset_multiple};
     lt_call call = {
         LT_OP_GEMM, {arguments->a, arguments->b, arguments->offsets}, .attributes = &how};
     memcpy(&call.inputs[EPILOGUE_INPUTS], arguments->inputs, sizeof arguments->inputs);

@@ -5,6 +5,9 @@
 // packed, and their last axis has stride 1. An optional tensor that is left out is LT_NO_TENSOR,
 // and keeps its place.
 //
+// Where a back end's cache has 16 bits, a product's a may have that type too. So may the result of
+// a product, a float32 norm, a gate or attention, which the kernel then rounds as a copy would.
+//
 // On the CPU, the bits of a result depend on the values that it is a function of and on nothing
 // else: not the other rows or columns, the strides, the packing, the stored type or the threads.
 #ifndef LT_OPS_KERNEL_H
@@ -67,6 +70,9 @@ typedef struct {
     lt_tensor outputs[LT_MAX_OUTPUTS];
     const void *attributes; // the op's struct below, in host memory
     int32_t *faults;        // in the back end's memory; may be NULL
+    // There too, and optional: a flag for each row, that a kernel sets beside LT_FAULT_OVERFLOW
+    // where it rounds the row to the cache's type.
+    int32_t *overflowed_rows;
 } lt_call;
 
 // copy: source -> destination, of one shape, with any strides and types. The source may be packed.
@@ -125,10 +131,13 @@ typedef struct {
 // The last group always ends at that length.
 typedef enum { LT_UNGROUPED, LT_ALONG_M, LT_ALONG_N, LT_ALONG_K } lt_grouping;
 
-// How an epilogue's tensor travels. A hint: it never changes a result.
+// How an epilogue's tensor travels on a card, which never changes a result. A load that is staged
+// goes to shared memory asynchronously, and needs contiguous rows. A store always leaves from
+// there.
+typedef enum { LT_TRANSPORT_ANY, LT_TRANSPORT_DIRECT, LT_TRANSPORT_STAGED } lt_transport_route;
 typedef struct {
-    enum { LT_TRANSPORT_ANY, LT_TRANSPORT_DIRECT, LT_TRANSPORT_STAGED } via;
-    int copy_bits; // 32, 64 or 128; 0 leaves it to the kernel
+    lt_transport_route via;
+    int copy_bits; // 32, 64 or 128, as far as the tensor's alignment allows; 0 for the most
 } lt_transport;
 
 // Applied to each tile before it is stored. The program's input 0 is the product. Its other inputs
@@ -151,6 +160,9 @@ typedef struct {
     lt_dtype accumulator;        // LT_F32
     const lt_epilogue *epilogue; // may be NULL
     lt_gemm_controls controls;
+    // A promise that every offset is a multiple of this, or 0. Along k, a card multiplies in 16
+    // bits only where it is a multiple of 8.
+    int32_t offset_multiple;
 } lt_gemm_attributes;
 
 // rms_norm and layer_norm: x, then optionally gain, bias, residual -> y, then optionally rstd, sum.

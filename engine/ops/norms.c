@@ -95,7 +95,7 @@ enum { ROWS = LT_ANY_FLOAT | LT_POSITIVE_STRIDES, WEIGHT = LT_ANY_FLOAT | LT_CON
 #define NORM_SCHEMA(constant)                                                                     \
     LT_SCHEMA(constant, .required_inputs = 1, .has_attributes = true,                             \
               .input_policy = {ROWS, WEIGHT, WEIGHT, ROWS},                                       \
-              .output_policy = {ROWS, LT_CONTIGUOUS, ROWS},                                       \
+              .output_policy = {ROWS | LT_NARROW, LT_CONTIGUOUS, ROWS},                           \
               .aliases = {[X] = 1 << Y, [RESIDUAL] = 1 << Y | 1 << SUM}, .shape_rule = norm_rule, \
               .work = norm_work, .saves = LT_SAVES_INPUTS, .needed_inputs = x_and_gain,           \
               .attribute_bytes = sizeof(lt_norm_attributes), .gradient = lt_norm_gradient,        \

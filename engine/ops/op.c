@@ -28,6 +28,11 @@ static lt_dtype kernel_dtype(lt_dtype dtype, unsigned policy) {
     return policy & keeping ? dtype : LT_F32;
 }
 
+static bool type_suits(const lt_context *ctx, lt_dtype given, lt_dtype wanted, unsigned policy) {
+    return given == wanted || (policy & LT_NARROW && wanted == LT_F32 && ctx->backend &&
+                               given == ctx->backend->cache_dtype);
+}
+
 static bool layout_suits(const lt_tensor *tensor, unsigned policy) {
     if (lt_is_packed(tensor) && !(policy & LT_ANY_PACKING))
         return false;
@@ -86,8 +91,8 @@ static lt_code check_inputs(lt_context *ctx, const lt_call *call, call_plan *pla
             continue;
         }
         LT_TRY(check_tensor(ctx, input, policy, schema->name, &plan->input_reach[i]));
-        if (input->dtype != kernel_dtype(input->dtype, policy) || !layout_suits(input, policy) ||
-            (ctx->backend && !input->buffer))
+        if (!type_suits(ctx, input->dtype, kernel_dtype(input->dtype, policy), policy) ||
+            !layout_suits(input, policy) || (ctx->backend && !input->buffer))
             plan->copied_inputs |= 1U << i;
     }
     return LT_OK;
@@ -128,7 +133,8 @@ static void find_overlaps(const lt_call *call, int output, call_plan *plan) {
     }
 }
 
-static lt_code check_given_output(const lt_call *call, int i, call_plan *plan, lt_error *err) {
+static lt_code check_given_output(lt_context *ctx, const lt_call *call, int i, call_plan *plan) {
+    lt_error *err = &ctx->error;
     const lt_tensor *out = &call->outputs[i], *stated = &plan->stated[i];
     if (!lt_present(stated))
         return lt_refuse(err, "this %s has no output %d", plan->schema->name, i);
@@ -136,7 +142,8 @@ static lt_code check_given_output(const lt_call *call, int i, call_plan *plan, l
     if (out->dtype != stated->dtype && plan->output_policy[i] & LT_UPDATED)
         return lt_refuse(err, "%s updates a %s tensor, not a %s one", plan->schema->name,
                          lt_dtype_name(stated->dtype), lt_dtype_name(out->dtype));
-    if (out->dtype != stated->dtype || !layout_suits(out, plan->output_policy[i]))
+    if (!type_suits(ctx, out->dtype, stated->dtype, plan->output_policy[i]) ||
+        !layout_suits(out, plan->output_policy[i]))
         plan->copied_outputs |= 1U << i;
     else
         find_overlaps(call, i, plan);
@@ -153,7 +160,7 @@ static lt_code check_call(lt_context *ctx, const lt_call *call, call_plan *plan)
     LT_TRY(plan->schema->shape_rule(call, plan->stated, &ctx->error));
     for (int i = 0; i < LT_MAX_OUTPUTS; i++)
         if (lt_present(&call->outputs[i]))
-            LT_TRY(check_given_output(call, i, plan, &ctx->error));
+            LT_TRY(check_given_output(ctx, call, i, plan));
     return LT_OK;
 }
 
@@ -265,6 +272,7 @@ static void run_checked(lt_context *ctx, lt_call *call, const call_plan *plan) {
         return;
     if (!call->faults)
         call->faults = ctx->faults;
+    call->overflowed_rows = ctx->overflowed_rows;
     struct lt_queue *queue = ctx->queue;
     if (queue && lt_queue_takes(ctx, call, work_of(plan->schema, call)))
         return;

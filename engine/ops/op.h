@@ -19,6 +19,7 @@ enum {
     LT_CACHE = 128,           // is refused unless contiguous and of the back end's cache type
     LT_UPDATED = 256,         // an output that the kernel also reads, so the caller gives it
     LT_FOLDED = 512,          // an output that may have strides of 0
+    LT_NARROW = 1024,         // may have the back end's cache type in place of float32
 };
 
 // What a backward pass needs kept.

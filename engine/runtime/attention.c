@@ -139,7 +139,7 @@ static void serve_pattern(lt_step *step, const lt_attention_layer *layer, lt_ten
 lt_tensor lt_attention_attend(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries) {
     lt_step *step = (lt_step *)pass;
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
-    lt_tensor out = lt_attention(pass->ctx, &at, queries, LT_NO_TENSOR);
+    lt_tensor out = lt_attention(pass->ctx, &at, queries, layer->out);
     const lt_site_layout *sites = &step->sites[lt_site(layer->block, LT_AT_SCORES)];
     int done[2] = {0};
     for (int segment = 0;

@@ -321,6 +321,9 @@ static void regroup(lt_step *step, int stage, lt_stage_layout *layout) {
         count += step->rows.items[i].join <= stage && stage < step->rows.items[i].leave;
     layout->rows = step->replayable ? step->shape.rows : count;
     layout->stream = !layout->stream;
+    layout->overflows = LT_NOWHERE;
+    if (step->engine->backend->cache_dtype == LT_F16)
+        ADD_FIXED(step, int32_t, layout->rows, &layout->overflows);
     if (!ADD_FIXED(step, int32_t, layout->rows, &layout->tokens) ||
         !ADD_FIXED(step, int32_t, layout->rows, &layout->positions) ||
         !ADD_FIXED(step, int32_t, layout->rows, &layout->kept))

@@ -20,6 +20,10 @@ static bool enter(lt_pass *pass, int stage, lt_tensor *beside) {
     pass->stream = lt_slice(step->streams[layout->stream], 0, 0, layout->rows, 1);
     pass->tokens = lt_step_table(step, layout->tokens, LT_I32, layout->rows);
     pass->positions = lt_step_table(step, layout->positions, LT_I32, layout->rows);
+    if (layout->overflows != LT_NOWHERE) {
+        const lt_tensor flags = lt_step_table(step, layout->overflows, LT_I32, layout->rows);
+        step->ctx.overflowed_rows = lt_data(&flags);
+    }
     run_jobs(step, pass->stream, layout->loads);
     if (beside && layout->rows > 0)
         *beside = lt_index_select(&step->ctx, *beside, 0,
@@ -45,6 +49,13 @@ static bool has_lenders(lt_pass *pass, int block) {
            stages[lt_stage(block, LT_STAGE_KEYS)].rows;
 }
 
+// A product scales the rows that it rounds to float16 itself, which keeps the bits of the smallest
+// elements. So there, a neighbour's tap could change a row's bits unless every row went that way.
+static lt_dtype narrow_type(const lt_backend *backend) {
+    const lt_dtype dtype = backend->cache_dtype;
+    return dtype == LT_BF16 || (dtype == LT_F16 && !backend->invariant) ? dtype : LT_NO_DTYPE;
+}
+
 void lt_step_forward(lt_step *step) {
     lt_context *ctx = &step->ctx;
     step->pass = (lt_pass){ctx,
@@ -53,7 +64,8 @@ void lt_step_forward(lt_step *step) {
                            .tap = tap,
                            .store = lt_attention_store,
                            .attend = lt_attention_attend,
-                           .has_lenders = has_lenders};
+                           .has_lenders = has_lenders,
+                           .narrow = narrow_type(ctx->backend)};
     lt_scope scope = lt_scope_open(ctx);
     lt_tensor logits = lt_forward(step->engine->model, &step->pass);
     if (step->sampling != LT_NOWHERE && !lt_failed(ctx)) {

@@ -119,6 +119,7 @@ static void run(lt_step *step) {
     if (!lt_failed(ctx) && step->sampling != LT_NOWHERE)
         backend->download(backend, step->tokens, lt_data(&step->sampled),
                           8 * (int64_t)step->stages[step->stage_count - 1].rows, &ctx->error);
+    lt_step_fetch_overflows(step);
     for (int i = 0; i < step->segments.count; i++)
         lt_edits_fetch_faults(step->segments.items[i].lane);
 }
@@ -186,6 +187,8 @@ void lt_step_commit(lt_step *step) {
     if (backend->fence(backend, &fence, &lost) != LT_OK ||
         backend->wait(backend, fence, &lost) != LT_OK)
         step->ctx.error = lost;
+    if (!lt_failed(&step->ctx))
+        lt_step_check_overflows(step);
     double seconds = lt_now() - step->began;
     for (int i = 0; i < step->segments.count; i++) {
         const lt_segment *segment = &step->segments.items[i];

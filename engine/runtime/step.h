@@ -30,6 +30,8 @@ typedef struct {
     int stream;           // which of the two has them
     int64_t saves, loads; // row jobs' starts: before and after the rows change
     int64_t tokens, positions, kept, key_rows;
+    int64_t overflows;   // a flag for each row, where the cache is float16
+    int32_t *overflowed; // those flags on the host, once the pass has run
 } lt_stage_layout;
 
 typedef struct {
@@ -144,6 +146,12 @@ void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor valu
 void lt_edits_fetch_faults(lt_lane_state *lane);
 void lt_edits_check_faults(lt_lane_state *lane);
 void lt_edits_close(lt_lane_state *lane);
+
+// overflows.c
+
+// After the pass, and then after waiting for it: fails the lanes whose rows overflowed float16.
+void lt_step_fetch_overflows(lt_step *step);
+void lt_step_check_overflows(lt_step *step);
 
 // graphs.c
 

@@ -7,8 +7,12 @@ lt_context on_card;
 lt_error err;
 
 void open_card(lt_dtype dtype) {
+    open_card_with((lt_cuda_options){dtype});
+}
+
+void open_card_with(lt_cuda_options options) {
     setenv("LAYERTAP_CUDA_UNCACHED", "1", 0); // so that each buffer has guards of its own
-    lt_code code = lt_cuda_open(&(lt_cuda_options){dtype}, &card, &err);
+    lt_code code = lt_cuda_open(&options, &card, &err);
     if (code == LT_UNAVAILABLE && !lt_cuda_is_emulated())
         cr_skip_test("no GPU");
     assert_ok(code);

@@ -14,6 +14,7 @@ extern lt_error err;
 
 // Skips the test where there is no card.
 void open_card(lt_dtype dtype);
+void open_card_with(lt_cuda_options options);
 void close_card(void);
 // Skips the test on a real card, which cannot be made to behave so. Call it before open_card.
 void set_emulator(const char *variable, const char *value);

@@ -41,6 +41,10 @@ bool is_exact(void) {
     return device ? strcmp(device, "cuda") != 0 : !lt_cuda_is_emulated();
 }
 
+bool keeps_bits(void) {
+    return is_exact() || getenv("LAYERTAP_BATCH_INVARIANT");
+}
+
 lt_engine *open_engine(const char *fixture, lt_engine_options options) {
     return open_engine_at(fixture_named(fixture)->folder, options);
 }
@@ -52,6 +56,7 @@ lt_engine *open_engine_at(const char *folder, lt_engine_options options) {
     setenv("LAYERTAP_CUDA_UNCACHED", "1", 0); // so that each buffer has guards of its own
     if (!options.device)
         options.device = is_exact() ? "cpu" : "cuda";
+    options.batch_invariant |= keeps_bits();
     options.threads = options.threads ? options.threads : 1;
     options.dtype = !is_exact() && !options.dtype ? LT_F32 : options.dtype;
     options.cache_bytes = options.cache_bytes ? options.cache_bytes : 4 << 20;
@@ -240,7 +245,7 @@ void assert_same(const result *got, const result *want) {
         cr_assert_fail("%s has another shape or type", got->name);
     if (got->bytes == 0 || memcmp(got->data, want->data, got->bytes) == 0)
         return;
-    cr_assert(!is_exact() && got->dtype == LT_F32, "run %u's %s at %s has other bits", got->run,
+    cr_assert(!keeps_bits() && got->dtype == LT_F32, "run %u's %s at %s has other bits", got->run,
               got->name, got->path);
     assert_close(got, as_expected(want));
 }
@@ -251,7 +256,7 @@ void assert_same_run(const outcome *got, int run, const outcome *want, int want_
               "run %d ends otherwise: \"%s\", \"%s\"", run, a->finish.error, b->finish.error);
     for (int i = 0; i < a->tokens.count; i++)
         if (a->tokens.items[i] != b->tokens.items[i] ||
-            fabsf(a->logprobs.items[i] - b->logprobs.items[i]) > (is_exact() ? 0 : 1e-3F))
+            fabsf(a->logprobs.items[i] - b->logprobs.items[i]) > (keeps_bits() ? 0 : 1e-3F))
             cr_assert_fail("run %d's token %d differs", run, i);
     if (a->finish.reason == LT_FINISH_ERROR)
         return;

@@ -89,12 +89,14 @@ const result *result_at(const outcome *got, int run, const char *name, const cha
 lt_expected as_expected(const result *value);
 
 void assert_close(const result *got, lt_expected want);
-// Bit for bit on the CPU, and within rounding elsewhere.
+// Bit for bit where keeps_bits, and within rounding elsewhere.
 void assert_same(const result *got, const result *want);
 // Every token and result of one run against those of another, but for names that start with "_".
 void assert_same_run(const outcome *got, int run, const outcome *want, int want_run);
 void assert_moved(const result *edited, const result *plain);
 bool is_exact(void);
+// On the CPU, or on CUDA with LAYERTAP_BATCH_INVARIANT set, which makes every engine invariant.
+bool keeps_bits(void);
 
 uint64_t next_random(uint64_t *state);
 int random_below(uint64_t *state, int bound);

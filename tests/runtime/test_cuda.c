@@ -2,11 +2,17 @@
 #include "cuda/loader.h"
 #include "runtime/rig.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static void need_emulator(void) {
     if (!lt_cuda_is_emulated())
         cr_skip_test("needs the emulator");
+}
+
+static void need_cuda(void) {
+    if (is_exact())
+        cr_skip_test("needs a GPU or the emulator");
 }
 
 TestSuite(cuda, .fini = close_all);
@@ -50,6 +56,8 @@ Test(cuda, graphs_replay_changing_taps_as_eager_steps_run_them) {
     lt_engine *eager = open_engine("llama", options);
     outcome *stepped = changing_taps(eager, "2");
     cr_assert_eq(lt_engine_read_stats(eager).graph_steps, 0);
+    cr_expect_eq(stats.slow_paths[LT_SLOW_GRAPH_UNRECORDED], 0);
+    cr_expect_gt(lt_engine_read_stats(eager).slow_paths[LT_SLOW_GRAPH_UNRECORDED], 0);
     cr_assert_eq(replayed->results.count, stepped->results.count);
     for (int i = 0; i < replayed->results.count; i++) {
         const result *got = &replayed->results.items[i];
@@ -79,8 +87,7 @@ static const result *logits_in(const char *family, const char *device, lt_dtype 
 }
 
 Test(cuda, sixteen_bit_models_stay_near_the_cpus_float32) {
-    if (is_exact())
-        cr_skip_test("needs a GPU or the emulator");
+    need_cuda();
     static const char *const families[] = {"gpt2", "gemma2"};
     for (int i = 0; i < LT_COUNT(families); i++)
         for (lt_dtype dtype = LT_F16; dtype <= LT_BF16; dtype++) {
@@ -89,6 +96,96 @@ Test(cuda, sixteen_bit_models_stay_near_the_cpus_float32) {
             cr_expect_lt(error, dtype == LT_F16 ? 5e-3 : 4e-2, "%s", families[i]);
             cr_expect_gt(error, LT_FIXTURE_TOLERANCE, "%s ran in float32", families[i]);
         }
+}
+
+// Each edit makes what comes next too large: the gate's result, a cached value, and a query.
+Test(cuda, a_float16_overflow_fails_its_own_run_alone) {
+    static const char *const paths[] = {"layers.1.mlp.up_proj.input",
+                                        "layers.2.self_attn.v_proj.output",
+                                        "layers.0.self_attn.q_proj.output[6:]"};
+    need_cuda();
+    lt_engine *engine = open_engine("llama", (lt_engine_options){.dtype = LT_F16});
+    // An invariant engine scales the gate's result into range.
+    for (int i = keeps_bits(); i < LT_COUNT(paths); i++) {
+        outcome *got = try_trace(
+            engine,
+            &(lt_request){RUNS(
+                {RANDOM_PROMPT(7, 1), CAPTURES(TAP("layers.0.layer_output"))},
+                {RANDOM_PROMPT(4, 2), GENERATE(6, .ignore_eos = true), CAPTURES(TAP("logits"))},
+                {RANDOM_PROMPT(3, 3), GENERATE(6, .ignore_eos = true),
+                 EDITS(TAP(paths[i], "1e9 * x")), CAPTURES(TAP("logits"))})});
+        cr_assert_eq(got->error.code, LT_OK, "%s", got->error.message);
+        cr_expect_neq(got->runs[0].finish.reason, LT_FINISH_ERROR);
+        cr_expect_eq(got->runs[1].tokens.count, 6);
+        cr_assert_eq(got->runs[2].finish.reason, LT_FINISH_ERROR, "%s", paths[i]);
+        cr_expect(strstr(got->runs[2].finish.error, "too large for float16"), "%s",
+                  got->runs[2].finish.error);
+    }
+}
+
+// A tapped value reaches its product in float32, and that scales each row into float16's range.
+Test(cuda, float16_takes_large_edits_and_small_gradients) {
+    need_cuda();
+    const lt_request request = {
+        RUNS({RANDOM_PROMPT(5, 1), EDITS(TAP("layers.1.mlp.mlp_neurons", "1e7 * x")),
+              CAPTURES(TAP("layers.1.layer_output", "", "large"))},
+             {RANDOM_PROMPT(5, 1),
+              CAPTURES(TAP("layers.0.layer_output", "grad(1e-9 * logits[-1, 5])", "small"))})};
+    outcome *want = trace(
+        open_engine("llama", (lt_engine_options){.device = "cpu", .dtype = LT_F16}), &request);
+    outcome *got = trace(open_engine("llama", (lt_engine_options){.dtype = LT_F16}), &request);
+    for (int run = 0; run < 2; run++) {
+        const result *right = result_of(want, run, run ? "small" : "large");
+        const result *found = result_of(got, run, run ? "small" : "large");
+        double error = 0, size = 0;
+        for (int64_t i = 0; i < right->count; i++) {
+            error += pow(found->floats[i] - right->floats[i], 2);
+            size += pow(right->floats[i], 2);
+        }
+        cr_expect_lt(sqrt(error / size), 5e-3, "%s", right->name);
+    }
+}
+
+// One run's logits: generated beside others that tap its blocks, and then read alone in small
+// steps.
+static bool has_one_set_of_bits(const char *family, lt_engine_options options) {
+    options.prefix_cache_bytes = -1;
+    lt_engine *engine = open_engine(family, options);
+    const int32_t *tokens = random_tokens(24, 1);
+    outcome *crowded =
+        TRACE(engine, RUNS({.tokens = tokens,
+                            .token_count = 19,
+                            CAPTURES(TAP("logits")),
+                            GENERATE(5, .forced_tokens = tokens + 19, .forced_count = 5)},
+                           {RANDOM_PROMPT(30, 2), GENERATE(2, .ignore_eos = true),
+                            CAPTURES(TAP("layers.*.self_attn.attention_head_outputs"),
+                                     TAP("layers.*.mlp.input"))},
+                           {RANDOM_PROMPT(3, 3), GENERATE(4, .ignore_eos = true)}));
+    close_engine(engine);
+    options.max_step_rows = 9;
+    engine = open_engine(family, options);
+    outcome *alone =
+        TRACE(engine, RUNS({.tokens = tokens, .token_count = 23, CAPTURES(TAP("logits"))}));
+    close_engine(engine);
+    const result *one = result_of(crowded, 0, "logits"), *other = result_of(alone, 0, "logits");
+    cr_assert_eq(one->bytes, other->bytes);
+    return memcmp(one->data, other->data, one->bytes) == 0;
+}
+
+Test(cuda, an_invariant_run_has_the_same_bits_in_any_batch) {
+    static const char *const families[] = {"gpt2", "gemma2", "qwen3_moe"};
+    need_cuda();
+    for (int i = 0; i < LT_COUNT(families); i++)
+        for (lt_dtype dtype = LT_F32; dtype <= LT_BF16; dtype++)
+            cr_expect(
+                has_one_set_of_bits(families[i],
+                                    (lt_engine_options){.dtype = dtype, .batch_invariant = true}),
+                "%s in %s", families[i], lt_dtype_name(dtype));
+    cr_expect(has_one_set_of_bits(
+        "llama",
+        (lt_engine_options){.dtype = LT_BF16, .quantise = LT_MXFP8, .batch_invariant = true}));
+    if (lt_cuda_is_emulated() && !keeps_bits())
+        cr_expect_not(has_one_set_of_bits("gpt2", (lt_engine_options){0}), "so the test can tell");
 }
 
 Test(cuda, running_out_of_memory_fails_one_request) {

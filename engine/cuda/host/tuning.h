@@ -7,8 +7,8 @@
 #include "base/status.h"
 
 // X(name, default, workload, candidates...). The workloads are "decode", "long decode", "prefill",
-// "gradients", "mixture", "quantised decode", "quantised prefill" and "invariant". A value outside
-// the range of the candidates is refused.
+// "gradients", "mixture", "quantised decode", "quantised prefill", "biased prefill" and
+// "invariant". A value outside the range of the candidates is refused.
 // clang-format off
 #define LT_CUDA_TUNABLES(X) \
     /* Up to this many rows for each matrix, narrow weights are multiplied where they lie. */ \
@@ -24,7 +24,9 @@
     /* Up to this many rows in all, each row of a grouped product streams its own matrix. */ \
     X(streamed_rows, 32, "mixture", 0, 8, 32, 128, 512) \
     /* Up to this many rows for each matrix, CUTLASS takes its small tiles. */ \
-    X(small_tile_rows, 128, "invariant", 0, 64, 128, 256, 512)
+    X(small_tile_rows, 128, "invariant", 0, 64, 128, 256, 512) \
+    /* Whether an epilogue stages its inputs in shared memory, where their transports leave it open. */ \
+    X(staged_epilogues, 0, "biased prefill", 0, 1)
 // clang-format on
 
 #define LT_CUDA_TUNABLE_FIELD(name, ...) int name;

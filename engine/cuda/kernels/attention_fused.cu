@@ -15,7 +15,7 @@ struct fused_task {
     fused_plan plan;
     bool narrow_out, paired_out; // It has the cache's type; two columns can be stored at once.
     unsigned *arrivals;
-    int32_t *faults;
+    overflow_report overflows;
 };
 
 template <typename F> struct __align__(16) warp_memory {
@@ -74,7 +74,7 @@ DEVICE seen_range stage_query(const fused_task &task, const assignment &own, int
         overflowed |= overflows<typename F::element>(value);
     }
     if (overflowed)
-        raise_fault(task.faults, LT_FAULT_OVERFLOW);
+        raise_overflow(task.overflows, place.row);
     return {first_seen(position, task.of.window), position};
 }
 
@@ -116,7 +116,7 @@ DEVICE void write_as(const fused_task &task, query_place place, softmax_state st
         overflowed = overflowed || overflows<T>(first) || overflows<T>(second);
     }
     if (overflowed)
-        raise_fault(task.faults, LT_FAULT_OVERFLOW);
+        raise_overflow(task.overflows, place.row);
 }
 
 template <typename F, int PAIRS, typename PairAt>
@@ -434,8 +434,9 @@ lt_code lt_cuda_attend(lt_cuda_device *device, const lt_call *call, const fused_
     const lt_tensor *out = &call->outputs[0];
     const bool paired = (out->strides[0] | out->strides[1] | out->shape[2]) % 2 == 0 &&
                         (uintptr_t)address(out) % (2 * lt_dtype_bytes(out->dtype)) == 0;
-    const fused_task task = {as_attention(call), plan,        out->dtype != LT_F32, paired,
-                             device->arrivals,   call->faults};
+    const fused_task task = {as_attention(call),   plan,
+                             out->dtype != LT_F32, paired,
+                             device->arrivals,     overflow_report_of(call)};
     return with_head_form(task.of.cache.dtype, task.of.cache.head_dim, err, [&](auto form) {
         typedef decltype(form) F;
         return launch(device, err,

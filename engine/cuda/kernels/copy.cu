@@ -1,5 +1,5 @@
 // Copies: one between tensors, or many small ones in a launch.
-#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/vectors.cuh"
 
 namespace {
 
@@ -62,24 +62,12 @@ __global__ void copy_kernel(const __grid_constant__ copy_task task) {
     }
 }
 
-// What every product with 16-bit weights does to its other operand, four elements at a time.
 template <typename T>
-__global__ void narrow_kernel(const float4 *from, T *to, int64_t quads, int32_t *faults) {
-    struct __align__(8) quad {
-        T at[4];
-    };
+__global__ void narrow_kernel(const float *from, T *to, int64_t quads, int32_t *faults) {
     FOR_EACH_ITEM(item, quads) {
-        float4 wide = from[item];
-        float values[4] = {wide.x, wide.y, wide.z, wide.w};
-        quad narrow;
-        bool overflows = false;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            put(&narrow.at[i], values[i]);
-            overflows |= is_finite(values[i]) && !is_finite(widen(narrow.at[i]));
-        }
-        ((quad *)to)[item] = narrow;
-        if (overflows)
+        quad_values values;
+        load_vector(values, from + item * QUAD);
+        if (store_vector(to + item * QUAD, values))
             raise_fault(faults, LT_FAULT_OVERFLOW);
     }
 }
@@ -161,9 +149,9 @@ lt_code lt_cuda_run_COPY(lt_cuda_device *device, const lt_call *call, lt_error *
     int64_t quads = task.plan.items / 4;
     if (to->dtype == LT_F16)
         return launch(device, err, each_item(device, quads), narrow_kernel<__half>,
-                      (const float4 *)task.from, (__half *)task.to, quads, task.faults);
+                      (const float *)task.from, (__half *)task.to, quads, task.faults);
     return launch(device, err, each_item(device, quads), narrow_kernel<__nv_bfloat16>,
-                  (const float4 *)task.from, (__nv_bfloat16 *)task.to, quads, task.faults);
+                  (const float *)task.from, (__nv_bfloat16 *)task.to, quads, task.faults);
 }
 
 lt_cuda_copy lt_cuda_describe_copy(const lt_call *call) {

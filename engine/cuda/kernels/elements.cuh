@@ -86,6 +86,21 @@ DEVICE void raise_fault(int32_t *faults, int32_t fault) {
         atomicOr(faults, fault);
 }
 
+// Where a kernel says that a value was too large for 16 bits.
+struct overflow_report {
+    int32_t *faults, *rows;
+};
+
+static inline overflow_report overflow_report_of(const lt_call *call) {
+    return {call->faults, call->overflowed_rows};
+}
+
+DEVICE void raise_overflow(const overflow_report &report, int64_t row) {
+    raise_fault(report.faults, LT_FAULT_OVERFLOW);
+    if (report.rows)
+        report.rows[row] = 1;
+}
+
 // Gives the remainder, and leaves the quotient. A card divides 64 bits several times slower.
 DEVICE int64_t divide(int64_t *value, int64_t by) {
     int64_t whole = *value;

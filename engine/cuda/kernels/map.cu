@@ -1,4 +1,4 @@
-// The kernels that run elementwise functions: map, gate, and the jobs on a step's rows.
+// The kernels that run elementwise functions: map, and the jobs on a step's rows.
 #include "cuda/kernels/program.cuh"
 
 namespace {
@@ -27,21 +27,6 @@ __global__ void __launch_bounds__(ITEM_THREADS) map_kernel(const __grid_constant
             if (i < task.program.outputs)
                 task.data[LT_PROGRAM_INPUTS + i][at[LT_PROGRAM_INPUTS + i]] =
                     registers[task.program.results[i]];
-    }
-}
-
-struct gate_task {
-    rows_of<const float> gate, up;
-    rows_of<float> out;
-    int64_t rows, n;
-    int activation;
-};
-
-__global__ void __launch_bounds__(ITEM_THREADS) gate_kernel(const gate_task task) {
-    FOR_EACH_ITEM(item, task.rows * task.n) {
-        int64_t row = item, column = divide(&row, task.n);
-        float gate = row_at(task.gate, row)[column], up = row_at(task.up, row)[column];
-        row_at(task.out, row)[column] = apply(task.activation, gate, 0, 0) * up;
     }
 }
 
@@ -89,17 +74,6 @@ lt_code lt_cuda_run_MAP(lt_cuda_device *device, const lt_call *call, lt_error *e
     }
     task.plan = plan_walk(call->outputs[0].shape, 0, call->outputs[0].rank, strides);
     return launch(device, err, each_item(device, task.plan.items), map_kernel, task);
-}
-
-lt_code lt_cuda_run_GATE(lt_cuda_device *device, const lt_call *call, lt_error *err) {
-    const lt_tensor *out = &call->outputs[0];
-    gate_task task = {as_rows<const float>(&call->inputs[0]),
-                      as_rows<const float>(&call->inputs[1]),
-                      as_rows<float>(out),
-                      out->shape[0],
-                      out->shape[1],
-                      ((const lt_gate_attributes *)call->attributes)->activation};
-    return launch(device, err, each_item(device, task.rows * task.n), gate_kernel, task);
 }
 
 lt_code lt_cuda_run_ROW_JOBS(lt_cuda_device *device, const lt_call *call, lt_error *err) {

@@ -1,5 +1,6 @@
 // RMSNorm and LayerNorm with their residual adds, on strided views.
 #include "cuda/kernels/block.cuh"
+#include "cuda/kernels/vectors.cuh"
 
 namespace {
 
@@ -8,23 +9,65 @@ enum { X, RESIDUAL, Y, SUM, VIEWS };
 struct norm_task {
     lt_norm_attributes how;
     bool centred; // a LayerNorm
-    lt_dtype gain_type, bias_type;
+    lt_dtype gain_type, bias_type, y_type;
     void *views[VIEWS];
     const void *gain, *bias;
     float *rstd;
+    overflow_report overflows;
     walk<VIEWS> rows, within;
 };
 
-// One row of each view. Where its elements are adjacent, an offset is just an index.
-template <typename T, bool DENSE> struct norm_row { T *views[VIEWS]; };
+// A block's row, which its threads take four elements at a time. Where everything is float32 and
+// aligned, those are one load; the order of the sums is the same either way.
+template <typename T, bool VECTORS> struct norm_row { int64_t starts[VIEWS]; };
 
-template <typename T, bool DENSE>
-DEVICE T *element(const norm_task &task, const norm_row<T, DENSE> &row, int view, int64_t i) {
-    if (DENSE)
-        return row.views[view] + i;
+DEVICE int64_t offset_of(const norm_task &task, int view, int64_t i) {
     int64_t at[VIEWS];
     locate(task.within, i, at);
-    return row.views[view] + at[view];
+    return at[view];
+}
+
+// Past the row's end, these two give zeros.
+template <typename T, bool VECTORS>
+DEVICE void load_quad(const norm_task &task, const norm_row<T, VECTORS> &row, int view,
+                      int64_t first, quad_values &values) {
+    const T *from = (const T *)task.views[view] + row.starts[view];
+    if constexpr (VECTORS) {
+        load_vector(values, from + first);
+    } else {
+#pragma unroll
+        for (int i = 0; i < QUAD; i++)
+            values[i] =
+                first + i < task.within.items ? widen(from[offset_of(task, view, first + i)]) : 0;
+    }
+}
+
+template <bool VECTORS>
+DEVICE void load_weights(const norm_task &task, const void *data, lt_dtype dtype, int64_t first,
+                         quad_values &values) {
+    if constexpr (VECTORS) {
+        load_vector(values, (const float *)data + first);
+    } else {
+#pragma unroll
+        for (int i = 0; i < QUAD; i++)
+            values[i] = first + i < task.within.items ? load(data, dtype, first + i) : 0;
+    }
+}
+
+// Returns whether a value was too large for `dtype`.
+template <typename T, bool VECTORS>
+DEVICE bool store_quad(const norm_task &task, const norm_row<T, VECTORS> &row, int view,
+                       lt_dtype dtype, int64_t first, const quad_values &values) {
+    if constexpr (VECTORS)
+        return store_vector(task.views[view], dtype, row.starts[view] + first, values);
+    bool overflows = false;
+#pragma unroll
+    for (int i = 0; i < QUAD; i++)
+        if (first + i < task.within.items)
+            overflows |= store_vector(task.views[view], dtype,
+                                      row.starts[view] + offset_of(task, view, first + i),
+                                      (const float(&)[1])values[i]);
+    return overflows;
 }
 
 template <typename T> DEVICE float rounded(float value) {
@@ -34,77 +77,101 @@ template <typename T> DEVICE float rounded(float value) {
 }
 
 // What is normed: x, or its sum with the bias and the residual.
-template <typename T, bool DENSE>
-DEVICE float norm_input(const norm_task &task, const norm_row<T, DENSE> &row, int64_t i) {
-    float value = widen(*element(task, row, X, i));
+template <typename T, bool VECTORS>
+DEVICE void load_input(const norm_task &task, const norm_row<T, VECTORS> &row, int64_t first,
+                       quad_values &values) {
+    load_quad(task, row, X, first, values);
     if (task.how.placement != LT_NORM_PRE && task.how.placement != LT_NORM_POST)
-        return value;
-    if (task.bias && !task.centred)
-        value += load(task.bias, task.bias_type, i);
-    return rounded<T>(value + widen(*element(task, row, RESIDUAL, i)));
+        return;
+    quad_values bias = {}, residual;
+    const bool has_bias = task.bias && !task.centred;
+    if (has_bias)
+        load_weights<VECTORS>(task, task.bias, task.bias_type, first, bias);
+    load_quad(task, row, RESIDUAL, first, residual);
+#pragma unroll
+    for (int i = 0; i < QUAD; i++)
+        values[i] = rounded<T>((has_bias ? values[i] + bias[i] : values[i]) + residual[i]);
 }
 
-template <typename T> DEVICE float scale_and_shift(const norm_task &task, float normed, int64_t i) {
+template <typename T>
+DEVICE float scale_and_shift(const norm_task &task, float normed, float gain, float bias) {
     if (task.centred) {
-        if (task.gain)
-            normed *= load(task.gain, task.gain_type, i);
-        return task.bias ? normed + load(task.bias, task.bias_type, i) : normed;
+        normed = task.gain ? normed * gain : normed;
+        return task.bias ? normed + bias : normed;
     }
     if (!task.gain)
         return normed;
-    float gain = load(task.gain, task.gain_type, i);
     if (!task.how.gemma)
         return rounded<T>(normed) * gain;
     return task.how.half_precision ? rounded<T>(normed) * rounded<T>(1.0F + gain)
                                    : normed * (1.0F + gain);
 }
 
+template <typename T, bool VECTORS>
+DEVICE void finish_quad(const norm_task &task, const norm_row<T, VECTORS> &row, int64_t first,
+                        float mean, float rstd) {
+    quad_values values, y, gain = {}, bias = {}, residual = {};
+    const bool then_adds = task.how.placement == LT_NORM_THEN_ADD;
+    load_input(task, row, first, values);
+    if (task.gain)
+        load_weights<VECTORS>(task, task.gain, task.gain_type, first, gain);
+    if (task.bias && task.centred)
+        load_weights<VECTORS>(task, task.bias, task.bias_type, first, bias);
+    if (then_adds)
+        load_quad(task, row, RESIDUAL, first, residual);
+#pragma unroll
+    for (int i = 0; i < QUAD; i++) {
+        y[i] = scale_and_shift<T>(task, (values[i] - mean) * rstd, gain[i], bias[i]);
+        y[i] = then_adds ? rounded<T>(y[i]) + residual[i] : y[i];
+    }
+    if (task.how.placement == LT_NORM_PRE)
+        store_quad(task, row, SUM, sizeof(T) == sizeof(float) ? LT_F32 : task.y_type, first,
+                   values);
+    if (store_quad(task, row, Y, task.y_type, first, y) && sizeof(T) == sizeof(float))
+        raise_overflow(task.overflows, blockIdx.x);
+}
+
 // A block for each row. Only the last pass writes, and each element is one thread's throughout, so
 // outputs may be inputs.
-template <typename T, bool DENSE>
+template <typename T, bool VECTORS>
 __global__ void __launch_bounds__(MAX_THREADS) norm_kernel(const __grid_constant__ norm_task task) {
-    int64_t starts[VIEWS], n = task.within.items;
-    locate(task.rows, blockIdx.x, starts);
-    norm_row<T, DENSE> row;
-#pragma unroll
-    for (int view = 0; view < VIEWS; view++)
-        row.views[view] = task.views[view] ? (T *)task.views[view] + starts[view] : NULL;
+    const int64_t n = task.within.items, quads = (n + QUAD - 1) / QUAD;
+    norm_row<T, VECTORS> row;
+    locate(task.rows, blockIdx.x, row.starts);
 
+    quad_values values;
     float mean = 0, squares = 0;
     if (task.centred) {
-        FOR_BLOCK_ITEM(i, n) {
-            mean += norm_input(task, row, i);
+        FOR_BLOCK_ITEM(quad, quads) {
+            load_input(task, row, quad * QUAD, values);
+            mean += (values[0] + values[1]) + (values[2] + values[3]);
         }
         mean = fold_block(LT_SUM, mean) / (float)n;
     }
-    FOR_BLOCK_ITEM(i, n) {
-        float value = norm_input(task, row, i) - mean;
-        squares = fmaf(value, value, squares);
+    FOR_BLOCK_ITEM(quad, quads) {
+        load_input(task, row, quad * QUAD, values);
+#pragma unroll
+        for (int i = 0; i < QUAD; i++) {
+            const float value = VECTORS || quad * QUAD + i < n ? values[i] - mean : 0;
+            squares = fmaf(value, value, squares);
+        }
     }
     float rstd = 1.0F / sqrtf(fold_block(LT_SUM, squares) / (float)n + task.how.epsilon);
     if (task.how.half_precision)
         rstd = rounded<T>(rstd);
     if (task.rstd && threadIdx.x == 0)
         task.rstd[blockIdx.x] = rstd;
-
-    FOR_BLOCK_ITEM(i, n) {
-        float value = norm_input(task, row, i);
-        float y = scale_and_shift<T>(task, (value - mean) * rstd, i);
-        if (task.how.placement == LT_NORM_THEN_ADD)
-            y = rounded<T>(y) + widen(*element(task, row, RESIDUAL, i));
-        if (task.how.placement == LT_NORM_PRE)
-            put(element(task, row, SUM, i), value);
-        put(element(task, row, Y, i), y);
+    FOR_BLOCK_ITEM(quad, quads) {
+        finish_quad(task, row, quad * QUAD, mean, rstd);
     }
 }
 
-template <typename T> lt_code run_as(lt_cuda_device *device, const norm_task &task, lt_error *err) {
-    // A row's last stride is 1, unless that axis is of one.
-    bool dense = task.within.rank <= 1;
-    for (int view = 0; view < VIEWS && task.within.rank == 1; view++)
-        dense = dense && (!task.views[view] || task.within.strides[0][view] == 1);
-    return launch(device, err, {task.rows.items, threads_for(task.within.items, 4), 0},
-                  dense ? norm_kernel<T, true> : norm_kernel<T, false>, task);
+bool suits_vectors(const lt_call *call, const norm_task &task) {
+    bool suits = task.within.rank == 1;
+    for (const lt_tensor &input : call->inputs)
+        suits = suits && (!lt_present(&input) || (input.dtype == LT_F32 && is_in_quads(&input)));
+    const lt_tensor *sum = &call->outputs[2];
+    return suits && is_in_quads(&call->outputs[0]) && (!lt_present(sum) || is_in_quads(sum));
 }
 
 lt_code run_norm(lt_cuda_device *device, const lt_call *call, lt_error *err) {
@@ -117,7 +184,9 @@ lt_code run_norm(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     task.gain_type = gain->dtype;
     task.bias = address(bias);
     task.bias_type = bias->dtype;
+    task.y_type = views[Y]->dtype;
     task.rstd = (float *)address(&call->outputs[1]);
+    task.overflows = overflow_report_of(call);
     const int64_t *strides[VIEWS];
     for (int view = 0; view < VIEWS; view++) {
         task.views[view] = address(views[view]);
@@ -125,7 +194,12 @@ lt_code run_norm(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     }
     task.rows = plan_walk(x->shape, 0, x->rank - task.how.axes, strides);
     task.within = plan_walk(x->shape, x->rank - task.how.axes, x->rank, strides);
-    return FOR_FLOAT_TYPE(x->dtype, run_as, device, task, err);
+    return launch(device, err, {task.rows.items, threads_for(task.within.items, QUAD), 0},
+                  suits_vectors(call, task) ? norm_kernel<float, true>
+                  : x->dtype == LT_F32      ? norm_kernel<float, false>
+                  : x->dtype == LT_F16      ? norm_kernel<__half, false>
+                                            : norm_kernel<__nv_bfloat16, false>,
+                  task);
 }
 
 } // namespace

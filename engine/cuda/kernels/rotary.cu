@@ -19,13 +19,14 @@ struct head_target {
     void *data;
     lt_dtype dtype;
     int64_t at;
-    int32_t *faults;
+    overflow_report overflows;
+    int64_t row;
 };
 
 DEVICE void write_element(const head_target &to, int i, float value) {
     store(to.data, to.dtype, to.at + i, value);
     if (to.dtype == LT_F16 && overflows<__half>(value))
-        raise_fault(to.faults, LT_FAULT_OVERFLOW);
+        raise_overflow(to.overflows, to.row);
 }
 
 // Writes one part of a head. `to` may be `from`.
@@ -67,7 +68,7 @@ struct write_task {
     rows_of<const float> keys, values;
     rows_of<float> queries;
     int64_t heads, items; // A row's heads are its keys', its values' and its queries', in turn.
-    int32_t *faults;
+    overflow_report overflows;
 };
 
 __global__ void cache_write_kernel(const write_task task) {
@@ -85,7 +86,7 @@ __global__ void cache_write_kernel(const write_task task) {
         }
         int which = head < kv_heads ? KEYS : VALUES, kv_head = head - which * kv_heads;
         int64_t at = vector_at(task.cache, key_row.slots[key_row.position], which, kv_head);
-        const head_target to = {task.cache.data, task.cache.dtype, at, task.faults};
+        const head_target to = {task.cache.data, task.cache.dtype, at, task.overflows, row};
         if (which == KEYS) {
             rotate(task.how, part, key_row.position, row_at(task.keys, row, kv_head), to);
             continue;
@@ -126,6 +127,6 @@ lt_code lt_cuda_run_CACHE_WRITE(lt_cuda_device *device, const lt_call *call, lt_
                        as_rows<float>(queries),
                        heads,
                        keys->shape[0] * heads * how.parts,
-                       call->faults};
+                       overflow_report_of(call)};
     return launch(device, err, each_item(device, task.items), cache_write_kernel, task);
 }

@@ -9,4 +9,4 @@ set_target_properties(lt_emulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 set(cxx_flags -Wall -Wextra -Werror -Wno-missing-field-initializers -Wno-unknown-pragmas
               -ffp-contract=off -fno-strict-aliasing)
 target_compile_options(lt_emulator PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
-set_source_files_properties(blas.cpp ptx.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(blas.cpp cutlass.cpp ptx.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -27,7 +27,7 @@ struct operand {
         int64_t stored_rows = transposed ? columns : rows,
                 stored_columns = transposed ? rows : columns;
         int64_t span = (batches - 1) * batch_stride + (stored_columns - 1) * leading + stored_rows;
-        return leading >= std::max<int64_t>(1, stored_rows) && batch_stride >= 0 &&
+        return leading >= std::max<int64_t>(1, stored_rows) && (batches == 1 || batch_stride > 0) &&
                is_device_range(data, span * (type == CUDA_R_32F ? 4 : 2));
     }
 
@@ -50,16 +50,19 @@ struct operand {
     }
 };
 
-// With a beta of 0, what c holds is not read.
+// With a beta of 0, what c holds is not read. Like the real one, it sums in an order that depends
+// on the product's size, so that a row's last bits depend on how many rows are beside it.
 void multiply(const operand &a, const operand &b, const operand &c, int batch, float alpha,
               float beta) {
     std::vector<float> left = a.unpacked(batch), right = b.unpacked(batch), sums(c.rows);
     if (a.type == CUDA_R_32F && setting("TF32", 0))
         for (float &value : left)
             value = lt_bits_float((lt_float_bits(value) + 0x1000) & ~0x1fffU);
+    const int64_t start = a.columns * (c.columns % 7) / 7;
     for (int64_t column = 0; column < c.columns; column++) {
         std::fill(sums.begin(), sums.end(), 0.0F);
-        for (int64_t k = 0; k < a.columns; k++) {
+        for (int64_t done = 0; done < a.columns; done++) {
+            const int64_t k = (start + done) % a.columns;
             const float *from = &left[k * c.rows], factor = right[column * b.rows + k];
             for (int64_t row = 0; row < c.rows; row++)
                 sums[row] += from[row] * factor;

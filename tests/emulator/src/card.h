@@ -37,6 +37,8 @@ struct device_access {
     ~device_access();
 };
 bool is_device_range(const void *data, size_t bytes);
+// For queued work, which may use a buffer that the host has freed since.
+bool is_still_device_range(const void *data, size_t bytes);
 void check_some_guards();
 
 // threads.cpp

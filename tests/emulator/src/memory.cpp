@@ -170,12 +170,21 @@ device_access::~device_access() {
         mprotect(memory().start, memory().mapped, PROT_NONE);
 }
 
-bool is_device_range(const void *data, size_t bytes) {
+static const buffer *buffer_holding(const void *data, size_t bytes) {
     auto after = memory().buffers.upper_bound((char *)data);
     if (after == memory().buffers.begin())
-        return false;
+        return nullptr;
     auto &[first, found] = *std::prev(after);
-    return !found.freed && (char *)data + bytes <= first + found.bytes;
+    return (char *)data + bytes <= first + found.bytes ? &found : nullptr;
+}
+
+bool is_device_range(const void *data, size_t bytes) {
+    const buffer *found = buffer_holding(data, bytes);
+    return found && !found->freed;
+}
+
+bool is_still_device_range(const void *data, size_t bytes) {
+    return buffer_holding(data, bytes);
 }
 
 void check_some_guards() {

@@ -1,0 +1,40 @@
+// In float16, an activation, a key or a value can be too large. Kernels flag its row in the step's
+// table, so that it fails that row's run and no other.
+#include "runtime/step.h"
+
+#include "base/util.h"
+
+// Stages share their flags until the rows change.
+static bool has_own_flags(const lt_stage_layout *layout) {
+    return layout->kept != LT_NOWHERE && layout->overflows != LT_NOWHERE && layout->rows > 0;
+}
+
+void lt_step_fetch_overflows(lt_step *step) {
+    lt_backend *backend = step->engine->backend;
+    for (int stage = 0; stage < step->stage_count && !lt_failed(&step->ctx); stage++) {
+        lt_stage_layout *layout = &step->stages[stage];
+        if (!has_own_flags(layout))
+            continue;
+        const lt_tensor flags = lt_step_table(step, layout->overflows, LT_I32, layout->rows);
+        layout->overflowed = LT_NEW(&step->arena, int32_t, layout->rows);
+        if (layout->overflowed)
+            backend->download(backend, layout->overflowed, lt_data(&flags), lt_bytes(&flags),
+                              &step->ctx.error);
+        else
+            lt_context_fail(&step->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+    }
+}
+
+void lt_step_check_overflows(lt_step *step) {
+    static const lt_error why = {LT_OUT_OF_RANGE,
+                                 "an activation is too large for float16; the model needs a server "
+                                 "with --dtype bfloat16 or float32"};
+    for (int stage = 0; step->rows.count > 0 && stage < step->stage_count; stage++) {
+        const lt_stage_layout *layout = &step->stages[stage];
+        for (int i = 0, place = 0; has_own_flags(layout) && i < step->rows.count; i++) {
+            const lt_step_row *row = &step->rows.items[i];
+            if (row->join <= stage && stage < row->leave && layout->overflowed[place++])
+                lt_lane_note_failure(step->segments.items[row->segment].lane, &why);
+        }
+    }
+}
