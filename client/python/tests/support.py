@@ -106,6 +106,21 @@ def scripted(trace, description=None, **options):
         server.stop(0)
 
 
+def stalling(on_arrival=lambda: None):
+    """A Trace that ends only when it is cancelled, and a semaphore that counts those."""
+    ended = threading.Semaphore(0)
+
+    def trace(_, context):
+        over = threading.Event()
+        context.add_callback(over.set)
+        context.add_callback(ended.release)
+        on_arrival()
+        yield from [{"prompt": {"ids": [1]}}, {"token": {"id": 4}}]
+        over.wait(60)
+
+    return trace, ended
+
+
 def await_true(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -1,4 +1,7 @@
 import pickle
+import subprocess
+import sys
+from collections import UserDict
 
 import layertap
 import numpy as np
@@ -100,6 +103,15 @@ def test_reductions_over_any_batches(model, expected, batch):
     assert np.array_equal(np.stack([top.runs, top.positions], -1), places[order])
 
 
+def test_a_harvest_of_positions_that_do_not_rise(model, expected, tmp_path):
+    flags = [f"--capture=rows: {STREAM}[[-1, 0, 0]]", f"--server={model.address}"]
+    command = ["layertap", "harvest", "-", f"--out={tmp_path}", *flags]
+    subprocess.run(command, input=expected.text, text=True, check=True, capture_output=True)
+    (shard,) = layertap.shards(tmp_path)
+    assert_close(shard["rows"], expected[STREAM][[-1, 0, 0]])
+    assert shard["index.position"].tolist() == [len(expected.ids) - 1, 0, 0]
+
+
 def test_top_puts_nan_first_across_requests(model):
     runs = [Run([1], operands={"v": v}) for v in (4.0, 9.0, -1.0, 1.0)]
     top = model.capture(runs, "logits[-1, 0]", "sqrt(v) + 0 * x", reduce="top", k=3, batch=1)
@@ -126,9 +138,145 @@ def test_each_run_has_its_own_source(model, expected):
 
 def test_named_runs_stay_together(model, expected):
     reader = Run([1], name="reader", edits={f"{STREAM}[-1]": "clean"})
-    trace = model.trace([reader, Run(expected.text, name="clean")], f"{STREAM}[-1]", batch=1)
+    trace = model.trace([reader, Run(expected.text, name="clean")], f"{STREAM}[-1]")
     assert_close(trace["reader"][f"{STREAM}[-1]"], expected[STREAM][-1])
     assert trace.usage.block_rows > 0
+    runs = [reader, *[[2]] * 130, Run(expected.text, name="clean")]  # more than the usual batch
+    for first in (model.trace(runs, f"{STREAM}[-1]")[0], next(model.each(runs, f"{STREAM}[-1]"))):
+        assert_close(first[f"{STREAM}[-1]"], expected[STREAM][-1])
+    with pytest.raises(ValueError, match="batch=1 would part"):
+        model.trace(runs, STREAM, batch=1)
+
+
+def test_names_that_nothing_reads_are_only_labels(model, expected):
+    runs = [Run(prefix, name=f"n{len(prefix)}") for prefix in expected.prefixes]
+    done = []
+    trace = model.trace(runs, f"{STREAM}[-1]", batch=1, progress=lambda n, _: done.append(n))
+    assert done == list(range(1, len(runs) + 1))
+    for order in (trace.reverse, lambda: trace.pop(0), lambda: None):
+        assert_close(trace["n2"][f"{STREAM}[-1]"], expected[STREAM][1])
+        order()
+    with pytest.raises(KeyError, match="no run is named"):
+        trace[runs[-1].name]
+    with pytest.raises(ValueError, match="2 runs have the name 'n1'"):
+        model.trace([*runs, runs[0]], STREAM, batch=1)
+
+
+def lines_run(work):
+    """How many lines of Python `work` runs on this thread."""
+    count = 0
+
+    def note(*_):
+        nonlocal count
+        count += 1
+        return note
+
+    before = sys.gettrace()
+    sys.settrace(note)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def test_named_runs_and_reductions_take_linear_work(model):
+    def look_up(count):
+        runs = [
+            Run(
+                [1],
+                name=f"r{n}",
+                captures=Capture("input_ids", f"x + {n}", name=f"c{n}", reduce="sum"),
+            )
+            for n in range(count)
+        ]
+        trace = model.trace(runs, batch=count)
+        assert all(trace[f"r{n}"] is trace[n] for n in range(count))
+        assert [trace.reduced[f"c{n}"] for n in range(count)] == list(range(1, count + 1))
+
+    assert lines_run(lambda: look_up(1000)) < 11 * lines_run(lambda: look_up(100))
+
+
+def test_a_keyword_that_only_a_path_names(model, expected):
+    assert_close(model.capture(expected.ids, f"{STREAM}[at]", at=3), expected[STREAM][3])
+    zeroed = model.capture(expected.ids, STREAM, edits={f"{STREAM}[at]": 0}, at=[1, 2])
+    assert np.flatnonzero(~np.asarray(zeroed).any(-1)).tolist() == [1, 2]
+
+
+def test_a_keyword_that_an_expression_names_is_an_operand(model, expected):
+    assert_close(model.capture(expected.ids, STREAM, "x * runs", runs=2), 2 * expected[STREAM])
+    top = model.capture(expected.ids, STREAM, "topk(x, k)", k=2)
+    assert_close(top.values, np.sort(expected[STREAM])[:, :-3:-1])
+
+
+@pytest.mark.parametrize("word", ["layers", "layer_output", "sum", "dim", "values", "word"])
+def test_a_word_that_reads_no_operand_makes_no_keyword_one(model, word):
+    with pytest.raises(TypeError, match=f"'{word}' is no option"):
+        model.capture([1], STREAM, "sum(topk(x, 2).values, dim=0)  # word", **{word: 1})
+
+
+def test_a_functions_own_variable_is_not_taken_for_a_built_in(model, expected):
+    positions = [1, 2]
+
+    def pick(x):
+        return x[positions]
+
+    for call in (
+        lambda: model.capture(expected.ids, STREAM, pick),
+        lambda: model.trace(Run(expected.ids, edits={STREAM: pick})),
+        lambda: model.trace([1], sources={"s": Run([1], captures=Capture(STREAM, pick))}),
+    ):
+        with pytest.raises(ValueError, match="'positions' is a built-in"):
+            call()
+    picked = model.capture(expected.ids, STREAM, pick, positions=positions)
+    assert_close(picked, expected[STREAM][positions])
+
+
+def test_nor_is_a_global(model, expected, monkeypatch):
+    def scale(x):
+        return x * layer * prompt  # noqa: F821
+
+    monkeypatch.setitem(globals(), "prompt", expected.text)
+    wanted = expected["layers.2.layer_output"] * 2 * len(expected.ids)
+    assert_close(model.capture(expected.ids, "layers.2.layer_output", scale), wanted)
+    for name in ("prompt", "layer"):
+        with monkeypatch.context() as patched, pytest.raises(ValueError, match=f"'{name}' is a"):
+            patched.setitem(globals(), name, 3)
+            model.capture(expected.ids, STREAM, scale)
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_tokenizers_padded_batch(model, expected, kind):
+    ids = expected.ids
+    rows = [[*ids[:2], 0, 0], [0, *ids[:3]], ids[:4]]
+    masks = [[1, 1, 0, 0], [0, 1, 1, 1], [1, 1, 1, 1]]
+    batch = UserDict(input_ids=kind(rows), attention_mask=kind(masks))  # as a BatchEncoding is
+    singles = [{key: batch[key][row] for key in batch} for row in range(3)]
+    for prompts in (batch, singles):
+        assert_close(model.capture(prompts, f"{STREAM}[-1]"), expected[STREAM][1:4])
+    assert_close(model.capture(singles[1], STREAM), expected[STREAM][:3])
+    assert model.tokenize(singles[0]).ids == ids[:2]
+    totals = []
+    list(model.each(batch, progress=lambda _, total: totals.append(total)))
+    assert totals == [3]
+    for key, wrong in [
+        ("attention_mask", [[1, 1]] * 3),
+        ("attention_mask", masks[:2]),
+        ("position_ids", rows),
+    ]:
+        with pytest.raises(ValueError, match=key):
+            model.capture({**batch, key: wrong}, STREAM)
+
+
+def test_a_table_is_no_list_of_prompts(model):
+    pandas = pytest.importorskip("pandas", reason="pandas is not installed")
+    table = pandas.DataFrame({"text": ["one two", "three"], "label": [0, 1]}, index=[7, 3])
+    with pytest.raises(TypeError, match="pass one column"):
+        model.capture(table, STREAM)
+    with pytest.raises(TypeError, match="pass one column"):
+        model.score([1], table)
+    acts = model.capture(table["text"], f"{STREAM}[-1]")
+    assert ["".join(tokens) for tokens in acts.tokens] == ["one two", "three"]
 
 
 def test_operands_saved_other_ways(model, expected):

@@ -95,7 +95,8 @@ def test_python_page(follow):
 def test_from_hooks_page(follow, library):
     if library:
         pytest.importorskip(library, reason=f"{library} is not installed")
-    found = follow("from-hooks.md", library)
+    with pytest.importorskip("torch").enable_grad() if library else contextlib.nullcontext():
+        found = follow("from-hooks.md", library)  # which switches gradients off
     assert np.abs(np.asarray(found["ablated"] - found["logits"])).max() > 0.01
     assert np.abs(np.asarray(found["patched"] - found["logits"])).max() > 0.01
     if library:

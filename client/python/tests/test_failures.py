@@ -1,12 +1,13 @@
 import os
 import signal
 import threading
+import traceback
 
 import grpc
 import layertap
 import numpy as np
 import pytest
-from support import STREAM, scripted
+from support import STREAM, scripted, stalling
 
 PROMPT = {"prompt": {"ids": [1]}}
 FINISH = {"finish": {"reason": 1}}
@@ -24,6 +25,18 @@ def test_a_refusal_has_the_servers_words(model):
     assert refusal.value.code == "INVALID_ARGUMENT"
     with pytest.raises(layertap.RequestError, match=r"run 1: .*empty.* run 0 is the call's run 2"):
         model.capture(["a", "b", "c", ""], STREAM, batch=2)
+
+
+def test_a_refusal_shows_the_users_frames_and_hardly_any_other(model):
+    def mistype(call):
+        return list(call([1], captures=STREAM[:-1]))
+
+    for call in (model.trace, model.generate, model.each, model.stream, model.dry_run):
+        with pytest.raises(layertap.RequestError) as refusal:
+            mistype(call)
+        frames = traceback.extract_tb(refusal.tb)
+        assert frames[1].name == "mistype" and len(frames) <= 3
+        assert "".join(traceback.format_exception(refusal.value)).count("Traceback") == 1
 
 
 def test_a_run_that_fails_is_an_exception(model):
@@ -85,21 +98,6 @@ def test_a_retry_starts_afresh_and_a_stream_does_not():
         with pytest.raises(layertap.IncompleteError):
             stream.result()
     assert len(attempts) == 4
-
-
-def stalling(on_arrival=lambda: None):
-    """A Trace that ends only when it is cancelled, and a semaphore that counts those."""
-    ended = threading.Semaphore(0)
-
-    def trace(_, context):
-        over = threading.Event()
-        context.add_callback(over.set)
-        context.add_callback(ended.release)
-        on_arrival()
-        yield from [PROMPT, {"token": {"id": 4}}]
-        over.wait(60)
-
-    return trace, ended
 
 
 @pytest.mark.parametrize("requests", [1, 2])

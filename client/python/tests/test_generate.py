@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from layertap import Generation, RequestError, Run
 from support import STREAM, assert_close, log_softmax, scripted
 
 
@@ -30,9 +33,41 @@ def test_stream(model, expected):
 
 def test_each_prompt_has_its_own_seed(model):
     many = model.generate([[1]] * 3, temperature=2, seed=5, batch=2)
-    assert [result.seed for result in many] == [5, 6, 7]
-    assert many[2].generated == model.generate([1], temperature=2, seed=7).generated
-    assert many[2].generated != many[1].generated
+    assert many[0].seed == 5
+    for result in many:
+        assert result.generated == model.generate([1], temperature=2, seed=result.seed).generated
+    others = model.generate([[1]] * 3, temperature=2, seed=6)
+    assert len({tuple(result.tokens.ids) for result in many + others}) == 6
+
+
+def test_later_prompts_seeds_are_splitmix64s(model):
+    """The finaliser leaves 0 alone, so these are that generator's first numbers from the seed 0."""
+    seeds = [result.seed for result in model.generate([[1]] * 4, 1, temperature=1, seed=0)]
+    assert seeds == [0, 0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
+
+
+@pytest.mark.parametrize("option", [{"top_p": 0.9}, {"top_k": 5}])
+def test_a_filter_needs_a_temperature(model, option):
+    with pytest.raises(RequestError, match=f"{next(iter(option))} .* give a temperature"):
+        model.generate([1], **option)
+
+
+def test_top_p_of_zero_is_not_taken_for_no_filter(model):
+    with pytest.raises(ValueError, match="top_p must be above 0"):
+        model.generate([1], temperature=1, top_p=0)
+
+
+def test_a_runs_generation_takes_what_it_leaves_unset_from_the_call(model, expected):
+    own = Generation(10, ignore_eos=True)
+    runs = [Run(expected.text, generation=each) for each in (own, replace(own, temperature=0))]
+    sampled, greedy = model.generate(runs, temperature=2, seed=3)
+    alone = model.generate(expected.text, 10, ignore_eos=True, temperature=2, seed=3)
+    assert sampled.generated == alone.generated
+    assert ids_of(greedy.generated) == expected.index["greedy"] != ids_of(sampled.generated)
+    with pytest.raises(ValueError, match="max_new_tokens would reach no run"):
+        model.generate(runs, 5)
+    with pytest.raises(ValueError, match="cannot have a generation"):
+        model.score(runs, [4])
 
 
 def test_score(model, expected):

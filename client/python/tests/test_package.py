@@ -45,4 +45,5 @@ def test_the_wheel_is_whole(tmp_path):
     sources = (PROJECT / "src/layertap").iterdir()
     assert packed == {f"layertap/{file.name}" for file in sources if file.is_file()}
     required = re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE)
+    assert "!=1.78.1" in metadata
     assert sorted(required) == ["grpcio", "numpy", "protobuf"]

@@ -1,8 +1,10 @@
+import copy
+import pickle
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from layertap import Grid, Lens, Patterns, Tokens
+from layertap import Grid, Lens, Patterns, Run, Tokens
 from support import STREAM, assert_close, log_softmax
 
 METRIC = "logits[-1, 5] - logits[-1, 7]"
@@ -58,10 +60,54 @@ def test_a_sweep_with_an_expression_of_its_own(model, expected):
     assert "layer 1" in grid.svg()
 
 
+def test_a_patch_between_equal_runs_is_refused(model, expected):
+    noise = {"token_embeddings[2]": "x + v"}
+    sweep = {"path": "layers.0.layer_input[{position}]", "metric": METRIC, "v": expected.v}
+    for raw in (False, True):
+        with pytest.raises(ValueError, match=r"Run\(edits=\)"):
+            model.patch(expected.text, expected.ids, edits=noise, raw=raw, **sweep)
+    grid = model.patch(expected.ids, Run(expected.ids, edits=noise), **sweep)
+    assert_close(grid, np.arange(len(expected.ids)) == 2)
+
+
+def test_a_patchs_metric_and_edits_read_sources(model, expected):
+    clean, corrupt, path = [1, 2], [3, 4], "layers.{layer}.layer_output[-1]"
+    gap = "sum(abs(logits[-1] - ref.logits[-1]))"
+    grid = model.patch(clean, corrupt, path, metric=gap, raw=True, sources={"ref": clean})
+    assert grid[-1] < 1e-3 < grid[0]
+
+    # The edit puts the source's last row in both runs, so patching it into one keeps that.
+    options = {"edits": {"layers.3.layer_output[-1]": "ref"}, "sources": {"ref": expected.ids}}
+    grid = model.patch(clean, corrupt, path, metric=METRIC, raw=True, **options)
+    assert_close(grid, [expected["logits"][-1, 5] - expected["logits"][-1, 7]] * 4)
+
+
+def test_prompts_of_mixed_lengths_line_up_at_their_ends(model):
+    cleans, corrupts = [[1, 2, 3], [4, 5, 6, 7, 8]], [[1, 9, 3], [4, 5, 6, 9, 8]]
+    sweep = {"path": "layers.0.layer_input[{position}]", "metric": METRIC}
+    grid = model.patch(cleans, corrupts, over={"position": range(-3, 0)}, **sweep)
+    assert_close(grid, [0, 1, 0])
+    assert grid.top(1)[0][0] == (-2,)
+    assert grid.tokens[-2] == model.tokenize([9])[0]
+    for outside in ([-4], [-1, 0]):
+        with pytest.raises(ValueError, match=r"range\(-3, 0\)"):
+            model.patch(cleans, corrupts, over={"position": outside}, **sweep)
+
+
+def test_a_copy_of_a_picture_keeps_its_labels(model):
+    grid = model.patch([1, 2], [3, 4], "layers.{layer}.layer_output[-1]", metric=METRIC)
+    for twin in (copy.copy(grid), copy.deepcopy(grid), pickle.loads(pickle.dumps(grid))):
+        assert (twin.top(), twin.svg()) == (grid.top(), grid.svg())
+        assert not np.shares_memory(twin, grid)
+    assert copy.deepcopy(grid).axes is not grid.axes
+    with pytest.raises(ValueError, match="no labels"):
+        grid.T.top()
+
+
 @pytest.mark.parametrize(
     ("corrupt", "path", "metric", "words"),
     [
-        ([1, 2], "layers.{layer}.layer_input", METRIC, "no share to restore"),
+        ([1, 3], "layers.{layer}.layer_input", "logits[0, 5]", "no share to restore"),
         ([3], "layers.0.layer_input[{position}]", METRIC, "must line up"),
         ([3, 4], "layers.0.layer_input[:, {unit}]", METRIC, "ranges over"),
         ([3, 4], "layers.{layer}.layer_input", "logits[-1]", "one number"),
@@ -93,7 +139,7 @@ def test_token_text_stays_text(tmp_path):
         for page in (picture._repr_html_(), (tmp_path / "picture.svg").read_text()):
             elements = list(ElementTree.fromstring(page).iter())
             tags = {element.tag.removeprefix(SVG) for element in elements}
-            assert tags <= {"div", "svg", "rect", "text", "title"}
+            assert tags <= {"div", "svg", "metadata", "rect", "text", "title"}
             labels = {"<b>& 0", '"</svg> 1', r"\x1b\x00\n 2", r"\u202e\uffff 3", "·a· 4"}
             assert labels <= {element.text for element in elements}
         assert picture.T._repr_html_() is None

@@ -1,9 +1,5 @@
 import itertools
-import shutil
 import socket
-import subprocess
-import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -30,9 +26,8 @@ def test_the_addresses_of_one_name_are_replicas(start, model, monkeypatch):
     port = first.address.rpartition(":")[2]
     second = start(listen=f"127.0.0.2:{port}")
     # gRPC's ipv4: scheme resolves to a list, as a name with several records does.
-    replica = layertap._connection.Replica(f"ipv4:{first.address},{second.address}", None, None)
-    connection = layertap._connection.Connection([replica], None, None, retries=4)
-    both = layertap.Model(connection, ExitStack(), None)
+    settings = layertap._connection.Settings((f"ipv4:{first.address},{second.address}",), retries=4)
+    both = layertap.Model(settings, ExitStack(), None)
     wanted = model.capture(DATASET, STREAM)
     assert np.array_equal(both.capture(DATASET, STREAM, batch=2), wanted)
     assert second.traces()
@@ -139,7 +134,7 @@ def test_tokens(start, tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERTAP_TOKEN", secret)
     assert layertap.connect().capture([1], STREAM).shape == (1, 32)
 
-    monkeypatch.setattr(layertap._open, "is_this_machine", lambda _: False)
+    monkeypatch.setattr(layertap._security, "is_this_machine", lambda _: False)
     with pytest.raises(ValueError, match="unencrypted"):
         layertap.connect()
     assert layertap.connect(allow_plaintext=True).description.layers == 4
@@ -174,20 +169,6 @@ def test_a_private_server_ends_with_its_model():
     assert len(list(stream)) == 3
     del stream
     assert not folder.exists()
-
-
-def test_a_private_server_ends_with_a_killed_process():
-    code = f"import layertap; m = layertap.serve({str(FIXTURE)!r}); print(m.address); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-uc", code], **pipes) as owner:
-        address = owner.stdout.readline().strip()
-        visitor = layertap.connect(address, retries=0)
-        owner.kill()
-    with pytest.raises(layertap.UnavailableError):
-        for _ in range(400):
-            visitor.tokenize("a")
-            time.sleep(0.05)
-    shutil.rmtree(Path(address.removeprefix("unix:")).parent)
 
 
 def test_a_proxy_in_the_environment_is_not_used_for_this_machine(start, monkeypatch):

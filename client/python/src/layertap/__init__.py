@@ -16,12 +16,13 @@ from ._errors import (
     ServeError,
     UnavailableError,
 )
-from ._files import load, shards
-from ._model import Model, Stream
+from ._files import Tensors, load, shards
+from ._model import Model
 from ._open import connect, serve
 from ._pictures import Grid, Lens, Patterns, Picture
 from ._results import Parts, Result, Token, Trace, Usage
 from ._runs import Capture, Edit, Generation, Run
+from ._stream import Stream
 from ._tensors import Array, Layout, Operand
 from ._tokens import Tokens
 
@@ -53,6 +54,7 @@ __all__ = [
     "RunError",
     "ServeError",
     "Stream",
+    "Tensors",
     "Token",
     "Tokens",
     "Trace",

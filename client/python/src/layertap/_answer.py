@@ -10,9 +10,10 @@ import numpy as np
 
 from . import _wire
 from ._errors import IncompleteError, RunError
+from ._expressions import has_wildcard
 from ._request import Request
 from ._results import Result, Token, Usage
-from ._runs import Capture, Edit, has_wildcard
+from ._runs import Capture, Edit
 from ._tensors import Array, Layout, NDArray, decode, layout_of
 from ._tokens import Tokens
 
@@ -29,7 +30,8 @@ class _Value:
 class _Values:
     """The pieces of a run's values, or of the reduced ones, by name and then by path."""
 
-    def __init__(self) -> None:
+    def __init__(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
         self.by_name: dict[str, dict[str, _Value]] = {}
 
     def add(self, piece: _wire.Message) -> None:
@@ -47,7 +49,9 @@ class _Values:
             decode(name, by_path[path].layout, by_path[path].pieces) for path in paths
         ]
         values = np.stack(arrays) if stacked else arrays[0]
-        return Array._of(values, tokens=tokens, paths=tuple(filter(None, paths)))
+        return Array._of(
+            values, tokens=tokens, paths=tuple(filter(None, paths)), fingerprint=self._fingerprint
+        )
 
     def layouts(self, taps: Taps) -> dict[str, Layout]:
         found = {}
@@ -72,10 +76,10 @@ def tap_of(result: str, taps: Taps) -> Edit | Capture:
 
 @dataclass
 class _Run:
+    values: _Values
     ids: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     generated: list[Token] = field(default_factory=list)
-    values: _Values = field(default_factory=_Values)
     finish: _wire.Message = None
 
 
@@ -91,8 +95,9 @@ class Answer:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._runs = [_Run() for _ in request.message.runs]
-        self._reduced = _Values()
+        self._fingerprint = request.shared.fingerprint
+        self._runs = [_Run(_Values(self._fingerprint)) for _ in request.message.runs]
+        self._reduced = _Values(self._fingerprint)
         self._usage: Usage | None = None
 
     @classmethod
@@ -147,6 +152,7 @@ class Answer:
         results = []
         for index, (given, run) in enumerate(zip(self.request.runs, self._runs, strict=False)):
             result = Result(given.name, Tokens(run.ids, run.pieces), run.generated, *run.finish)
+            result.fingerprint = self._fingerprint
             taps, tokens = self.request.taps(index), result.tokens
             for name in list(run.values.by_name):
                 result.values[name] = run.values.take(name, taps, tokens)
@@ -166,8 +172,9 @@ class Answer:
             assert isinstance(capture, Capture)
             count = next(iter(by_path.values())).count
             found[name] = Reduced(capture, self._reduced.take(name, wanted), count)
+        sent = {id(part.capture) for part in found.values()}
         for name, capture in wanted.items():
-            if not any(part.capture is capture for part in found.values()):
+            if id(capture) not in sent:
                 raise IncompleteError(f"the server sent no reduced {name!r}", "DATA_LOSS")
         return found
 

@@ -12,16 +12,18 @@ import random
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
 
-from . import _wire
-from ._errors import LayertapError, UnavailableError, error_for
+from . import _forks, _wire
+from ._errors import LayertapError, RequestError, UnavailableError, error_for
 from ._request import Request
-from ._security import is_this_machine
+from ._security import Security, is_this_machine
+from ._tasks import Scope, run_task
 
 T = TypeVar("T")
 
@@ -47,33 +49,15 @@ _CHANNEL_OPTIONS = {
 }
 
 
-class Scope:
-    """The gRPC calls made for one purpose, which another thread may cancel together."""
+@dataclass(frozen=True)
+class Settings:
+    """All that a process needs to reach the servers: the arguments of `connect`."""
 
-    def __init__(self) -> None:
-        self.cancelled = threading.Event()
-        self._calls: set[Any] = set()
-        self._lock = threading.Lock()
-
-    def close(self) -> None:
-        """Cancels them, and any made later."""
-        with self._lock:
-            self.cancelled.set()
-            for call in self._calls:
-                call.cancel()
-
-    @contextmanager
-    def holding(self, call: Any) -> Iterator[Any]:
-        try:
-            with self._lock:
-                self._calls.add(call)
-                if self.cancelled.is_set():
-                    call.cancel()
-            yield call
-        finally:
-            call.cancel()
-            with self._lock:
-                self._calls.discard(call)
+    addresses: tuple[str, ...]
+    retries: int
+    timeout: float | None = None
+    #: None for a private server, which takes no token and no TLS.
+    security: Security | None = None
 
 
 class Replica:
@@ -119,60 +103,91 @@ def _count_servers(address: str) -> int:
     return max(map(families.count, families))
 
 
+class _Channels:
+    """One process's part of a connection."""
+
+    def __init__(self, settings: Settings) -> None:
+        _forks.before_connecting()
+        security = settings.security
+        credentials = security and security.credentials()
+        token = security and security.token_for(settings.addresses)
+        tls_name = security.tls_name if security else None
+        self.metadata = [("authorization", f"Bearer {token}")] if token else []
+        self.replicas = [Replica(each, credentials, tls_name) for each in settings.addresses]
+        self.servers = sum(replica.servers for replica in self.replicas)
+        self.lock = threading.Lock()
+        self.turn = 0
+
+
 class Connection:
-    def __init__(
-        self, replicas: list[Replica], token: str | None, timeout: float | None, retries: int
-    ) -> None:
-        self.replicas = replicas
-        self.servers = sum(replica.servers for replica in replicas)
-        self._metadata = [("authorization", f"Bearer {token}")] if token else []
-        self._timeout = timeout
-        self._retries = retries
-        self._lock = threading.Lock()
-        self._turn = 0
+    """It opens its channels when first used in a process, so a forked child can use it too."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self._closed = False
-        self._process = os.getpid()
+        # A parent's channels stay here unused: they are not the child's to close.
+        self._by_process: dict[int, _Channels] = {}
+
+    @property
+    def _channels(self) -> _Channels:
+        process = os.getpid()
+        if process not in self._by_process:
+            self._by_process.setdefault(process, _Channels(self.settings))
+        return self._by_process[process]
+
+    @property
+    def servers(self) -> int:
+        return self._channels.servers
 
     def close(self) -> None:
         self._closed = True
-        if os.getpid() == self._process:
-            for replica in self.replicas:
+        if channels := self._by_process.get(os.getpid()):
+            for replica in channels.replicas:
                 replica.channel.close()
 
     def ask(self, name: str, message: _wire.Message, response: Any) -> _wire.Message:
-        scope = Scope()
+        return run_task(self._ask, name, message, response)
 
+    def _ask(self, name: str, message: _wire.Message, response: Any, scope: Scope) -> _wire.Message:
         def attempt(replica: Replica) -> _wire.Message:
             method = replica.method("unary_unary", name, response)
-            with scope.holding(method.future(message, self._timeout, self._metadata)) as call:
+            with scope.holding(self._start(method.future, message)) as call:
                 return call.result()
 
         return self.retry(attempt, scope)
+
+    def _start(self, method: Any, content: Any) -> Any:
+        return method(content, self.settings.timeout, self._channels.metadata)
+
+    # The rest is for a task's thread.
 
     def retry(self, attempt: Callable[[Replica], T], scope: Scope) -> T:
         """Goes to the next replica while they are dead or busy, with a pause after each round."""
         failures = 0
         while True:
             try:
-                with self._taking() as replica:
+                with _forks.holding_off_forks(), self._taking() as replica:
                     return attempt(replica)
             except grpc.RpcError as error:
                 failures += 1
                 rounds, within_round = divmod(failures, self.servers)
-                if not _is_passing(error) or rounds > self._retries or scope.cancelled.is_set():
+                is_last = rounds > self.settings.retries or scope.cancelled.is_set()
+                if is_last or not _is_passing(error):
                     raise translate(error, replica) from None
                 pushback = _pushback_seconds(error)
             if not within_round:
                 pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(rounds - 1, 16), _LONGEST_PAUSE_SECONDS)
                 scope.cancelled.wait(max(pause, pushback) * _jitter.uniform(1, 1.25))
 
-    def events(self, replica: Replica, request: Request, scope: Scope) -> Iterator[_wire.Message]:
+    def events(
+        self, replica: Replica, request: Request, scope: Scope
+    ) -> Generator[_wire.Message, None, None]:
         """The events of one attempt. Closing the iterator cancels it."""
         trace = replica.method("unary_stream", "Trace", _wire.TraceResponse)
         try:
-            with scope.holding(trace(request.message, self._timeout, self._metadata)) as call:
+            with scope.holding(self._start(trace, request.message)) as call:
                 for response in call:
-                    yield from response.events
+                    yield from _events_of(response, request)
             return
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.NOT_FOUND or not request.kept:
@@ -184,14 +199,14 @@ class Connection:
         replica.uploading.acquire()
         is_uploading = True
         try:
-            call = upload(_upload(request, calls), self._timeout, self._metadata)
+            call = self._start(upload, _upload(request, calls))
             calls.put(call)
             with scope.holding(call):
                 for response in call:
                     if is_uploading and response.events:
                         is_uploading = False
                         replica.uploading.release()
-                    yield from response.events
+                    yield from _events_of(response, request)
         finally:
             if is_uploading:
                 replica.uploading.release()
@@ -201,12 +216,11 @@ class Connection:
         """The least busy replica of those that have not failed lately."""
         if self._closed:
             raise LayertapError("this model has been closed", "CANCELLED")
-        if os.getpid() != self._process:
-            raise LayertapError("a connection does not survive a fork; connect in this process")
-        with self._lock:
+        channels = self._channels
+        with channels.lock:
             lately = time.monotonic() - _SHUNNED_SECONDS
-            self._turn = (self._turn + 1) % len(self.replicas)
-            in_turn = self.replicas[self._turn :] + self.replicas[: self._turn]
+            channels.turn = (channels.turn + 1) % len(channels.replicas)
+            in_turn = channels.replicas[channels.turn :] + channels.replicas[: channels.turn]
             replica = min(in_turn, key=lambda each: (max(each.failed_at, lately), each.calls))
             replica.calls += 1
         try:
@@ -217,11 +231,28 @@ class Connection:
                 replica.failed_at = time.monotonic()
             raise
         finally:
-            with self._lock:
+            with channels.lock:
                 replica.calls -= 1
 
 
 _jitter = random.SystemRandom()  # leaves the program's own random numbers alone
+
+
+def check_fingerprint(response: _wire.Message, request: _wire.Message) -> None:
+    """A server refuses another model's request, unless it is too old to know of fingerprints."""
+    if response.fingerprint != request.fingerprint:
+        raise RequestError(
+            f"the model had the fingerprint {request.fingerprint!r} when first seen, and a server "
+            f"has answered with {response.fingerprint!r}; serve one model, with one version of "
+            "layertap, on every replica, and connect again",
+            "FAILED_PRECONDITION",
+        )
+
+
+def _events_of(response: _wire.Message, request: Request) -> Any:
+    if response.events:
+        check_fingerprint(response, request.message)
+    return response.events
 
 
 def _upload(request: Request, calls: queue.SimpleQueue[Any]) -> Iterator[_wire.Message]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -31,6 +32,7 @@ class Description:
 
     model: str
     revision: str
+    fingerprint: str
     family: str
     layers: int
     hidden_size: int
@@ -49,6 +51,7 @@ class Description:
     chat_template: str = field(repr=False)
     other_chat_templates: dict[str, str] = field(repr=False)
     special_tokens: dict[str, str] = field(repr=False)
+    generation_config: dict[str, Any] = field(repr=False)
 
 
 def read_description(message: _wire.Message) -> Description:
@@ -63,6 +66,7 @@ def read_description(message: _wire.Message) -> Description:
     converted: dict[str, Any] = {
         "nodes": nodes,
         "weight_dtype": _wire.DTYPE_NAMES.get(message.weight_dtype, "unspecified"),
+        "generation_config": json.loads(message.generation_config or "{}"),
         "limits": dict(message.limits),
         "operands": {name: layout_of(tensor) for name, tensor in message.operands.items()},
         "other_chat_templates": dict(message.other_chat_templates),

@@ -1,5 +1,12 @@
 """What goes wrong with a server. A mistake that the client sees is a TypeError or ValueError."""
 
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 class LayertapError(Exception):
     """A call failed. The message is the server's, and `code` the name of gRPC's status."""
@@ -57,3 +64,29 @@ _BY_CODE: dict[str, type[LayertapError]] = {
 
 def error_for(code: str, message: str) -> LayertapError:
     return _BY_CODE.get(code, LayertapError)(message, code)
+
+
+def drop_own_frames(error: LayertapError) -> None:
+    """The server's message says what is wrong, and this package's frames would only bury it."""
+    kept, entry = [], error.__traceback__
+    while entry:
+        if entry.tb_frame.f_globals.get("__package__") != __package__:
+            kept.append(entry)
+        entry = entry.tb_next
+    for each in reversed(kept):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    error.__traceback__ = entry
+
+
+def without_own_frames(function: _Function) -> _Function:
+    """For the calls that users make."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except LayertapError as error:
+            drop_own_frames(error)
+            raise
+
+    return cast(_Function, call)

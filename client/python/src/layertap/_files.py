@@ -1,50 +1,118 @@
-"""Reads what the layertap command writes: a file of `trace`, or a harvest's shards."""
+"""Reads files of tensors: what the layertap command writes, and operands."""
 
 from __future__ import annotations
 
 import json
 import os
+import pickle
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from ._scaled import NDArray, format_named
 from ._tensors import Layout, from_bytes
+from ._torch_file import read_torch_file
 
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32"}
+_OTHER_TYPES = {"F64": "<f8", "I64": "<i8", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?"}
 _LENGTH_BYTES = 8
+_ZIP = b"PK\x03\x04"
+_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # its magic number, pickled
+_SIGNS_OF_DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    pickle.UnpicklingError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, NDArray]:
-    """The tensors of a .safetensors file. bfloat16 and the scaled types are widened to float32."""
+class Tensors(dict[str, NDArray]):
+    """A file's arrays, by name."""
+
+    #: Of the model that they came from. It is empty if the file does not say.
+    fingerprint = ""
+
+
+def load(path: str | os.PathLike[str]) -> Tensors:
+    """The tensors of a .safetensors, .npz or .pt file, whatever its name.
+
+    bfloat16 and the scaled types are widened to float32. Nothing in the file is imported or run.
+    """
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if start > size:
-            raise ValueError(f"{path} is cut short, or is not a safetensors file")
-        tensors = {}
+        start = file.read(32)
+        file.seek(0)
         try:
-            header = json.loads(file.read(start - _LENGTH_BYTES))
-            notes = header.pop("__metadata__", {})
-            for name, entry in header.items():
-                layout = _layout(name, entry, notes.get(f"scaled:{name}"))
-                first, end = entry["data_offsets"]
-                if not 0 <= first <= end <= size - start or end - first != layout.nbytes:
-                    raise ValueError(f"it does not hold the {layout.nbytes} bytes of {name!r}")
-                file.seek(start + first)
-                tensors[name] = from_bytes(bytearray(file.read(end - first)), layout)
-        except ValueError as error:
+            if start.startswith(np.lib.format.MAGIC_PREFIX):
+                return Tensors({"": np.load(file, allow_pickle=False)})
+            if _OLD_TORCH in start:
+                raise ValueError("it has the form of PyTorch before 1.6; save it again with torch")
+            return _read_archive(file) if start.startswith(_ZIP) else _read_safetensors(file)
+        except (ValueError, MemoryError, OSError) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
-        except (AttributeError, LookupError, RecursionError, TypeError):
-            raise ValueError(f"cannot read {path}: its header is not safetensors'") from None
+        except _SIGNS_OF_DAMAGE:
+            raise ValueError(
+                f"cannot read {path}: it is damaged, or is not a .safetensors, .npz or .pt file"
+            ) from None
+
+
+def _read_archive(file: IO[bytes]) -> Tensors:
+    with zipfile.ZipFile(file) as archive:
+        for name in archive.namelist():
+            if name.partition("/")[2] == "data.pkl":
+                return Tensors(read_torch_file(archive, name))
+        tensors = Tensors()
+        for name in archive.namelist():
+            if not name.endswith(".npy"):
+                raise ValueError(f"it holds {name!r:.80}, which is no array of NumPy's")
+            with archive.open(name) as member:
+                tensors[name.removesuffix(".npy")] = np.load(member, allow_pickle=False)
+        return tensors
+
+
+def _read_safetensors(file: IO[bytes]) -> Tensors:
+    size = os.fstat(file.fileno()).st_size
+    start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    if start > size:
+        raise ValueError("it is cut short, or is not a .safetensors, .npz or .pt file")
+    header = json.loads(file.read(start - _LENGTH_BYTES))
+    notes, tensors = header.pop("__metadata__", None) or {}, Tensors()
+    tensors.fingerprint = notes.get("fingerprint", "")
+    for name, entry in header.items():
+        first, end = entry["data_offsets"]
+        if not 0 <= first <= end <= size - start:
+            raise ValueError(f"it does not hold the bytes of {name!r}")
+        file.seek(start + first)
+        data = bytearray(file.read(end - first))
+        tensors[name] = _array(name, entry, notes.get(f"scaled:{name}"), data)
     return tensors
+
+
+def _array(name: str, entry: Any, note: str | None, data: bytearray) -> NDArray:
+    if note is None and entry["dtype"] in _OTHER_TYPES:
+        return np.frombuffer(data, _OTHER_TYPES[entry["dtype"]]).reshape(entry["shape"])
+    layout = _layout(name, entry, note)
+    if len(data) != layout.nbytes:
+        raise ValueError(f"it does not hold the {layout.nbytes} bytes of {name!r}")
+    return from_bytes(data, layout)
 
 
 def _layout(name: str, entry: Any, note: str | None) -> Layout:
     shape = tuple(entry["shape"])
     if note is None:
         if entry["dtype"] not in _TYPES:
-            raise ValueError(f"{name!r} is {entry['dtype']}, which layertap does not write")
+            raise ValueError(f"{name!r} is {entry['dtype']}, which NumPy has no type for")
         return Layout(_TYPES[entry["dtype"]], shape)
     dtype, _, columns = note.partition(" ")
     row = (int(columns),)
@@ -53,12 +121,22 @@ def _layout(name: str, entry: Any, note: str | None) -> Layout:
     return Layout(dtype, shape[:-1] + row)
 
 
-def shards(folder: str | os.PathLike[str]) -> Iterator[dict[str, NDArray]]:
+def shards(folder: str | os.PathLike[str]) -> Iterator[Tensors]:
     """The shards of a complete harvest, in order and one at a time, as `load` gives them."""
     manifest = Path(folder, "harvest.json")
     if not manifest.is_file():
         raise FileNotFoundError(
             f"{folder} has no harvest.json; finish the harvest, or load its shards one by one"
         )
-    names = json.loads(manifest.read_bytes())["shards"]
-    return (load(Path(folder, Path(name).name)) for name in names)
+    about = json.loads(manifest.read_bytes())
+    paths = [Path(folder, Path(name).name) for name in about["shards"]]
+    return _shards_of_one_model(paths, about.get("fingerprint", ""))
+
+
+def _shards_of_one_model(paths: list[Path], fingerprint: str) -> Iterator[Tensors]:
+    for path in paths:
+        shard = load(path)
+        fingerprint = fingerprint or shard.fingerprint
+        if shard.fingerprint not in ("", fingerprint):
+            raise ValueError(f"{path} has the rows of another model than the rest of its harvest")
+        yield shard

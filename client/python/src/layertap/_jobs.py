@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import itertools
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
-from typing import Any, TypeAlias, TypeVar
+from contextlib import closing
+from typing import TypeAlias
 
 from ._answer import Answer
-from ._connection import Connection, Replica, Scope
+from ._connection import Connection, Replica
 from ._errors import LimitError, RequestError
 from ._request import Request, Shared
 from ._runs import Run
+from ._tasks import Scope, Task
 
 #: Whether to show a line, or a function of the runs done and their total, if that is known.
 Progress: TypeAlias = bool | Callable[[int, int | None], object] | None
-
-T = TypeVar("T")
 
 USUAL_BATCH = 128
 _REQUESTS_PER_SERVER = 2  # one computes while the other's results travel
@@ -29,8 +28,7 @@ _QUIET_SECONDS = 1
 
 def send(connection: Connection, request: Request, scope: Scope) -> Answer:
     def attempt(replica: Replica) -> Answer:
-        events: Any = connection.events(replica, request, scope)
-        with closing(events):
+        with closing(connection.events(replica, request, scope)) as events:
             return Answer.read(request, events)
 
     return connection.retry(attempt, scope)
@@ -43,36 +41,22 @@ def answers(
     if batch < 1:
         raise ValueError("a batch is 1 run or more")
     width = _REQUESTS_PER_SERVER * connection.servers
-    pending: deque[Future[list[Answer]]] = deque()
-    with workers(width) as (pool, scope):
+    places = threading.Semaphore(width)
+
+    def send_in_turn(first: int, some: list[Run]) -> list[Answer]:
+        with places:
+            if scope.cancelled.is_set():
+                return []
+            return _send_what_fits(connection, shared, first, some, scope)
+
+    pending: deque[Task[list[Answer]]] = deque()
+    with Scope() as scope:
         for first, some in _batches(runs, batch):
-            pending.append(pool.submit(_send_what_fits, connection, shared, first, some, scope))
+            pending.append(Task(scope, send_in_turn, first, some))
             if len(pending) > width:
-                yield from outcome(pending.popleft())
+                yield from pending.popleft().result()
         while pending:
-            yield from outcome(pending.popleft())
-
-
-@contextmanager
-def workers(count: int) -> Iterator[tuple[ThreadPoolExecutor, Scope]]:
-    """Threads, and a scope that is cancelled on leaving.
-
-    Even a lone trace starts on one: Ctrl-C in the middle of gRPC's starting a call would leave it
-    running, with nothing to cancel it by.
-    """
-    pool, scope = ThreadPoolExecutor(count, "layertap"), Scope()
-    try:
-        yield pool, scope
-    finally:
-        scope.close()
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def outcome(future: Future[T]) -> T:
-    """A wait with no end would miss a Ctrl-C that came just before it, or to another thread."""
-    while not future.done():
-        wait([future], timeout=0.1)
-    return future.result()
+            yield from pending.popleft().result()
 
 
 def _batches(runs: Iterable[Run], size: int) -> Iterator[tuple[int, list[Run]]]:
@@ -91,7 +75,7 @@ def _send_what_fits(
     try:
         return [send(connection, Request(shared, runs, first), scope)]
     except (LimitError, RequestError) as error:
-        if isinstance(error, RequestError) or len(runs) == 1 or any(run.name for run in runs):
+        if isinstance(error, RequestError) or len(runs) == 1 or shared.keeps_runs_together:
             if first:
                 error.args = (f"{error} (this request's run 0 is the call's run {first})",)
             raise

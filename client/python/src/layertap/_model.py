@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections import Counter
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Literal, overload
 
-import grpc
-
-from . import _autograd, _chat, _jobs, _studies, _wire
+from . import _chat, _jobs, _loss, _patching, _studies, _wire
 from ._answer import Answer
-from ._connection import Connection, Replica, Scope, translate
+from ._connection import Connection, Settings, check_fingerprint
 from ._description import Description, Node, read_description
+from ._errors import LayertapError, drop_own_frames, without_own_frames
+from ._expressions import Expression, names_in
+from ._generation import generating
 from ._jobs import Progress
+from ._options import Options
 from ._pictures import Grid, Lens, Patterns
 from ._reductions import Totals
 from ._request import Request, Shared, write_ids
-from ._results import Parts, Result, Token, Trace
+from ._results import Parts, Result, Trace
 from ._runs import (
     Capture,
     Captures,
     Edits,
-    Expression,
     Generation,
     Messages,
     Prompt,
@@ -34,13 +35,14 @@ from ._runs import (
     Run,
     TravelType,
     as_capture,
-    as_captures,
-    as_edits,
     as_run,
     as_runs,
+    count_of,
+    is_chat,
     is_one,
-    words_in,
 )
+from ._stream import Stream
+from ._tasks import run_task
 from ._tensors import Array, Layout, as_operand
 from ._tokens import Tokens
 
@@ -56,18 +58,24 @@ class Model:
 
     description: Description
 
-    def __init__(self, connection: Connection, resources: ExitStack, wanted: str | None) -> None:
-        self._connection = connection
-        answer = connection.ask("Describe", _wire.DescribeRequest(), _wire.DescribeResponse)
-        self.description = described = read_description(answer)
-        # Every request names the model, so that a replica or a restart cannot bring in another.
-        self._pinned = described.model
-        if described.revision:
-            self._pinned = f"{described.model.partition('@')[0]}@{described.revision}"
+    def __init__(self, settings: Settings, resources: ExitStack, wanted: str | None) -> None:
+        self._connection = Connection(settings)
+        resources.callback(self._connection.close)
+        answer = self._connection.ask("Describe", _wire.DescribeRequest(), _wire.DescribeResponse)
+        self.description = read_description(answer)
         if wanted:
-            shared = replace(self._shared([], (), (), None, None, {}), model=wanted)
+            shared = replace(self._shared([], Options.of({})), model=wanted)
             self._dry_run(Request(shared, [Run([0])]))
         self._finalizer = weakref.finalize(self, resources.pop_all().close)
+
+    def __getstate__(self) -> tuple[Settings, Description]:
+        """A copy reaches the same servers, insists on the same model, and owns no server."""
+        return self._connection.settings, self.description
+
+    def __setstate__(self, state: tuple[Settings, Description]) -> None:
+        settings, self.description = state
+        self._connection = Connection(settings)
+        self._finalizer = weakref.finalize(self, self._connection.close)
 
     def close(self) -> None:
         self._finalizer()
@@ -88,13 +96,14 @@ class Model:
     @property
     def address(self) -> str:
         """What `connect` and the command's --server take to reach the same servers."""
-        return ",".join(replica.address for replica in self._connection.replicas)
+        return ",".join(self._connection.settings.addresses)
 
     def find(self, word: str = "") -> list[Node]:
         """The values and weights that have `word` in any of their names."""
         nodes = self.description.nodes
         return [node for node in nodes if any(word in name for name in (node.path, *node.aliases))]
 
+    @without_own_frames
     def tokenize(
         self,
         prompt: str | Messages | Iterable[int],
@@ -109,6 +118,7 @@ class Model:
         answer = self._tokenize(prompt, special_tokens, continuation)
         return Tokens(answer.ids, answer.pieces)
 
+    @without_own_frames
     def decode(self, ids: Tokens | Iterable[int]) -> str:
         return str(self._tokenize(ids, False).text)
 
@@ -121,6 +131,7 @@ class Model:
         """
         return _chat.render(self.description, messages, **options)
 
+    @without_own_frames
     def trace(
         self,
         runs: Prompts,
@@ -136,22 +147,11 @@ class Model:
         """Runs prompts, each with these edits and captures ahead of its own.
 
         `sources` names prompts for the expressions to read. The runs go `batch` to a request,
-        unless any has a name: those may read each other, so all stay together.
+        unless some read others by name: then all stay together.
         """
-        listed = list(as_runs(runs))
-        if not listed:
-            raise ValueError("there is no prompt to run")
-        shared = self._shared(listed, captures, edits, sources, operands, named)
-        if any(run.name for run in listed):
-            batch = len(listed)
-        trace, totals = Trace(), Totals()
-        with closing(self._answers(shared, listed, len(listed), batch, progress)) as answers:
-            for answer in answers:
-                trace += answer.results()
-                trace.usage += answer.usage
-                totals.add(answer.reduced(), answer.request.first)
-        trace.reduced = totals.results()
-        return trace
+        named.update(captures=captures, edits=edits, sources=sources, operands=operands)
+        options = Options.of(named | {"batch": batch, "progress": progress})
+        return self._trace(list(as_runs(runs)), options)
 
     def each(
         self,
@@ -166,14 +166,21 @@ class Model:
         **named: Any,
     ) -> Generator[Result, None, None]:
         """Like `trace`, for a dataset of any size: it holds only a few batches at a time."""
-        shared = self._shared([], captures, edits, sources, operands, named)
-        total = len(runs) if isinstance(runs, Sized) and not is_one(runs) else None
-        with closing(self._answers(shared, as_runs(runs), total, batch, progress)) as answers:
-            for answer in answers:
-                if answer.reduced():
-                    raise ValueError("each() gives runs one by one; to reduce them, use trace()")
-                yield from answer.results()
+        named.update(captures=captures, edits=edits, sources=sources, operands=operands)
+        options = Options.of(named | {"batch": batch, "progress": progress})
+        # A list's runs can be looked through for what they name. An iterator's cannot.
+        shared = self._shared(list(as_runs(runs)) if isinstance(runs, Run | list) else [], options)
+        try:
+            with closing(self._answers(shared, as_runs(runs), count_of(runs), options)) as answers:
+                for answer in answers:
+                    if answer.reduced():
+                        raise ValueError("each() gives runs one by one; to reduce, use trace()")
+                    yield from answer.results()
+        except LayertapError as error:
+            drop_own_frames(error)
+            raise
 
+    @without_own_frames
     def dry_run(
         self,
         run: Prompt,
@@ -185,9 +192,9 @@ class Model:
         **named: Any,
     ) -> dict[str, Layout]:
         """Has the server check a run, and gives the largest shape that each result could have."""
-        runs = [as_run(run)]
-        shared = self._shared(runs, captures, edits, sources, operands, named)
-        return self._dry_run(Request(shared, runs))
+        named.update(captures=captures, edits=edits, sources=sources, operands=operands)
+        runs, options = [as_run(run)], Options.of(named, is_one_request=True)
+        return self._dry_run(Request(self._shared(runs, options), runs))
 
     @overload
     def capture(
@@ -210,6 +217,7 @@ class Model:
         dtype: TravelType = "float32",
         **options: Any,
     ) -> Any: ...
+    @without_own_frames
     def capture(
         self,
         prompts: Prompts,
@@ -227,52 +235,53 @@ class Model:
         and then the value's own. Prompts whose results differ in shape give a list of Arrays, and
         an expression with several results gives Parts. `reduce` combines the rows of all prompts.
         """
+        if not isinstance(path, str):
+            raise TypeError(
+                f"path is text, and not a {type(path).__name__}; trace() takes Captures"
+            )
         capture = as_capture(path) if expr is None else Capture(path, expr)
+        if k and reduce != "top" and "k" in names_in(capture.path, capture.expr):
+            options["k"], k = k, 0
         capture = replace(capture, name=_CAPTURED, reduce=reduce, k=k, dtype=dtype)
-        trace = self.trace(prompts, capture, **options)
+        runs = list(as_runs(prompts))
+        trace = self._trace(runs, Options.of(options).capturing("capture", runs, [capture]))
         found: Mapping[str, Any] = trace.reduced if reduce else trace[0].values
         names = [name for name in found if name.partition(".")[0] == _CAPTURED]
         if not reduce and not is_one(prompts):
             found = {name: trace.stack(name) for name in names}
         return Parts({name: found[name] for name in names})[_CAPTURED]
 
+    @without_own_frames
     def loss(self, prompts: Prompts, metric: Expression, **options: Any) -> Any:
         """A scalar metric's mean over the prompts, as a PyTorch tensor that has a `backward`.
 
-        That reaches the call's operands that require a gradient, and not those of a Run.
+        That reaches the operands that require a gradient, both the call's and a Run's own.
         """
-        given = {**(options.get("operands") or {}), **options}
-        trained = {name: v for name, v in given.items() if getattr(v, "requires_grad", False)}
-        names = [f"{_CAPTURED}_{name}" for name in trained]
-        captures = [Capture(expr=metric, name=_CAPTURED)] + [
-            Capture(expr=f"grad({_CAPTURED}, {operand})", name=name, reduce="sum")
-            for operand, name in zip(trained, names, strict=True)
-        ]
-        trace = self.trace(prompts, captures, **options)
-        if any(result[_CAPTURED].size != 1 for result in trace):
-            raise ValueError("a loss's metric must be a scalar; index it or sum it")
-        mean = sum(result[_CAPTURED].item() for result in trace) / len(trace)
-        gradients = [trace.reduced[name] / len(trace) for name in names]
-        return _autograd.attach(mean, list(trained.values()), gradients)
+        return _loss.loss(self, prompts, metric, Options.of(options))
 
-    @overload
-    def generate(self, prompts: Prompt, max_new_tokens: int = 20, **options: Any) -> Result: ...
     @overload
     def generate(
-        self, prompts: Iterable[Prompt], max_new_tokens: int = 20, **options: Any
+        self, prompts: Prompt, max_new_tokens: int | None = None, **options: Any
+    ) -> Result: ...
+    @overload
+    def generate(
+        self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, **options: Any
     ) -> Trace: ...
-    def generate(self, prompts: Prompts, max_new_tokens: int = 20, **options: Any) -> Any:
-        """Continues a prompt, or each of a list, greedily unless there is a `temperature`.
+    @without_own_frames
+    def generate(self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any) -> Any:
+        """Continues a prompt, or each of a list: by 20 tokens and greedily, unless told otherwise.
 
-        It takes Generation's fields and `trace`'s options. Prompt `i` samples from `seed + i`.
+        It takes Generation's fields and `trace`'s options. Prompt 0 samples from `seed`, and each
+        other from a hash of that and its number.
         """
-        trace = self.trace(_generating(prompts, max_new_tokens, options), **options)
+        runs = generating(prompts, max_new_tokens, options)
+        trace = self._trace(runs, Options.of(options))
         return trace[0] if is_one(prompts) else trace
 
     def stream(
         self,
         prompt: Prompt,
-        max_new_tokens: int = 20,
+        max_new_tokens: int | None = None,
         *,
         captures: Captures = (),
         edits: Edits = (),
@@ -283,10 +292,12 @@ class Model:
         """Like `generate` for one prompt, giving each token as it comes."""
         if not is_one(prompt):
             raise TypeError("stream() takes one prompt; generate() takes several")
-        runs = _generating(prompt, max_new_tokens, options)
-        shared = self._shared(runs, captures, edits, sources, operands, options)
+        runs = generating(prompt, max_new_tokens, options)
+        options.update(captures=captures, edits=edits, sources=sources, operands=operands)
+        shared = self._shared(runs, Options.of(options, is_one_request=True))
         return Stream(self._connection, Request(shared, runs))
 
+    @without_own_frames
     def score(
         self, prompts: Prompts, continuations: str | Tokens | Iterable[Any], **options: Any
     ) -> Any:
@@ -296,7 +307,11 @@ class Model:
         """
         given: Any = continuations
         endings = [given] if is_one(given) else list(given)
+        if isinstance(given, Mapping) or any(isinstance(each, Mapping) for each in endings):
+            raise TypeError("a continuation is text or token ids, and not a tokenizer's output")
         starts = list(as_runs(prompts))
+        if any(run.generation for run in starts):
+            raise ValueError("score() forces each continuation, so a Run cannot have a generation")
         starts *= len(endings) if is_one(prompts) else 1
         endings *= len(starts) if is_one(given) else 1
         if len(starts) != len(endings):
@@ -308,16 +323,20 @@ class Model:
             replace(run, generation=Generation(len(tokens), forced=tokens, ignore_eos=True))
             for run, tokens in zip(starts, forced, strict=True)
         ]
-        trace = self.trace(runs, **options)
+        trace = self._trace(runs, Options.of(options).capturing("score", runs, []))
         totals = [math.fsum(result.logprobs) for result in trace]
         if is_one(prompts) and is_one(given):
             return totals[0]
-        return Array._of(totals, tokens=[result.tokens for result in trace])
+        return Array._of(
+            totals, tokens=[result.tokens for result in trace], fingerprint=trace.fingerprint
+        )
 
+    @without_own_frames
     def lens(self, prompt: Prompt, *, target: str | int | None = None, **options: Any) -> Lens:
         """The probability of each block's likeliest next token, or `target`: [layer, position]."""
-        return _studies.lens(self, prompt, target, options)
+        return _studies.lens(self, prompt, target, Options.of(options))
 
+    @without_own_frames
     def attention(
         self,
         prompt: Prompt,
@@ -326,8 +345,9 @@ class Model:
         **options: Any,
     ) -> Patterns:
         """Attention's probabilities: [layer, head, query, key]."""
-        return _studies.attention(self, prompt, layers, heads, options)
+        return _studies.attention(self, prompt, layers, heads, Options.of(options))
 
+    @without_own_frames
     def patch(
         self,
         clean: Prompts,
@@ -346,7 +366,9 @@ class Model:
         narrows them, or defines others. A cell is the share of the metric that the patch restores,
         or with `raw` the metric itself. Lists of prompts, and of metrics, are averaged.
         """
-        return _studies.patch(self, clean, corrupt, path, metric, expr, over or {}, raw, options)
+        return _patching.patch(
+            self, clean, corrupt, path, metric, expr, over or {}, raw, Options.of(options)
+        )
 
     def _tokenize(
         self, prompt: Any, special_tokens: bool, continuation: bool = False
@@ -356,46 +378,66 @@ class Model:
             request.place = request.PLACE_CONTINUATION
         if isinstance(prompt, str):
             request.text = prompt
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        elif is_chat(prompt):
             request.text, request.no_special_tokens = self.chat_text(prompt), True
         else:
             write_ids(request.tokens, prompt)
-        return self._connection.ask("Tokenize", request, _wire.TokenizeResponse)
+        request.model, request.fingerprint = self._pinned_name, self.description.fingerprint
+        answer = self._connection.ask("Tokenize", request, _wire.TokenizeResponse)
+        check_fingerprint(answer, request)
+        return answer
 
-    def _shared(
-        self,
-        runs: Sequence[Run],
-        captures: Captures,
-        edits: Edits,
-        sources: Mapping[str, Prompt] | None,
-        operands: Mapping[str, Any] | None,
-        named: Mapping[str, Any],
-    ) -> Shared:
-        edits, captures, sources = as_edits(edits), as_captures(captures), dict(sources or {})
-        # A misspelt option would otherwise pass for an operand.
-        unused = set(named) - words_in(edits, captures)
-        for run in itertools.chain(runs, map(as_run, sources.values())):
-            if unused:
-                unused -= words_in(run.edits, run.captures)
-        if unused:
-            raise TypeError(f"{min(unused)!r} is no option here, and no expression names it")
-        tensors = dict(**(operands or {}), **named)
-        ready = {name: as_operand(name, tensor) for name, tensor in tensors.items()}
-        return Shared(self._pinned, self.chat_text, edits, captures, ready, sources)
+    @property
+    def _pinned_name(self) -> str:
+        about = self.description
+        return (
+            f"{about.model.partition('@')[0]}@{about.revision}" if about.revision else about.model
+        )
+
+    def _shared(self, runs: Sequence[Run], options: Options) -> Shared:
+        options = options.settled(runs)
+        operands = {name: as_operand(name, tensor) for name, tensor in options.operands.items()}
+        # Every request names what was first seen, so no replica or restart brings in another model.
+        return Shared(
+            self._pinned_name,
+            self.description.fingerprint,
+            self.chat_text,
+            options.edits,
+            options.captures,
+            operands,
+            options.sources,
+            _read_each_other(runs, options),
+        )
+
+    def _trace(self, runs: Sequence[Run], options: Options) -> Trace:
+        if not runs:
+            raise ValueError("there is no prompt to run")
+        shared = self._shared(runs, options)
+        trace, totals = Trace(shared.fingerprint), Totals()
+        with closing(self._answers(shared, runs, len(runs), options)) as answers:
+            for answer in answers:
+                trace += answer.results()
+                trace.usage += answer.usage
+                totals.add(answer.reduced(), answer.request.first)
+        trace.reduced = totals.results()
+        return trace
 
     def _answers(
-        self,
-        shared: Shared,
-        runs: Iterable[Run],
-        total: int | None,
-        batch: int | None,
-        progress: Progress,
+        self, shared: Shared, runs: Iterable[Run], total: int | None, options: Options
     ) -> Generator[Answer, None, None]:
-        if batch is None:
+        batch = options.batch
+        if shared.keeps_runs_together and total:
+            if batch is not None and batch < total:
+                raise ValueError(
+                    f"batch={batch} would part runs that read each other by name; leave it out, or "
+                    "give what they read as sources"
+                )
+            batch = total
+        elif batch is None:
             share = math.ceil(total / self._connection.servers) if total else _jobs.USUAL_BATCH
             batch = min(share, _jobs.USUAL_BATCH)
         with (
-            closing(_jobs.ProgressLine(progress, total)) as line,
+            closing(_jobs.ProgressLine(options.progress, total)) as line,
             closing(_jobs.answers(self._connection, shared, runs, batch)) as answers,
         ):
             for answer in answers:
@@ -404,61 +446,13 @@ class Model:
 
     def _dry_run(self, request: Request) -> dict[str, Layout]:
         request.message.dry_run = True
-        return _jobs.send(self._connection, request, Scope()).layouts()
+        return run_task(_jobs.send, self._connection, request).layouts()
 
 
-def _generating(prompts: Prompts, max_new_tokens: int, options: dict[str, Any]) -> list[Run]:
-    """Takes Generation's fields out of `options`. A run's own generation stays."""
-    given = [name for name in Generation.__dataclass_fields__ if name in options]
-    generation = Generation(max_new_tokens, **{name: options.pop(name) for name in given})
-    runs = []
-    for number, run in enumerate(as_runs(prompts)):
-        seed = None if generation.seed is None else generation.seed + number
-        runs.append(replace(run, generation=run.generation or replace(generation, seed=seed)))
-    return runs
-
-
-class Stream(Iterator[Token]):
-    """The tokens of one run as they come. Closing or dropping it cancels the run."""
-
-    def __init__(self, connection: Connection, request: Request) -> None:
-        self._answer = Answer(request)
-        self._tokens = _tokens_of(connection, self._answer)
-        self._result: Result | None = None
-
-    def __next__(self) -> Token:
-        return next(self._tokens)
-
-    def result(self) -> Result:
-        """Waits for the rest, and gives the whole run with its captures."""
-        if self._result is None:
-            for _ in self:
-                pass
-            self._answer.check()
-            self._result = self._answer.results()[0]
-        return self._result
-
-    def close(self) -> None:
-        self._tokens.close()
-
-    def __enter__(self) -> Stream:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def _tokens_of(connection: Connection, answer: Answer) -> Generator[Token, None, None]:
-    """Another replica is tried only until the first event: tokens given out cannot be recalled."""
-
-    def begin(replica: Replica) -> tuple[Replica, Iterator[_wire.Message]]:
-        events = connection.events(replica, answer.request, scope)
-        return replica, itertools.chain(list(itertools.islice(events, 1)), events)
-
-    with _jobs.workers(1) as (pool, scope):
-        replica, events = _jobs.outcome(pool.submit(connection.retry, begin, scope))
-        try:
-            yield from filter(None, map(answer.add, events))
-        except grpc.RpcError as error:
-            raise translate(error, replica) from None
-    answer.check()
+def _read_each_other(runs: Sequence[Run], options: Options) -> bool:
+    """Whether any is read by its name. A server that sees only some cannot check their names."""
+    names = Counter(run.name for run in runs if run.name)
+    for name, count in names.items():
+        if count > 1:
+            raise ValueError(f"{count} runs have the name {name!r}")
+    return bool(names) and not options.names_read(runs).isdisjoint(names)

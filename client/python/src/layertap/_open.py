@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 
-from ._connection import Connection, Replica
+from ._connection import Settings
+from ._errors import without_own_frames
 from ._model import Model
 from ._private import PrivateServer
-from ._security import File, is_this_machine, read_token, split_addresses, tls_credentials
+from ._security import File, Security, split_addresses
 
 
+@without_own_frames
 def connect(
     address: str | Iterable[str] | None = None,
     *,
@@ -30,38 +33,48 @@ def connect(
     """Connects to a server at "HOST:PORT" or "unix:PATH", by default LAYERTAP_ADDRESS.
 
     Several addresses are replicas, and so are those of one host name. With `model`, a server that
-    has another is refused. `timeout` bounds each request, in seconds. A request that finds every
-    replica dead or busy is tried for `retries` more rounds.
+    has another is refused; beside LAYERTAP_ADDRESS, its default is LAYERTAP_MODEL. `timeout` bounds
+    each request, in seconds. A request that finds every replica dead or busy is tried for `retries`
+    more rounds.
     """
-    address = address or os.environ.get("LAYERTAP_ADDRESS")
+    if not address:
+        address, model = os.environ.get("LAYERTAP_ADDRESS"), model or _model_in_environment()
     if not address:
         raise ValueError("give an address or set LAYERTAP_ADDRESS, or use layertap.serve(model)")
     if retries < 0 or (timeout is not None and not timeout > 0):
         raise ValueError("retries is 0 or more, and timeout is more than 0")
-    addresses = split_addresses(address)
-    tls = tls or any(option is not None for option in (tls_ca, tls_name, tls_cert, tls_key))
-    credentials = tls_credentials(tls_ca, tls_cert, tls_key) if tls else None
-    token = read_token(token, token_file)
-    for each in addresses:
-        if token and not (tls or allow_plaintext or is_this_machine(each)):
-            raise ValueError(
-                f"the token would travel to {each} unencrypted; "
-                "pass tls=True or allow_plaintext=True"
-            )
+    security = Security(
+        token,
+        _absolute(token_file),
+        tls or any(option is not None for option in (tls_ca, tls_name, tls_cert, tls_key)),
+        _absolute(tls_ca),
+        tls_name,
+        _absolute(tls_cert),
+        _absolute(tls_key),
+        allow_plaintext,
+    )
     with ExitStack() as resources:
-        replicas = [Replica(each, credentials, tls_name) for each in addresses]
-        connection = Connection(replicas, token, timeout, retries)
-        resources.callback(connection.close)
-        return Model(connection, resources, model)
+        settings = Settings(tuple(split_addresses(address)), retries, timeout, security)
+        return Model(settings, resources, model)
 
 
+def _model_in_environment() -> str:
+    return os.path.expanduser(os.environ.get("LAYERTAP_MODEL", ""))
+
+
+def _absolute(file: File | None) -> Path | None:
+    """A worker may open it later, from another folder."""
+    return None if file is None else Path(file).expanduser().absolute()
+
+
+@without_own_frames
 def serve(model: File | None = None, *, program: File | None = None, **flags: object) -> Model:
     """Starts a private server for a hub id or a folder, by default LAYERTAP_MODEL.
 
     It ends when the Model is closed or dropped, or with this process. `flags` are the server's:
     `device="cpu"`, `threads=4`. `program` is by default LAYERTAP_SERVER, or is found on the PATH.
     """
-    model = model or os.environ.get("LAYERTAP_MODEL")
+    model = model or _model_in_environment()
     if not model:
         raise ValueError("give a hub id or a checkpoint's folder, or set LAYERTAP_MODEL")
     given = {name: value for name, value in flags.items() if value is not None}
@@ -69,6 +82,4 @@ def serve(model: File | None = None, *, program: File | None = None, **flags: ob
         server = PrivateServer(program, {**given, "model": os.path.expanduser(model)})
         resources.callback(server.stop)
         server.wait_until_ready()
-        connection = Connection([Replica(server.address, None, None)], None, None, retries=2)
-        resources.callback(connection.close)
-        return Model(connection, resources, None)
+        return Model(Settings((server.address,), retries=2), resources, None)

@@ -18,15 +18,14 @@ _MOST_CELLS = 1 << 20
 
 
 class Picture(Array):
-    """An Array with a heat map. A copy, reshaped or not, has no labels and so no picture."""
+    """An Array with a heat map. NumPy's copies and views have no labels, and so no picture."""
 
     def svg(self) -> str:
         """The heat map, with each cell's value on hover."""
-        if self.tokens is None:
-            raise ValueError("this is a copy or a view of a result, and has no labels to draw")
+        self._check_labels()
         if self.size > _MOST_CELLS:
             raise ValueError(f"{self.size} cells are too many to draw; the most is {_MOST_CELLS}")
-        return self._heat_map().svg()
+        return self._heat_map().svg(self.fingerprint)
 
     def save(self, file: File) -> None:
         """Writes the picture as .svg, or as an .html page that needs no other file."""
@@ -50,6 +49,10 @@ class Picture(Array):
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="overflow:auto">{self.svg()}</div>'
         )
+
+    def _check_labels(self) -> None:
+        if self.tokens is None:
+            raise ValueError("this is NumPy's copy or view of a result, and has no labels")
 
     def _heat_map(self) -> HeatMap:
         raise NotImplementedError
@@ -112,6 +115,7 @@ class Grid(Picture):
 
     def top(self, count: int = 5) -> list[tuple[tuple[int, ...], float]]:
         """The cells where the patch moves the metric most, either way, with their values."""
+        self._check_labels()
         cells = list(itertools.product(*self.axes.values()))
         values = np.asarray(self).ravel()
         order = np.argsort(-np.abs(values - self._centre()), kind="stable")[:count]

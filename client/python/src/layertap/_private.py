@@ -20,11 +20,32 @@ _LONGEST_TMPDIR = 64  # a socket's path has room for 107 bytes
 # The empty flags undo what the environment may hold for a shared server.
 _UNSET = ("token_file", "tls_cert", "tls_key", "tls_client_ca", "metrics_listen")
 
+# A server ends when its input is closed, which a forked child's copy of the pipe would prevent.
+_lifelines: set[int] = set()
+
+
+def _cut_lifeline(descriptor: int) -> None:
+    _lifelines.remove(descriptor)
+    os.close(descriptor)
+
+
+def _cut_inherited_lifelines() -> None:
+    for descriptor in list(_lifelines):
+        _cut_lifeline(descriptor)
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_cut_inherited_lifelines)
+
 
 class PrivateServer:
     """Listens on a Unix socket, in a folder that only this user can enter."""
 
     def __init__(self, program: File | None, flags: Mapping[str, object]) -> None:
+        for name in flags.keys() & {"listen", "exit_with_stdin"}:
+            raise ValueError(
+                f"serve() sets {name} itself; for that, start {_PROGRAM} and connect()"
+            )
         found = _find(program)
         base = tempfile.gettempdir()
         if len(os.fsencode(base)) > _LONGEST_TMPDIR or re.search("[,%?# ]", base):
@@ -33,14 +54,22 @@ class PrivateServer:
         self._owner = os.getpid()
         self.address = f"unix:{self._folder}/socket"
         settings = {"log": "off", **dict.fromkeys(_UNSET, ""), **flags, "listen": self.address}
-        self._process = subprocess.Popen(
-            [found, "--exit-with-stdin", *(_flag(*setting) for setting in settings.items())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the call at hand
-            errors="replace",
-        )
+        servers_end, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
+        try:
+            self._process = subprocess.Popen(
+                [found, "--exit-with-stdin", *(_flag(*setting) for setting in settings.items())],
+                stdin=servers_end,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C is for the call at hand
+                errors="replace",
+            )
+        except BaseException:
+            self._clean_up()
+            raise
+        finally:
+            os.close(servers_end)
         self._last_line: deque[str] = deque(maxlen=1)
         self._relay = threading.Thread(target=self._relay_errors, daemon=True)
         self._relay.start()
@@ -61,9 +90,12 @@ class PrivateServer:
             return
         self._process.kill()  # it has nothing to save
         self._process.wait()
-        for pipe in (self._process.stdin, self._process.stdout):
-            assert pipe
-            pipe.close()
+        assert self._process.stdout
+        self._process.stdout.close()
+        self._clean_up()
+
+    def _clean_up(self) -> None:
+        _cut_lifeline(self._lifeline)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _relay_errors(self) -> None:

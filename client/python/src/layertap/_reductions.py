@@ -43,7 +43,7 @@ class Totals:
             total = (before * old.count + more * new.count) / (old.count + new.count)
         else:  # the mean of no rows is NaN
             total = before if old.count else more
-        old.value, old.count = Array._of(total, paths=new.value.paths), old.count + new.count
+        old.value, old.count = Array._of(total, **vars(new.value)), old.count + new.count
 
     def _add_top(self, parts: dict[str, Reduced]) -> None:
         values_name, values = next(iter(parts.items()))
@@ -59,12 +59,12 @@ class Totals:
             order = np.lexsort((-ranked, ~np.isnan(ranked)), axis=-1)[..., : values.capture.k]
             for name, new in parts.items():
                 best = np.take_along_axis(joined[name], order, axis=-1)
-                new.value = Array._of(best, paths=new.value.paths)
+                new.value = Array._of(best, **vars(new.value))
         self._so_far.update(parts)
 
 
 def _like(total: Reduced, dtype: type) -> Array:
-    return Array._of(total.value.astype(dtype), paths=total.value.paths)
+    return Array._of(total.value.astype(dtype), **vars(total.value))
 
 
 def _check_shapes(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> None:

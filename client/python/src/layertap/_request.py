@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _wire
+from ._expressions import check_built_ins, source_of
 from ._runs import (
     Capture,
     Edit,
@@ -18,11 +19,13 @@ from ._runs import (
     as_captures,
     as_edits,
     as_run,
-    source_of,
+    is_chat,
+    taps_of,
 )
 from ._tensors import Operand, as_operand
-from ._tokens import Tokens
+from ._tokens import Tokens, is_encoding, unpadded
 
+_USUAL_NEW_TOKENS = 20
 _REDUCTIONS = {
     "sum": "sum",
     "mean": "mean_over_tokens",
@@ -36,11 +39,14 @@ class Shared:
     """What all the requests of one call have in common."""
 
     model: str
+    fingerprint: str
     render_chat: Callable[[Messages], str]
     edits: list[Edit]
     captures: list[Capture]
     operands: dict[str, Operand]
     sources: Mapping[str, Prompt]
+    #: Set if runs read each other by name.
+    keeps_runs_together: bool = False
 
 
 @dataclass
@@ -56,7 +62,7 @@ class Request:
 
     def __post_init__(self) -> None:
         shared = self.shared
-        self.message = _wire.TraceRequest(model=shared.model)
+        self.message = _wire.TraceRequest(model=shared.model, fingerprint=shared.fingerprint)
         self._source_names: dict[str | int, str] = {}
         self._write_operands(self.message, shared.operands)
         slots = [self.message.runs.add() for _ in self.runs]
@@ -66,25 +72,26 @@ class Request:
             _write_taps(target, shared.edits, shared.captures)
         for slot, run in zip(slots, self.runs, strict=True):
             slot.name = run.name
+            self._check_functions(run, [*shared.edits, *shared.captures])
             self._write_run(slot, run, {**shared.sources, **run.sources})
 
     def taps(self, index: int) -> dict[str, Edit | Capture]:
         """A run's edits and captures, by the names that their results start with."""
-        run, shared = self.runs[index], self.shared
-        taps: list[Edit | Capture] = [
-            *shared.edits,
-            *as_edits(run.edits),
-            *shared.captures,
-            *as_captures(run.captures),
-        ]
+        taps = [*self.shared.edits, *self.shared.captures, *taps_of(self.runs[index])]
         return {tap.name or tap.path or source_of(tap.expr): tap for tap in taps}
 
+    def _check_functions(self, run: Run, taps: Iterable[Edit | Capture]) -> None:
+        for tap in taps:
+            if callable(tap.expr):
+                check_built_ins(tap.expr, {*self.shared.operands, *run.operands})
+
     def _write_run(self, slot: _wire.Message, run: Run, sources: Mapping[str, Prompt]) -> None:
+        self._check_functions(run, taps_of(run))
         slot.no_special_tokens = not run.special_tokens
         prompt: Any = run.prompt
         if isinstance(prompt, str):
             slot.text = prompt
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        elif is_chat(prompt):
             slot.text = self.shared.render_chat(prompt)
             slot.no_special_tokens = True  # the template writes its own
         else:
@@ -117,6 +124,7 @@ class Request:
 def write_ids(target: _wire.Message, tokens: Any) -> None:
     if isinstance(tokens, bytes):
         raise TypeError("a prompt is not bytes; decode it")
+    tokens = unpadded(tokens) if is_encoding(tokens) else tokens
     try:
         ids = tokens.ids if isinstance(tokens, Tokens) else [operator.index(id_) for id_ in tokens]
     except TypeError:
@@ -136,8 +144,18 @@ def _write_taps(target: _wire.Message, edits: Iterable[Edit], captures: Iterable
             if capture.dtype != "float32":
                 raise ValueError("a reduced result travels as float32; leave dtype out")
             slot.reduction.kind = _wire.REDUCTIONS[_chosen("reduce", capture.reduce, _REDUCTIONS)]
+        if bool(capture.k) != (capture.reduce == "top"):
+            raise ValueError("k, which is 1 or more, and reduce='top' go together")
         if capture.k:
-            slot.reduction.k = capture.k
+            _set(slot.reduction, "k", capture.k)
+
+
+def _set(message: _wire.Message, option: str, value: Any) -> None:
+    """Protobuf's own errors do not name the field."""
+    try:
+        setattr(message, option, value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{option} cannot be {value!r:.60}: {error}") from None
 
 
 def _chosen(option: str, choice: str, choices: Mapping[str, Any]) -> Any:
@@ -147,12 +165,16 @@ def _chosen(option: str, choice: str, choices: Mapping[str, Any]) -> Any:
 
 
 def _write_generation(slot: _wire.Message, generation: Generation) -> None:
-    slot.SetInParent()
+    if generation.top_p == 0:  # which the wire takes for no filter
+        raise ValueError("top_p must be above 0; leave it out for no filter, or use top_k=1")
+    slot.max_new_tokens = _USUAL_NEW_TOKENS
     for name in ("max_new_tokens", "temperature", "top_k", "top_p", "ignore_eos"):
-        setattr(slot, name, getattr(generation, name))
-    slot.stop.extend([generation.stop] if isinstance(generation.stop, str) else generation.stop)
+        if (value := getattr(generation, name)) is not None:
+            _set(slot, name, value)
+    if generation.stop is not None:
+        slot.stop.extend([generation.stop] if isinstance(generation.stop, str) else generation.stop)
     if generation.seed is not None:
-        slot.seed = generation.seed % 2**64
+        slot.seed = operator.index(generation.seed) % 2**64
     if isinstance(generation.forced, str):
         slot.forced_text = generation.forced
     elif generation.forced is not None:

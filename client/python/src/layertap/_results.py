@@ -51,6 +51,8 @@ class Result:
     reason: str
     seed: int
     values: dict[str, Array] = field(default_factory=dict)
+    #: Of the model that it came from.
+    fingerprint: str = ""
 
     @property
     def text(self) -> str:
@@ -86,26 +88,32 @@ class Result:
 class Trace(list[Result]):
     """Each run's result, in the order given. `trace[name]` finds a named run."""
 
-    def __init__(self) -> None:
+    def __init__(self, fingerprint: str = "") -> None:
         super().__init__()
+        self.fingerprint = fingerprint
+        self._places: dict[str, int] = {}  # by name, as of the last look-up
         self.reduced: dict[str, Array] = {}
         self.usage = Usage()
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return super().__getitem__(key)
-        for result in self:
-            if result.name == key:
-                return result
-        raise KeyError(f"no run is named {key!r}; for a capture of all runs, use stack({key!r})")
+        place = self._places.get(key, len(self))
+        if place >= len(self) or self[place].name != key:  # a list may be sorted or grown
+            self._places = {result.name: at for at, result in reversed(list(enumerate(self)))}
+        if key not in self._places:
+            raise KeyError(f"no run is named {key!r}; for a capture of all, use stack({key!r})")
+        return self[self._places[key]]
 
     def stack(self, name: str) -> Any:
         """A result of every run: one Array with the runs first, or a list if shapes differ."""
         values = [result[name] for result in self]
+        if len({value.fingerprint for value in values}) > 1:
+            raise ValueError("these results are of different models, so they make no one array")
         if len({value.shape for value in values}) != 1:
             return values
         tokens = [value.tokens for value in values]
-        return Array._of(np.stack(values), tokens=tokens, paths=values[0].paths)
+        return Array._of(np.stack(values), **vars(values[0]) | {"tokens": tokens})
 
 
 class Parts:

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
 import numbers
-import re
-import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
+from ._expressions import Expression, is_path
 from ._scaled import ScaledType
 from ._tensors import NDArray
-from ._tokens import Tokens
+from ._tokens import Tokens, is_encoding, rows_of
 
-Expression: TypeAlias = str | float | Callable[..., Any]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = "str | Tokens | Sequence[int] | Messages | NDArray | Run"
+Prompt: TypeAlias = "str | Tokens | Sequence[int] | Messages | Mapping[str, Any] | NDArray | Run"
 Prompts: TypeAlias = "Prompt | Iterable[Prompt]"
 Edits: TypeAlias = "Edit | Mapping[str, Expression] | Iterable[Edit | tuple[str, Expression]]"
 Captures: TypeAlias = "str | Capture | Mapping[str, str | Capture] | Iterable[str | Capture]"
 Reduce: TypeAlias = Literal["sum", "mean", "mean_over_runs", "top"]
 TravelType: TypeAlias = Literal["float32", "float16", "bfloat16"] | ScaledType
-
-_QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
-_INDEX = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
-_STEP = rf"\.(?:\w+|\*|-\d+)|{_INDEX}(?=\.)"
-_PATH = re.compile(rf"[A-Za-z_]\w*(?:{_STEP})*(?:{_INDEX})?")
-_WILDCARD = re.compile(r"\.\*|(?:\[[^\]]*[:*][^\]]*|\]\s*)\]\s*\.")
 
 
 @dataclass(frozen=True)
@@ -58,16 +49,19 @@ class Capture:
 
 @dataclass(frozen=True)
 class Generation:
-    """How a run goes on after its prompt. `forced` is taken in place of the first tokens."""
+    """How a run goes on after its prompt. `forced` is taken in place of the first tokens.
 
-    max_new_tokens: int = 20
+    What is left unset comes from the call. Failing that, the run makes 20 tokens, greedily.
+    """
+
+    max_new_tokens: int | None = None
     _: KW_ONLY
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 0.0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
     seed: int | None = None
-    stop: str | Sequence[str] = ()
-    ignore_eos: bool = False
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool | None = None
     forced: str | Tokens | Sequence[int] | None = None
 
 
@@ -104,11 +98,20 @@ def is_one(prompts: Prompts) -> bool:
     if isinstance(prompts, str | bytes | Tokens | Run):
         return True
     if isinstance(prompts, Mapping):
-        raise TypeError("a prompt is text, token ids or a list of chat messages, and not a dict")
+        if not is_encoding(prompts):
+            raise TypeError("a dict is a prompt only if it has input_ids; a chat is a list of them")
+        return is_one(prompts["input_ids"])
+    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
+        raise TypeError("a table is not a list of prompts; pass one column, as in table['text']")
     if isinstance(prompts, Sequence):
-        return len(prompts) > 0 and isinstance(prompts[0], numbers.Number | Mapping)
+        return len(prompts) > 0 and (isinstance(prompts[0], numbers.Number) or is_chat(prompts))
     values: Any = prompts
     return getattr(values, "ndim", 0) == 1 and len(values) > 0 and _is_number(next(iter(values)))
+
+
+def is_chat(prompt: Any) -> TypeGuard[Messages]:
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and not is_encoding(first)
 
 
 def _is_number(item: Any) -> bool:
@@ -117,25 +120,17 @@ def _is_number(item: Any) -> bool:
 
 def as_runs(prompts: Prompts) -> Iterable[Run]:
     given: Any = prompts
-    return [as_run(given)] if is_one(prompts) else map(as_run, given)
+    if is_one(prompts):
+        return [as_run(given)]
+    return map(as_run, rows_of(given) if is_encoding(given) else given)
 
 
-def source_of(expr: Expression | None) -> str:
-    if expr is None or isinstance(expr, str):
-        return expr or ""
-    if isinstance(expr, numbers.Real):
-        return repr(int(expr) if isinstance(expr, numbers.Integral) else float(expr))
-    if inspect.isfunction(expr) and expr.__name__ != "<lambda>":
-        try:
-            return textwrap.dedent(inspect.getsource(expr))
-        except OSError:
-            raise ValueError(
-                f"the source of {expr.__name__} is not at hand; give it as text"
-            ) from None
-    raise TypeError(
-        "an expression is text, a number or a function made by def, and not a "
-        f"{type(expr).__name__}; for a tensor, write 'v' and pass v=tensor"
-    )
+def count_of(prompts: Prompts) -> int | None:
+    """How many there are, if that shows without reading them."""
+    if is_one(prompts):
+        return 1
+    rows: Any = prompts["input_ids"] if isinstance(prompts, Mapping) else prompts
+    return len(rows) if isinstance(rows, Sized) else None
 
 
 def as_edits(edits: Edits) -> list[Edit]:
@@ -150,21 +145,23 @@ def as_capture(capture: str | Capture) -> Capture:
     """Text is a path if it has the form of one, and otherwise an expression."""
     if isinstance(capture, Capture):
         return capture
-    is_path = _PATH.fullmatch(_QUOTED.sub("0", capture).strip())
-    return Capture(capture) if is_path else Capture(expr=capture)
+    if not isinstance(capture, str):
+        raise TypeError(f"a capture is text or a Capture, and not a {type(capture).__name__}")
+    return Capture(capture) if is_path(capture) else Capture(expr=capture)
 
 
 def as_captures(captures: Captures) -> list[Capture]:
     if isinstance(captures, Mapping):
-        return [replace(as_capture(capture), name=name) for name, capture in captures.items()]
+        return [_named(as_capture(capture), name) for name, capture in captures.items()]
     items = [captures] if isinstance(captures, str | Capture) else captures
     return [as_capture(capture) for capture in items]
 
 
-def has_wildcard(path: str) -> bool:
-    return bool(_WILDCARD.search(_QUOTED.sub("0", path)))
+def _named(capture: Capture, name: str) -> Capture:
+    if capture.name not in ("", name):
+        raise ValueError(f"the capture under the key {name!r} has the name {capture.name!r}")
+    return replace(capture, name=name)
 
 
-def words_in(edits: Edits, captures: Captures) -> set[str]:
-    taps: list[Edit | Capture] = [*as_edits(edits), *as_captures(captures)]
-    return {word for tap in taps for word in re.findall(r"\w+", source_of(tap.expr))}
+def taps_of(run: Run) -> list[Edit | Capture]:
+    return [*as_edits(run.edits), *as_captures(run.captures)]

@@ -8,12 +8,48 @@ import os
 import re
 import ssl
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import grpc
 
 File: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Security:
+    """Those options of `connect`. Each process reads the files and LAYERTAP_TOKEN for itself."""
+
+    token: str | None = field(repr=False)
+    token_file: Path | None
+    tls: bool
+    tls_ca: Path | None
+    tls_name: str | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    allow_plaintext: bool
+
+    def credentials(self) -> Any:
+        return _tls_credentials(self.tls_ca, self.tls_cert, self.tls_key) if self.tls else None
+
+    def token_for(self, addresses: Iterable[str]) -> str | None:
+        token = _read_token(self.token, self.token_file)
+        for address in addresses:
+            if token and not (self.tls or self.allow_plaintext or is_this_machine(address)):
+                raise ValueError(
+                    f"the token would travel to {address} unencrypted; "
+                    "pass tls=True or allow_plaintext=True"
+                )
+        return token
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.token is not None:
+            raise TypeError(
+                "a pickle of this model would hold its token; connect with token_file= or "
+                "LAYERTAP_TOKEN in place of token="
+            )
+        return vars(self)
 
 
 def split_addresses(given: str | Iterable[str]) -> list[str]:
@@ -34,11 +70,11 @@ def is_this_machine(address: str) -> bool:
         return address.startswith("unix:") or host == "localhost"
 
 
-def read_token(token: str | None, file: File | None) -> str | None:
+def _read_token(token: str | None, file: Path | None) -> str | None:
     if token is not None and file is not None:
         raise ValueError("give token or token_file, and not both")
     if file is not None:
-        data = Path(file).expanduser().read_bytes()
+        data = file.read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         token = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
     elif token is None:
@@ -48,7 +84,7 @@ def read_token(token: str | None, file: File | None) -> str | None:
     return token and token.strip()
 
 
-def tls_credentials(ca: File | None, cert: File | None, key: File | None) -> Any:
+def _tls_credentials(ca: Path | None, cert: Path | None, key: Path | None) -> Any:
     """Without `ca`, the system's authorities are trusted."""
     if (cert is None) != (key is None):
         raise ValueError("mutual TLS needs both tls_cert and tls_key")
@@ -61,7 +97,7 @@ def tls_credentials(ca: File | None, cert: File | None, key: File | None) -> Any
         raise ValueError(f"{ca} holds no certificate") from None
     try:
         if cert is not None and key is not None:
-            context.load_cert_chain(Path(cert).expanduser(), Path(key).expanduser(), password="")
+            context.load_cert_chain(cert, key, password="")
     except ssl.SSLError:
         raise ValueError(f"{key} is not the key of {cert}, or has a passphrase") from None
     system = ssl.get_default_verify_paths().cafile
@@ -70,8 +106,8 @@ def tls_credentials(ca: File | None, cert: File | None, key: File | None) -> Any
     return grpc.ssl_channel_credentials(roots, secret, chain)
 
 
-def _read_pem(file: File) -> bytes:
-    data = Path(file).expanduser().read_bytes()
+def _read_pem(file: Path) -> bytes:
+    data = file.read_bytes()
     start = data.find(b"-----BEGIN ")
     if start < 0:
         raise ValueError(f"{file} is not a PEM file; give one with a -----BEGIN line")

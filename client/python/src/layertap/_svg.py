@@ -65,9 +65,8 @@ class HeatMap:
     #: Cells above the diagonal are left out.
     causal: bool = False
 
-    def svg(self) -> str:
-        drawing = _Drawing(self)
-        return drawing.finish()
+    def svg(self, fingerprint: str) -> str:
+        return _Drawing(self).finish(fingerprint)
 
 
 def spelt(token: str) -> str:
@@ -115,7 +114,7 @@ class _Drawing:
         self.grid_width = self.cell_width * len(columns.labels)
         self.grid_height = self.cell_height * len(rows.labels)
 
-    def finish(self) -> str:
+    def finish(self, fingerprint: str) -> str:
         headings, panels = self.map.headings, self.map.panels
         for number, heading in enumerate(headings):
             weight = "" if number else 'font-weight="bold"'
@@ -137,6 +136,7 @@ class _Drawing:
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
             f'viewBox="0 0 {width} {height}" role="img" font-size="11" fill="#222" '
             'font-family="DejaVu Sans Mono,Menlo,Consolas,monospace" style="max-width:none">'
+            f"<metadata>fingerprint {_escaped(fingerprint)}</metadata>"
             f'<rect width="{width}" height="{height}" fill="#fff"/>{"".join(self.parts)}</svg>'
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 import struct
@@ -47,6 +48,8 @@ class Array(np.ndarray):  # type: ignore[type-arg]
     tokens: Any = None
     #: The value that was read, or one for each block of a wildcard.
     paths: tuple[str, ...] = ()
+    #: Of the model that it came from.
+    fingerprint: str = ""
 
     @classmethod
     def _of(cls: type[_Labelled], values: Any, **labels: Any) -> _Labelled:
@@ -66,6 +69,12 @@ class Array(np.ndarray):  # type: ignore[type-arg]
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         plain = np.asarray(array)
         return plain if plain.ndim else plain[()]
+
+    def __copy__(self) -> Any:
+        return self._of(np.array(self), **vars(self))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._of(np.array(self), **copy.deepcopy(vars(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self)._of, (np.asarray(self),), vars(self)
@@ -88,7 +97,12 @@ class Operand:
     blocks along its last axis.
     """
 
+    #: The PyTorch tensor that it copied, if that requires a gradient, and its version then.
+    _trained: tuple[Any, int] | None = None
+
     def __init__(self, tensor: Any, dtype: ScaledType | None = None) -> None:
+        if getattr(tensor, "requires_grad", False):
+            self._trained = tensor, tensor._version
         given, array = _for_wire(tensor)
         layout = Layout(given, array.shape)
         data = array.astype(_STORED_AS[given], copy=False).tobytes()
@@ -137,6 +151,17 @@ class Operand:
         operand = cls.__new__(cls)
         operand._fill(layout, data)
         return operand
+
+    def _trained_tensor(self, name: str) -> Any:
+        if self._trained is None:
+            return None
+        tensor, version = self._trained
+        if tensor._version != version:
+            raise ValueError(
+                f"the tensor of the operand {name!r} has changed since Operand() copied it, so its "
+                "gradient would be that of the old values; pass the tensor itself"
+            )
+        return tensor
 
     def _fill(self, layout: Layout, data: bytes) -> None:
         self.layout, self._data, self._digest = layout, data, b""

@@ -1,9 +1,9 @@
-"""Token ids with their text."""
+"""Token ids: with their text, and as a tokenizer of transformers gives them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import overload
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
 
 
 class Tokens(Sequence[str]):
@@ -33,3 +33,32 @@ class Tokens(Sequence[str]):
 
     def __repr__(self) -> str:
         return f"Tokens({self.pieces!r})"
+
+
+def is_encoding(item: Any) -> bool:
+    """Whether it is a tokenizer's output, for one text or for a batch."""
+    return isinstance(item, Mapping) and "input_ids" in item
+
+
+def rows_of(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The encoding of each of a batch's texts."""
+    keys = [key for key in ("input_ids", "attention_mask", "position_ids") if key in batch]
+    if len({len(batch[key]) for key in keys}) > 1:
+        raise ValueError(f"the batch's {' and '.join(keys)} differ in their number of rows")
+    return [{key: batch[key][row] for key in keys} for row in range(len(batch["input_ids"]))]
+
+
+def unpadded(encoding: Mapping[str, Any]) -> Any:
+    """Its ids, less those that its attention_mask hides."""
+    if "position_ids" in encoding:
+        raise ValueError("position_ids cannot be set: a prompt's tokens count from 0, without pads")
+    ids, mask = (_listed(encoding.get(key)) for key in ("input_ids", "attention_mask"))
+    if mask is None:
+        return ids
+    if len(mask) != len(ids) or any(flag not in (0, 1) for flag in mask):
+        raise ValueError(f"attention_mask must have a 0 or a 1 for each of {len(ids)} token ids")
+    return [id_ for id_, flag in zip(ids, mask, strict=True) if flag]
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values

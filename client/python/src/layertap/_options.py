@@ -1,0 +1,84 @@
+"""The options that every call has, and the checks that none of them goes unused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ._expressions import names_in
+from ._jobs import Progress
+from ._runs import Capture, Edit, Prompt, Run, as_captures, as_edits, taps_of
+
+
+@dataclass(frozen=True)
+class Options:
+    """`trace`'s, after the runs."""
+
+    captures: list[Capture]
+    edits: list[Edit]
+    sources: dict[str, Prompt]
+    operands: dict[str, Any]
+    #: The other keywords. Each must turn out to be an operand that something reads.
+    keywords: dict[str, Any]
+    batch: int | None
+    progress: Progress
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], *, is_one_request: bool = False) -> Options:
+        rest = dict(keywords)
+        return cls(
+            captures=as_captures(rest.pop("captures", ())),
+            edits=as_edits(rest.pop("edits", ())),
+            sources=dict(rest.pop("sources", None) or {}),
+            operands=dict(rest.pop("operands", None) or {}),
+            batch=None if is_one_request else rest.pop("batch", None),
+            progress=None if is_one_request else rest.pop("progress", None),
+            keywords=rest,
+        )
+
+    def names_read(self, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()) -> set[str]:
+        """By the call's edits and captures, and by those of the runs and of every source."""
+        taps = [*self.edits, *self.captures, *also]
+        for run in with_sources([*runs, *self.sources.values()]):
+            taps += taps_of(run)
+        return {name for tap in taps for name in names_in(tap.path, tap.expr)}
+
+    def settled(self, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()) -> Options:
+        """With the keywords among the operands. A misspelt option must not pass for one."""
+        if not self.keywords:
+            return self
+        for name in sorted(self.keywords.keys() - self.names_read(runs, also)):
+            raise TypeError(f"{name!r} is no option here, and no path or expression names it")
+        for name in self.keywords.keys() & self.operands.keys():
+            raise TypeError(f"the operand {name!r} is both a keyword and among operands=")
+        return replace(self, operands=self.operands | self.keywords, keywords={})
+
+    def check_captures_are_read(
+        self, call: str, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()
+    ) -> None:
+        """For a call that returns only results of its own."""
+        read = self.names_read(runs, also) if self.captures else set()
+        for capture in self.captures:
+            if capture.reduce or not (capture.name and {capture.name, f".{capture.name}"} & read):
+                raise TypeError(
+                    f"{call}() returns no captures, so it takes only those that an expression "
+                    "reads by name, and none that is reduced; for others, use trace()"
+                )
+
+    def capturing(self, call: str, runs: Sequence[Run], own: Sequence[Capture]) -> Options:
+        """For a call that returns only the captures `own`."""
+        self.check_captures_are_read(call, runs, own)
+        return replace(self, captures=[*self.captures, *own])
+
+
+def with_sources(prompts: Iterable[Prompt]) -> list[Run]:
+    """The Runs among the prompts, and among their sources at any depth, each once."""
+    found: dict[int, Run] = {}
+    waiting = list(prompts)
+    while waiting:
+        run = waiting.pop()
+        if isinstance(run, Run) and id(run) not in found:
+            found[id(run)] = run
+            waiting += run.sources.values()
+    return list(found.values())

@@ -1,0 +1,85 @@
+"""The tokens of one run, as they come."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import grpc
+
+from . import _wire
+from ._answer import Answer
+from ._connection import Connection, Replica, translate
+from ._errors import without_own_frames
+from ._request import Request
+from ._results import Result, Token
+from ._tasks import Scope, Task
+
+
+class Stream(Iterator[Token]):
+    """The tokens of one run as they come. Closing or dropping it cancels the run."""
+
+    def __init__(self, connection: Connection, request: Request) -> None:
+        self._answer = Answer(request)
+        self._tokens = _tokens_of(connection, self._answer)
+        self._result: Result | None = None
+
+    @without_own_frames
+    def __next__(self) -> Token:
+        return next(self._tokens)
+
+    @without_own_frames
+    def result(self) -> Result:
+        """Waits for the rest, and gives the whole run with its captures."""
+        if self._result is None:
+            for _ in self:
+                pass
+            self._answer.check()
+            self._result = self._answer.results()[0]
+        return self._result
+
+    def close(self) -> None:
+        self._tokens.close()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _tokens_of(connection: Connection, answer: Answer) -> Generator[Token, None, None]:
+    inbox: queue.SimpleQueue[_wire.Message | None] = queue.SimpleQueue()
+    with Scope() as scope:
+        task = Task(scope, _relay_events, connection, answer.request, inbox, scope)
+        while (event := scope.take(inbox)) is not None:
+            if token := answer.add(event):
+                yield token
+        task.result()
+    answer.check()
+
+
+def _relay_events(
+    connection: Connection,
+    request: Request,
+    inbox: queue.SimpleQueue[_wire.Message | None],
+    scope: Scope,
+) -> None:
+    """Puts each event in the inbox, and then None."""
+
+    def attempt(replica: Replica) -> None:
+        with closing(connection.events(replica, request, scope)) as events:
+            first = list(itertools.islice(events, 1))
+            try:
+                for event in itertools.chain(first, events):
+                    inbox.put(event)
+            except grpc.RpcError as error:
+                # No other replica is tried now, since tokens given out cannot be recalled.
+                raise translate(error, replica) from None
+
+    try:
+        connection.retry(attempt, scope)
+    finally:
+        inbox.put(None)
