@@ -1,6 +1,9 @@
 # docker build --target cpu -t layertap .
-# docker run -p 127.0.0.1:50051:50051 -v layertap-models:/var/cache/layertap layertap \
-#     --model openai-community/gpt2 --allow-unauthenticated
+# docker run -p 127.0.0.1:50051:50051 -v layertap-models:/var/cache/layertap \
+#     -v "$PWD/private/tokens:/run/secrets/tokens:ro" layertap \
+#     --model openai-community/gpt2 --token-file /run/secrets/tokens
+#
+# docs/deployment.md shows how to make that file.
 #
 # For a GPU, build --target cuda and run with --gpus all.
 ARG BASE=debian:12-slim

@@ -12,12 +12,15 @@ install_packages() {
     rm -rf /var/lib/apt/lists/*
 }
 
-# The packages that own the libraries which these programs name. Their names differ by release.
-# On Ubuntu 24.04 dpkg also reports a diversion of the loader, which names no package.
+# The packages that own the files which these programs load. Their names differ by release. Asking
+# by a library's name would also find the copies that NVIDIA's tools bring, and install those.
+# dpkg may know a file under /lib or under /usr/lib, and also reports diversions.
 runtime_packages() {
+    local file
     echo ca-certificates
-    objdump -p "$@" | awk '$1 == "NEEDED" { print "*/" $2 }' | xargs dpkg -S |
-        grep -v '^diversion ' | cut -d: -f1 | sort -u
+    for file in $(ldd "$@" | awk '$2 == "=>" { print $3 }' | xargs realpath | sort -u); do
+        dpkg -S "$file" 2>/dev/null || dpkg -S "${file#/usr}" || exit
+    done | grep -v '^diversion ' | cut -d: -f1 | sort -u
 }
 
 case $1 in

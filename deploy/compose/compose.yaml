@@ -1,4 +1,4 @@
-# One server on this machine's loopback, for those who have a token in the file `tokens` here.
+# One server on this machine's loopback, for those who have a token in the file private/tokens here.
 name: layertap
 
 services:
@@ -28,4 +28,4 @@ volumes:
 
 secrets:
   tokens:
-    file: tokens
+    file: private/tokens

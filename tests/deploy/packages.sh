@@ -27,6 +27,21 @@ install_inside() {
     quietly inside DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "$@"
 }
 
+# With the unit's command, user and settings, and these flags. Sets `server`.
+start_unit() {
+    background unit "${ENTER[@]}" "$root" sh -ac '. /etc/layertap/server.env
+        eval "$(grep -E "^(ExecStart|User)=" /lib/systemd/system/layertap.service)"
+        exec setpriv --reuid="$User" --regid="$User" --init-groups "$ExecStart" "$@"' \
+        sh --listen unix:/tmp/socket "$@"
+    server=$!
+    await inside layertap-server --health-check --listen unix:/tmp/socket
+}
+
+stop_unit() {
+    kill "$server"
+    wait "$server" || die "the server did not stop cleanly: $(<"$scratch/unit.log")"
+}
+
 check_deb() {
     local root=$scratch/deb toy=/usr/share/layertap/toy server
     new_root "$root" "${DEB_ROOT:-}"
@@ -38,17 +53,16 @@ check_deb() {
     expect "systemd-analyze verifies the unit, with no warning" "" \
         inside sh -c 'said=$(systemd-analyze verify layertap.service 2>&1) && [ -z "$said" ] ||
             ! echo "$said"'
-    # With the unit's command, user and settings.
-    background unit "${ENTER[@]}" "$root" sh -ac '. /etc/layertap/server.env
-        eval "$(grep -E "^(ExecStart|User)=" /lib/systemd/system/layertap.service)"
-        exec setpriv --reuid="$User" --regid="$User" --init-groups "$ExecStart" "$@"' \
-        sh --model $toy --listen unix:/tmp/socket
-    server=$!
-    await inside layertap-server --health-check --listen unix:/tmp/socket
+    start_unit --model $toy
+    expect "its token is private" "" fails as_nobody cat /etc/layertap/tokens
+    local generate=(inside layertap generate --server unix:/tmp/socket "$PROMPT" -n 5)
+    expect "the service wants the token" "token" fails "${generate[@]}"
+    expect "and takes it" "$ANSWER" "${generate[@]}" --token-file /etc/layertap/tokens
+    stop_unit
+    start_unit --model $toy --token-file=
     expect "a C program builds and runs" "layers.1.layer_output starts with" inside sh -c \
         'cc example.c $(pkg-config --cflags --libs layertap) && ./a.out unix:/tmp/socket fox'
-    kill $server
-    wait $server || die "the server did not stop cleanly: $(<"$scratch/unit.log")"
+    stop_unit
     quietly inside dpkg --purge layertap
     expect "it leaves nothing" "" fails inside ls -d /usr/share/layertap
     expect "nor its settings" "" fails inside ls -d /etc/layertap

@@ -57,7 +57,7 @@ spec:
               memory: 32Gi
               nvidia.com/gpu: 1
             limits:
-              memory: 32Gi # the server sizes admission by it
+              memory: 32Gi # the server sizes its limits by it
               nvidia.com/gpu: 1
           # Health is NOT_SERVING until the model is downloaded and loaded, which may take an hour.
           # The other probes wait for this one.
