@@ -5,6 +5,7 @@
 
 #include <openssl/err.h>
 #include <openssl/pem.h>
+#include <openssl/x509v3.h>
 #include <stdlib.h>
 
 enum { FILE_LIMIT = 16 << 20 };
@@ -120,6 +121,13 @@ lt_code lt_tls_probe_credentials(const lt_options *options, grpc_channel_credent
     }
     pem_files files = {0};
     lt_code code = read_files(options, &files, err);
+    // The server would only close the connection.
+    if (code == LT_OK && options->tls_client_ca &&
+        X509_check_purpose(files.chain.certificate, X509_PURPOSE_SSL_CLIENT, 0) != 1)
+        code = lt_fail(err, LT_INVALID_ARGUMENT,
+                       "--tls-cert: %s is not for clients, and under --tls-client-ca the health "
+                       "check is one; give it a --tls-cert and --tls-key with the usage clientAuth",
+                       options->tls_cert);
     if (code == LT_OK)
         *credentials = trusting_credentials(&files);
     free_files(&files);

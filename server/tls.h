@@ -3,8 +3,7 @@
 #define LT_SERVER_TLS_H
 
 #include "server/options.h"
-
-#include <grpc/grpc_security.h>
+#include "wire/credentials.h"
 
 // Insecure credentials where the options name no certificate. The caller releases them.
 lt_code lt_tls_credentials(const lt_options *options, grpc_server_credentials **credentials,

@@ -72,8 +72,12 @@ static lt_code set_security(const lt_args *args, layertap_options *options, lt_e
     layertap_options_set_server_name(options, lt_flag_text(args, LT_FLAG_TLS_NAME, NULL));
 
     const char *token = from_environment("LAYERTAP_TOKEN");
-    if (lt_given(args, LT_FLAG_TOKEN_FILE))
-        LT_TRY(lt_text_read_all(lt_flag_text(args, LT_FLAG_TOKEN_FILE, ""), &token, err));
+    if (lt_given(args, LT_FLAG_TOKEN_FILE)) {
+        const char *file = lt_flag_text(args, LT_FLAG_TOKEN_FILE, "");
+        LT_TRY(lt_text_read_all(file, &token, err));
+        if (!*lt_trimmed(token, strlen(token)))
+            return lt_fail(err, LT_INVALID_ARGUMENT, "--token-file: %s has no token in it", file);
+    }
     layertap_options_set_token(options, token ? lt_trimmed(token, strlen(token)) : NULL,
                                lt_given(args, LT_FLAG_PLAINTEXT));
     return LT_OK;

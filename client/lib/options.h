@@ -4,8 +4,7 @@
 
 #include "base/arena.h"
 #include "layertap.h"
-
-#include <grpc/grpc_security.h>
+#include "wire/credentials.h"
 
 struct layertap_options {
     lt_arena arena;

@@ -63,6 +63,8 @@ Test(security, tokens_come_from_a_file_or_the_environment) {
     succeed("LAYERTAP_TOKEN=" TOKEN " layertap tokens a");
     expect_failure(6, "--token-file", "layertap tokens a");
     expect_failure(6, "token", "LAYERTAP_TOKEN=wrong layertap tokens a");
+    write_text("blank", "\n");
+    expect_failure(2, "--token-file: blank has no token", "layertap tokens a --token-file blank");
     expect_failure(2, "one word", "LAYERTAP_TOKEN=$'a\\nb' layertap tokens a");
 }
 

@@ -6,11 +6,11 @@
 #include "base/util.h"
 #include "rig/rig.h"
 #include "support/server_process.h"
+#include "wire/credentials.h"
 #include "wire/wire.h"
 
 #include <criterion/criterion.h>
 #include <grpc/grpc.h>
-#include <grpc/grpc_security.h>
 #include <jansson.h>
 #include <poll.h>
 

@@ -48,6 +48,11 @@ static identity issue(const char *name, const identity *issuer) {
                : X509V3_EXT_conf_nid(NULL, NULL, NID_basic_constraints, "critical,CA:TRUE");
     X509_add_ext(certificate, extension, -1);
     X509_EXTENSION_free(extension);
+    if (strcmp(name, "server-only") == 0) {
+        extension = X509V3_EXT_conf_nid(NULL, NULL, NID_ext_key_usage, "serverAuth");
+        X509_add_ext(certificate, extension, -1);
+        X509_EXTENSION_free(extension);
+    }
     cr_assert(X509_sign(certificate, issuer ? issuer->key : made.key, EVP_sha256()));
     BIO *certificate_text = BIO_new(BIO_s_mem()), *key_text = BIO_new(BIO_s_mem());
     PEM_write_bio_X509(certificate_text, certificate);
@@ -252,6 +257,16 @@ Test(security, mutual_tls_names_the_caller) {
     connect_as(&alice);
     good_trace(tiny_request());
     cr_assert_str_eq(logged_field(0, "caller"), "\"cert:CN=alice\"");
+}
+
+Test(security, a_health_check_says_why_its_certificate_will_not_do) {
+    issue_all();
+    static identity narrow;
+    narrow = issue("server-only", &authority);
+    assert_no_start(MODEL,
+                    LT_FLAGS("--health-check", "--tls-cert", narrow.certificate_file, "--tls-key",
+                             narrow.key_file, "--tls-client-ca", authority.certificate_file),
+                    LT_EXIT_FAULT, "clientAuth");
 }
 
 static const char *as_windows_saves_it(const char *name, const char *text) {

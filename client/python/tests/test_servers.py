@@ -131,6 +131,9 @@ def test_tokens(start, tmp_path, monkeypatch):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "saved").write_text(f"{secret}\r\n", encoding)
         assert layertap.connect(token_file=tmp_path / "saved").description.layers == 4
+    (tmp_path / "blank").write_text("")
+    with pytest.raises(ValueError, match=r"token_file: .*blank has no token"):
+        layertap.connect(token_file=tmp_path / "blank")
     monkeypatch.setenv("LAYERTAP_TOKEN", secret)
     assert layertap.connect().capture([1], STREAM).shape == (1, 32)
 

@@ -77,6 +77,8 @@ def _read_token(token: str | None, file: Path | None) -> str | None:
         data = file.read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         token = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        if not token.strip():
+            raise ValueError(f"token_file: {file} has no token in it")
     elif token is None:
         token = os.environ.get("LAYERTAP_TOKEN") or None
     if token is not None and not re.fullmatch("[!-~]+", token.strip()):
