@@ -38,18 +38,12 @@ static bool add_nodes(description_message *out, const lt_tree *tree, lt_arena *a
     return true;
 }
 
-static bool add_limits(description_message *out, const lt_engine_info *info, lt_options options,
-                       lt_arena *arena) {
+static bool add_limits(description_message *out, const lt_options *options, lt_arena *arena) {
     typedef Layertap__V1__DescribeResponse__LimitsEntry limit_entry;
-    options.limits = info->limits;
-    options.engine.cache_bytes = info->cache_bytes;
-    options.engine.max_step_rows = info->max_step_rows;
-    options.engine.max_total_held_memory = info->max_total_held_memory;
-    options.engine.operand_cache_bytes = info->operand_cache_bytes;
     LT_LIST(limit_entry *) list = {0};
     const char *name;
     int64_t value;
-    for (int i = 0; lt_options_limit(&options, i, &name, &value); i++) {
+    for (int i = 0; lt_options_limit(options, i, &name, &value); i++) {
         limit_entry **entry = LT_PUSH(arena, &list);
         if (!entry || !(*entry = LT_NEW(arena, limit_entry, 1)))
             return false;
@@ -162,14 +156,13 @@ static description_message facts_of(const lt_served *served) {
     return out;
 }
 
-lt_code lt_describe(const lt_served *served, const lt_options *options,
-                    grpc_byte_buffer **description, lt_error *err) {
+lt_code lt_describe(const lt_served *served, grpc_byte_buffer **description, lt_error *err) {
     lt_arena arena = {0};
     description_message out = facts_of(served);
     lt_code code = add_generation_config(&out, served->location.folder, &arena, err);
     if (code == LT_OK &&
         !(add_nodes(&out, served->info->tree, &arena) && add_operands(&out, served->info, &arena) &&
-          add_limits(&out, served->info, *options, &arena) &&
+          add_limits(&out, &served->options, &arena) &&
           add_chat(&out, served->info->tokenizer, &arena) &&
           (*description = lt_wire_pack(&out.base))))
         code = lt_fail_memory(err);

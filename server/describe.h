@@ -5,7 +5,6 @@
 #include "server/served.h"
 
 // The caller destroys `description`.
-lt_code lt_describe(const lt_served *served, const lt_options *options,
-                    grpc_byte_buffer **description, lt_error *err);
+lt_code lt_describe(const lt_served *served, grpc_byte_buffer **description, lt_error *err);
 
 #endif

@@ -6,20 +6,25 @@
 #include <limits.h>
 #include <sys/stat.h>
 
-enum { LEAST_PING_MILLISECONDS = 5000, QUOTA_MARGIN = 256 << 20 };
+enum { LEAST_PING_MILLISECONDS = 5000, QUOTA_MARGIN = 32 << 20 };
 
 static grpc_arg number_argument(const char *key, int64_t value) {
     return (grpc_arg){GRPC_ARG_INTEGER, (char *)key, {.integer = (int)value}};
 }
 
-static grpc_server *create_server(const lt_options *options) {
-    // gRPC buffers a whole message, and inflates it, before it looks at its length. The quota
-    // bounds the first, and the second is turned off. At the quota gRPC cancels any call that it
-    // likes, so that lies beyond what admission lets one caller bring about.
-    grpc_resource_quota *quota = grpc_resource_quota_create("layertap");
-    int64_t arriving = options->max_caller_uploads * options->max_request_bytes;
-    grpc_resource_quota_resize(quota,
-                               (size_t)(options->max_admitted_memory + arriving + QUOTA_MARGIN));
+// At its quota gRPC cancels any call that it likes, so that lies beyond what one caller can bring
+// about with messages that could be admitted, which are a quarter of the whole at most.
+void lt_listener_make_room(lt_server *server) {
+    const lt_options *options = server->options;
+    const int64_t admitted = options->engine.max_admitted_memory;
+    const int64_t arriving =
+        options->max_caller_uploads * lt_min(options->max_request_bytes, admitted / 4);
+    grpc_resource_quota_resize(server->quota, (size_t)(admitted + arriving + QUOTA_MARGIN));
+}
+
+static grpc_server *create_server(const lt_options *options, grpc_resource_quota *quota) {
+    // gRPC buffers a whole message, and inflates it, before anybody looks at its length. The quota
+    // bounds the first, and the second is turned off.
     grpc_arg arguments[] = {
         {GRPC_ARG_POINTER,
          GRPC_ARG_RESOURCE_QUOTA,
@@ -40,10 +45,7 @@ static grpc_server *create_server(const lt_options *options) {
         number_argument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                         LEAST_PING_MILLISECONDS),
     };
-    grpc_server *handle =
-        grpc_server_create(&(grpc_channel_args){LT_COUNT(arguments), arguments}, NULL);
-    grpc_resource_quota_unref(quota);
-    return handle;
+    return grpc_server_create(&(grpc_channel_args){LT_COUNT(arguments), arguments}, NULL);
 }
 
 static lt_exit open_address(const char *flag, const char *text, lt_address *address,
@@ -80,7 +82,9 @@ static lt_exit add_port(lt_server *server, const lt_address *address,
     char escaped[3 * sizeof server->address], *out = escaped; // gRPC reads it as a URI
     for (const char *at = address->text; *at; at++)
         out += snprintf(out, 4, *at == '%' ? "%%25" : "%c", *at);
-    server->handle = create_server(server->options);
+    server->quota = grpc_resource_quota_create("layertap");
+    grpc_resource_quota_resize(server->quota, QUOTA_MARGIN);
+    server->handle = create_server(server->options, server->quota);
     grpc_server_register_completion_queue(server->handle, server->mailbox.queue, NULL);
     // gRPC does not say who is at a Unix socket, so its file's mode keeps other accounts out. No
     // other thread makes a file yet.

@@ -8,4 +8,7 @@
 // the exit status of a failure.
 lt_exit lt_listen(lt_server *server, lt_error *err);
 
+// Once the options are settled: lets gRPC buffer the messages of admitted calls.
+void lt_listener_make_room(lt_server *server);
+
 #endif

@@ -2,21 +2,21 @@
 #include "server/probe.h"
 #include "server/server.h"
 
-#include <grpc/support/log.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
-static void stay_silent(gpr_log_func_args *line) {
-    (void)line;
-}
-
 static void prepare_process(void) {
     signal(SIGPIPE, SIG_IGN);
     // gRPC's own lines would break up the log, and any stranger's failed handshake makes one.
-    if (!getenv("GRPC_VERBOSITY"))
-        gpr_set_log_function(stay_silent);
+    setenv("GRPC_VERBOSITY", "NONE", 0);
     lt_descriptors_prepare();
+    // Each of malloc's arenas reserves 64 MiB of address space, and by default each thread has one.
+    // With those taken, gRPC aborts for want of a thread's stack.
+    struct rlimit address_space;
+    if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY)
+        mallopt(M_ARENA_MAX, 1);
 }
 
 static lt_exit check_health(const lt_options *options) {

@@ -1,6 +1,5 @@
 #include "server/options.h"
 
-#include "base/machine.h"
 #include "base/scaled.h"
 #include "base/util.h"
 #include "trace/suggest.h"
@@ -11,7 +10,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <strings.h>
-#include <sys/resource.h>
 
 typedef enum { HEADING, SWITCH, TEXT, CHOICE, NUMBER } flag_kind;
 
@@ -85,9 +83,9 @@ static const flag flags[] = {
     {"Limits of the server", HEADING},
     LIMIT(max_active_requests, "N", "requests being served at once", .number = 256, .most = 1 << 20),
     LIMIT(max_queued_requests, "N", "requests waiting beside those", .number = 1024, .most = 1 << 20, .may_be_zero = true),
-    LIMIT(max_admitted_memory, "SIZE", "memory of all those requests and their unsent results", .most = (int64_t)1 << 50),
-    LIMIT(max_caller_percent, "N", "how much of each of those three one caller may take", .number = 75, .most = 100),
-    LIMIT(max_caller_uploads, "N", "messages that one caller may have arriving at once", .most = 1 << 20),
+    ENGINE(max_admitted_memory, NUMBER, "SIZE", "memory of all those requests and their unsent results", .most = (int64_t)1 << 50, .limit = true),
+    ENGINE(max_caller_percent, NUMBER, "N", "how much of each of those three one caller may take", .number = 75, .most = 100, .limit = true),
+    LIMIT(max_caller_uploads, "N", "calls that one caller may have starting to arrive at once", .most = 1 << 20),
     ENGINE(max_total_held_memory, NUMBER, "SIZE", "values that all requests hold between steps; past it they take turns", .most = (int64_t)1 << 50, .limit = true),
     LIMIT(max_idle_streams, "N", "open health watches and reflection streams", .number = 1024),
 
@@ -247,15 +245,6 @@ static lt_code collect(int count, char *const *arguments, const char **given, lt
     return LT_OK;
 }
 
-// A quarter, since the model and its cache have yet to take their parts.
-static int64_t default_admitted_memory(void) {
-    int64_t bytes = lt_usable_memory();
-    struct rlimit address_space;
-    if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur < (rlim_t)bytes)
-        bytes = (int64_t)address_space.rlim_cur;
-    return lt_max(bytes / 4, 256 << 20);
-}
-
 static lt_code complete(lt_options *options, lt_error *err) {
     if (!options->model && !options->health_check && !options->self_test)
         return lt_fail(err, LT_INVALID_ARGUMENT,
@@ -278,16 +267,23 @@ static lt_code complete(lt_options *options, lt_error *err) {
     if (strcmp(options->engine.instructions, "auto") == 0)
         options->engine.instructions = NULL;
     options->log_level = (lt_log_level)find_choice("off|requests|prompts", options->log);
-    if (!options->max_admitted_memory)
-        options->max_admitted_memory = default_admitted_memory();
-    // A larger plan would be built only to be refused.
-    options->limits.max_plan_memory =
-        lt_min(options->limits.max_plan_memory,
-               lt_div_up(options->max_admitted_memory * options->max_caller_percent, 100));
-    if (!options->max_caller_uploads)
-        options->max_caller_uploads =
-            lt_min(lt_max(options->max_admitted_memory / options->max_request_bytes, 4), 1 << 20);
     return LT_OK;
+}
+
+lt_options lt_options_settle(lt_options options, const lt_engine_info *info) {
+    const int64_t admitted = options.engine.max_admitted_memory = info->max_admitted_memory;
+    options.limits = info->limits;
+    options.engine.cache_bytes = info->cache_bytes;
+    options.engine.max_step_rows = info->max_step_rows;
+    options.engine.max_total_held_memory = info->max_total_held_memory;
+    options.engine.operand_cache_bytes = info->operand_cache_bytes;
+    // A larger message would be unpacked only to be refused.
+    options.max_unpack_memory = lt_min(
+        options.max_unpack_memory, lt_div_up(admitted * options.engine.max_caller_percent, 100));
+    if (!options.max_caller_uploads)
+        options.max_caller_uploads =
+            lt_min(lt_max(admitted / options.max_request_bytes, 4), 1 << 20);
+    return options;
 }
 
 lt_code lt_options_parse(int count, char *const *arguments, lt_options *options, lt_error *err) {

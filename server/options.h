@@ -38,13 +38,16 @@ typedef struct {
     int64_t drain_seconds, keepalive_seconds, reconnect_seconds;
 
     int64_t max_request_bytes, max_tokenize_bytes, max_unpack_memory, max_upload_bytes;
-    int64_t max_active_requests, max_queued_requests, max_admitted_memory, max_caller_percent;
+    int64_t max_active_requests, max_queued_requests;
     int64_t max_caller_uploads, max_upload_seconds, max_stall_seconds, max_idle_streams;
 } lt_options;
 
 // Defaults, then the environment, then the arguments, of which the first is the program's name. An
 // empty value means the default.
 lt_code lt_options_parse(int count, char *const *arguments, lt_options *options, lt_error *err);
+
+// With the limits that depend on the memory which the model has left.
+lt_options lt_options_settle(lt_options options, const lt_engine_info *info);
 
 void lt_options_print_help(FILE *out);
 
@@ -53,7 +56,7 @@ static inline bool lt_options_are_private(const lt_options *options) {
     return !options->token_file && !options->tls_client_ca && !options->allow_unauthenticated;
 }
 
-// The `index`th limit, or false past the last. One that the engine chooses by itself is 0.
+// The `index`th limit, or false past the last. One that has yet to be settled is 0.
 bool lt_options_limit(const lt_options *options, int index, const char **name, int64_t *value);
 
 #endif

@@ -305,7 +305,7 @@ bool lt_rpc_reserve(lt_rpc *call, int64_t bytes) {
 
 static lt_code decode(lt_rpc *call, lt_error *err) {
     size_t bytes = grpc_byte_buffer_length(call->incoming);
-    int64_t growth = call->server->options->max_unpack_memory;
+    const int64_t growth = call->max_unpack_memory;
     call->arena.limit = call->arena.used + bytes + (size_t)growth;
     lt_code code = lt_wire_unpack(call->incoming, call->method->request_type, LT_WIRE_STRICT,
                                   &call->arena, &call->request, err);
@@ -325,6 +325,7 @@ static void after_decode(lt_rpc *call) {
 static void start_decoding(void *user) {
     lt_rpc *call = user;
     call->queue_seconds += lt_now() - call->queued_at;
+    call->max_unpack_memory = call->server->options->max_unpack_memory;
     lt_rpc_work(call, (int64_t)grpc_byte_buffer_length(call->incoming), decode, after_decode);
 }
 
@@ -403,7 +404,7 @@ void lt_rpc_check_patience(lt_rpc *call, double now) {
         lt_rpc_cut_off(call, LT_RESOURCE_EXHAUSTED,
                        "the client left results unread while the server was short of "
                        "max_admitted_memory, which is %" PRId64 "; read them as they come",
-                       options->max_admitted_memory);
+                       options->engine.max_admitted_memory);
         lt_admission_charge(&call->server->admission, &call->ticket, 0); // which may spare others
     } else if (call->receiving && now - call->receiving_since > (double)options->max_upload_seconds)
         lt_rpc_cut_off(call, LT_RESOURCE_EXHAUSTED,

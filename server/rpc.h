@@ -66,6 +66,7 @@ struct lt_rpc {
     grpc_metadata header, trailer; // the method's; each is there if its key is
     lt_letter on_accepted, on_closed, on_received, on_sent, on_ended, on_finished;
     grpc_byte_buffer *incoming, *outgoing, *last_outgoing;
+    int64_t max_unpack_memory; // for its worker, since the options change when the model is loaded
     int holds, cancelled;
     bool receiving, greeted, status_sent, cut_off, busy;
     double receiving_since, sending_since, queued_at;

@@ -39,10 +39,11 @@ static lt_code load(const lt_options *options, const lt_engine_options *engine, 
                     lt_error *err) {
     LT_TRY(lt_engine_open(engine, &served->engine, err));
     served->info = lt_engine_describe(served->engine);
+    served->options = lt_options_settle(*options, served->info);
     lt_fingerprint_text(&served->info->fingerprint, served->fingerprint);
     if (served->info->tokenizer)
         LT_TRY(list_pieces(served, err));
-    return lt_describe(served, options, &served->description, err);
+    return lt_describe(served, &served->description, err);
 }
 
 // Quantising makes another model, so a request that insists on the original must not find it.

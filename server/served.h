@@ -11,6 +11,7 @@
 typedef struct {
     lt_engine *engine;
     const lt_engine_info *info;
+    lt_options options; // settled
     const char *name;
     char fingerprint[LT_FINGERPRINT_TEXT_BYTES];
     lt_checkpoint_location location;

@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include "base/machine.h"
 #include "base/util.h"
 #include "server/descriptors.h"
 #include "server/listener.h"
@@ -7,6 +8,7 @@
 
 #include <inttypes.h>
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -18,6 +20,8 @@ enum {
     GOODBYE_SECONDS = 1,
     SECONDS_BETWEEN_WARNINGS = 10,
 };
+
+#define ROOMY_BYTES (4LL << 30)
 
 void lt_server_accept(lt_server *server) {
     while (server->phase < LT_CLOSING && server->accepting < WAITING_ACCEPTS &&
@@ -209,11 +213,27 @@ static void warn_of_unused_card(const lt_options *options, const char *reason) {
     warn(options, warning.message);
 }
 
+// Left to itself, malloc keeps hundreds of MiB of freed blocks, which spares page faults. A small
+// budget's slack does not cover that.
+static void limit_what_malloc_keeps(void) {
+    if (lt_usable_memory() >= ROOMY_BYTES)
+        return;
+    mallopt(M_MMAP_THRESHOLD, 2 << 20);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
+}
+
 static void on_loaded(void *user) {
     lt_server *server = user;
-    const lt_options *options = server->options;
     if (server->status != LT_EXIT_OK)
         exit_at_once(server, report(server->status, &server->failure));
+    const lt_options *options = server->options = &server->served.options;
+    lt_admission_init(&server->admission, (lt_admission_limits){options->max_active_requests,
+                                                                options->max_queued_requests,
+                                                                options->engine.max_admitted_memory,
+                                                                options->engine.max_caller_percent,
+                                                                options->max_caller_uploads});
+    lt_listener_make_room(server);
+    limit_what_malloc_keeps();
     const lt_engine_info *info = server->served.info;
     enter_phase(server, LT_SERVING);
     lt_log(options, "ready",
@@ -270,11 +290,6 @@ static lt_exit start(lt_server *server, lt_error *err) {
     if (status != LT_EXIT_OK || (status = lt_listen(server, err)) != LT_EXIT_OK)
         return status;
     lt_workers_init(&server->workers, &server->loop);
-    lt_admission_init(&server->admission, (lt_admission_limits){options->max_active_requests,
-                                                                options->max_queued_requests,
-                                                                options->max_admitted_memory,
-                                                                options->max_caller_percent,
-                                                                options->max_caller_uploads});
     lt_server_accept(server);
     server->on_fatal = (lt_letter){on_fatal, server};
     server->loading = (lt_task){.work = load, .done = on_loaded, .user = server};
@@ -290,6 +305,7 @@ static void close_handle(uv_handle_t *handle, void *unused) {
 
 static void close_server(lt_server *server) {
     grpc_server_destroy(server->handle);
+    grpc_resource_quota_unref(server->quota);
     lt_exporter_close(&server->exporter);
     lt_served_close(&server->served);
     lt_mailbox_close(&server->mailbox);

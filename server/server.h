@@ -21,7 +21,7 @@ typedef enum {
 } lt_phase;
 
 struct lt_server {
-    const lt_options *options;
+    const lt_options *options; // as they were given, and once the model is loaded, as settled
     lt_phase phase;
     lt_served served; // the loader's until the phase is LT_SERVING
     lt_tokens tokens;
@@ -35,6 +35,7 @@ struct lt_server {
     lt_exporter exporter;
 
     grpc_server *handle;
+    grpc_resource_quota *quota;
     char address[288];
     const char *unix_path;
     bool local;

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 // The number in column `column`, counted from 0, of the first line that starts with `key`. 0 if it
@@ -48,6 +49,9 @@ static void read_group(lt_group_limits *limits, const char *folder) {
     limit_cpus(limits, read_number(folder, "cpu.cfs_quota_us", "", 0),
                read_number(folder, "cpu.cfs_period_us", "", 0));
     limit_memory(limits, read_number(folder, "memory.max", "", 0),
+                 read_number(folder, "memory.stat", "anon ", 1));
+    // Past this one the process is not killed, but slowed to a crawl.
+    limit_memory(limits, read_number(folder, "memory.high", "", 0),
                  read_number(folder, "memory.stat", "anon ", 1));
     limit_memory(limits, read_number(folder, "memory.limit_in_bytes", "", 0),
                  read_number(folder, "memory.stat", "total_rss ", 1));
@@ -96,9 +100,19 @@ int lt_usable_cpus(void) {
     return (int)lt_min(lt_max(cpus, 1), own_limits().cpus);
 }
 
+// `column` is that of /proc/self/statm which counts what the limit applies to, in pages.
+static int64_t left_under(int resource, int column) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur > (rlim_t)INT64_MAX)
+        return INT64_MAX;
+    const int64_t taken = read_number("/proc/self", "statm", "", column) * sysconf(_SC_PAGESIZE);
+    return lt_max(0, (int64_t)limit.rlim_cur - taken);
+}
+
 int64_t lt_usable_memory(void) {
     int64_t available = lt_times(read_number("/proc", "meminfo", "MemAvailable:", 1), 1024);
     if (available == 0)
         available = lt_times(sysconf(_SC_PHYS_PAGES), sysconf(_SC_PAGESIZE));
-    return lt_min(available, own_limits().free_bytes);
+    return lt_min(lt_min(available, own_limits().free_bytes),
+                  lt_min(left_under(RLIMIT_AS, 0), left_under(RLIMIT_DATA, 5)));
 }

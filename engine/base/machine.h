@@ -6,7 +6,8 @@
 
 // Those of its affinity, within its control groups' quota.
 int lt_usable_cpus(void);
-// The bytes that it can still take without swapping or passing its control groups' limit.
+// The bytes that it can still take without swapping, or passing a limit of its own or of its
+// control groups.
 int64_t lt_usable_memory(void);
 
 // What the control groups, of either version, allow; INT64_MAX where they set no limit.

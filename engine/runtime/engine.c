@@ -6,6 +6,7 @@
 #include "check/self_test.h"
 #include "cpu/cpu.h"
 #include "cuda/loader.h"
+#include "runtime/budget.h"
 #include "runtime/operand_store.h"
 
 #include <inttypes.h>
@@ -17,9 +18,12 @@ enum { CPU_STEP_ROWS = 512, CUDA_STEP_ROWS = 2048, UNSENT_BYTES = 32 << 20 };
 enum { MOST_LONG_RUNS = 256 };
 // On the host, kept pages are memory that the process would otherwise not touch.
 enum { CPU_PREFIX_CACHE_BYTES = 32 << 20 };
-enum { LEAST_HELD_BYTES = 64 << 20 };
+enum { LEAST_HELD_BYTES = 64 << 20, LEAST_STEP_ROWS = 16 };
 
 #define LEAST_BURST_WORK (1LL << 36)
+// However much memory there is, one request gets no more than these by default.
+#define MOST_EXPRESSION_BYTES (4LL << 30)
+#define MOST_HELD_BYTES (8LL << 30)
 
 // `dtype` is that of the matrices. `note` gets the reason, where "auto" passes over CUDA.
 static lt_code open_device(const lt_engine_options *options, lt_dtype dtype, lt_backend **backend,
@@ -79,13 +83,72 @@ lt_code lt_engine_self_test(const lt_engine_options *options, FILE *table, lt_er
     return verdict;
 }
 
-static int64_t default_cache_bytes(const lt_engine *engine, int64_t page_bytes) {
-    lt_backend *backend = engine->backend;
-    int64_t room = backend->free_bytes(backend);
-    // The rest is for operands, captures and the kernels' own needs.
-    int64_t spare = backend->host_memory ? room / 2 : lt_max(room / 5, lt_min(room / 2, 2LL << 30));
-    int64_t run_bytes = lt_div_up(engine->info.model->max_tokens, LT_PAGE_SLOTS) * page_bytes;
-    return lt_min(room - spare, lt_times(MOST_LONG_RUNS, run_bytes));
+static int64_t bytes_of_a_page(const lt_engine *engine) {
+    const lt_model_facts *model = engine->info.model;
+    return 2 * lt_dtype_bytes(engine->backend->cache_dtype) * model->blocks * model->kv_heads *
+           LT_PAGE_SLOTS * model->head_dim;
+}
+
+static int64_t most_cache_bytes(const lt_engine *engine) {
+    const int64_t run_pages = lt_div_up(engine->info.model->max_tokens, LT_PAGE_SLOTS);
+    return lt_times(MOST_LONG_RUNS, run_pages * bytes_of_a_page(engine));
+}
+
+static int64_t or_else(int64_t given, int64_t otherwise) {
+    return given ? given : otherwise;
+}
+
+// The weights and the preloaded operands have taken theirs.
+static void divide_host_memory(lt_engine *engine) {
+    const lt_engine_options *options = &engine->options;
+    lt_engine_info *info = &engine->info;
+    lt_limits *limits = &info->limits;
+    // A row's logits, and about what a block's widest values come to.
+    const int64_t row_bytes = 4 * (info->model->vocab + 16LL * info->model->hidden);
+    lt_budget given = {options->max_admitted_memory,      options->cache_bytes,
+                       options->operand_cache_bytes,      options->max_total_held_memory,
+                       limits->max_held_memory,           limits->max_expression_memory,
+                       options->max_step_rows * row_bytes};
+    const lt_budget most = {.cache = most_cache_bytes(engine),
+                            .held = MOST_HELD_BYTES,
+                            .expression = MOST_EXPRESSION_BYTES,
+                            .step = CPU_STEP_ROWS * row_bytes};
+    if (!engine->backend->host_memory)
+        given = (lt_budget){given.admitted, -1, -1, -1, -1, -1, -1};
+    const lt_budget parts = lt_budget_divide(lt_usable_memory(), given, most);
+    info->max_admitted_memory = parts.admitted;
+    // A larger plan would be built only to be refused.
+    limits->max_plan_memory =
+        lt_min(limits->max_plan_memory,
+               lt_div_up(parts.admitted * or_else(options->max_caller_percent, 100), 100));
+    if (!engine->backend->host_memory) {
+        info->max_step_rows = (int)or_else(options->max_step_rows, CUDA_STEP_ROWS);
+        return;
+    }
+    info->max_step_rows =
+        (int)or_else(options->max_step_rows, lt_max(LEAST_STEP_ROWS, parts.step / row_bytes));
+    info->cache_bytes = parts.cache;
+    info->operand_cache_bytes = parts.operands;
+    info->max_total_held_memory = parts.total_held;
+    limits->max_held_memory = parts.held;
+    limits->max_expression_memory = parts.expression;
+}
+
+// The step's buffers have taken theirs too.
+static void divide_card_memory(lt_engine *engine) {
+    const lt_engine_options *options = &engine->options;
+    lt_engine_info *info = &engine->info;
+    const int64_t room = engine->backend->free_bytes(engine->backend);
+    // For operands, captures and the kernels' own needs.
+    const int64_t spare = lt_max(room / 5, lt_min(room / 2, 2LL << 30));
+    info->cache_bytes =
+        or_else(options->cache_bytes, lt_min(room - spare, most_cache_bytes(engine)));
+    info->operand_cache_bytes = lt_max(0, or_else(options->operand_cache_bytes, room / 10));
+    info->max_total_held_memory = or_else(options->max_total_held_memory,
+                                          lt_max(LEAST_HELD_BYTES, (room - info->cache_bytes) / 4));
+    info->limits.max_held_memory = or_else(info->limits.max_held_memory, MOST_HELD_BYTES);
+    info->limits.max_expression_memory =
+        or_else(info->limits.max_expression_memory, MOST_EXPRESSION_BYTES);
 }
 
 static lt_code open_cache(lt_engine *engine, lt_error *err) {
@@ -93,16 +156,13 @@ static lt_code open_cache(lt_engine *engine, lt_error *err) {
     const lt_engine_options *options = &engine->options;
     lt_context *ctx = &engine->ctx;
     lt_dtype dtype = engine->backend->cache_dtype;
-    int64_t page_bytes = 2 * lt_dtype_bytes(dtype) * model->blocks * model->kv_heads *
-                         LT_PAGE_SLOTS * model->head_dim;
-    int64_t bytes =
-        options->cache_bytes ? options->cache_bytes : default_cache_bytes(engine, page_bytes);
+    const int64_t page_bytes = bytes_of_a_page(engine), bytes = engine->info.cache_bytes;
     int64_t pages = lt_min(bytes / page_bytes, INT32_MAX / LT_PAGE_SLOTS / 4);
     if (pages < 1)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                        "a cache of %" PRId64 " bytes has no room for one page, of %" PRId64, bytes,
                        page_bytes);
-    for (;; pages /= 2) { // The address space may be capped below what is free.
+    for (;; pages /= 2) { // What is free may not be in one piece.
         engine->caches = lt_empty(
             ctx, dtype,
             LT_SHAPE(model->blocks, pages, 2, model->kv_heads, LT_PAGE_SLOTS, model->head_dim));
@@ -185,20 +245,16 @@ static lt_code open_parts(lt_engine *engine, lt_error *err) {
     info->device = engine->backend->device;
     info->device_detail = engine->backend->detail;
     info->limits = options->limits ? *options->limits : LT_DEFAULT_LIMITS;
-    info->max_step_rows = options->max_step_rows         ? options->max_step_rows
-                          : engine->backend->host_memory ? CPU_STEP_ROWS
-                                                         : CUDA_STEP_ROWS;
     options->max_unsent_bytes =
         options->max_unsent_bytes ? options->max_unsent_bytes : UNSENT_BYTES;
-    LT_TRY(lt_step_open(engine, err));
     LT_TRY(lt_operand_store_open(engine, err));
+    divide_host_memory(engine);
+    LT_TRY(lt_step_open(engine, err));
+    if (!engine->backend->host_memory)
+        divide_card_memory(engine);
     LT_TRY(open_cache(engine, err));
     if (!info->limits.max_burst_work)
         info->limits.max_burst_work = default_burst_work(info);
-    info->max_total_held_memory = options->max_total_held_memory;
-    if (!info->max_total_held_memory)
-        info->max_total_held_memory =
-            lt_max(LEAST_HELD_BYTES, engine->backend->free_bytes(engine->backend) / 4);
     return start_thread(engine, err);
 }
 

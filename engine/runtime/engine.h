@@ -43,6 +43,10 @@ typedef struct {
     bool short_slices;             // a gradient pass gives way after every op; for tests
     int64_t max_unsent_bytes;      // a job pauses while its undropped events cost more
     int64_t max_total_held_memory; // past which jobs wait, but for one; see max_held_memory
+    // The host memory that the engine's user may keep in requests and plans; see budget.h. Jobs
+    // pause as the undropped events of them all come to as much.
+    int64_t max_admitted_memory;
+    int64_t max_caller_percent; // of that, what one plan may take
     const lt_limits *limits;
     const char *operands;        // a safetensors file of them, which every request can name
     int64_t operand_cache_bytes; // see operands.h; negative for none
@@ -65,7 +69,7 @@ typedef struct {
     int max_tokens;          // of one run: the model's limit, or what the cache can hold
     int max_step_rows;
     lt_limits limits;
-    int64_t cache_bytes, max_total_held_memory;
+    int64_t cache_bytes, max_total_held_memory, max_admitted_memory;
     const lt_operand_spec *operands; // the file's; read only their names, dtypes and shapes
     int operand_count;
     int64_t operand_cache_bytes;

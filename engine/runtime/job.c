@@ -87,6 +87,7 @@ int64_t lt_job_bytes(const lt_job *job) {
 void lt_job_free(lt_job *job) {
     if (!job)
         return;
+    lt_job_count_unsent(job, -job->unsent_bytes); // of events that a failure withheld
     free(job->caller);
     free(job->end_event);
     lt_arena_free(&job->arena);
@@ -112,8 +113,25 @@ void lt_job_cancel(lt_job *job) {
     lt_engine_signal(job->engine);
 }
 
+// From here on, a job goes no further ahead of its reader. At the whole of it, none goes on at all.
+static int64_t crowded_at(const lt_engine *engine) {
+    return engine->info.max_admitted_memory / 4 * 3;
+}
+
 bool lt_job_is_paused(const lt_job *job) {
-    return job->unsent_bytes > job->engine->options.max_unsent_bytes;
+    const lt_engine *engine = job->engine;
+    const int64_t own = job->unsent_bytes, all = engine->unsent_bytes;
+    return own > engine->options.max_unsent_bytes ||
+           all > (own > 0 ? crowded_at(engine) : engine->info.max_admitted_memory);
+}
+
+void lt_job_count_unsent(lt_job *job, int64_t change) {
+    lt_engine *engine = job->engine;
+    const int64_t own = atomic_fetch_add(&job->unsent_bytes, change),
+                  all = atomic_fetch_add(&engine->unsent_bytes, change),
+                  most = engine->options.max_unsent_bytes;
+    if (change < 0 && ((own > most && own + change <= most) || all > crowded_at(engine)))
+        lt_engine_signal(engine);
 }
 
 void lt_job_fail(lt_job *job, const lt_error *failure) {

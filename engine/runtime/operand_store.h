@@ -5,7 +5,7 @@
 #include "runtime/operands.h"
 #include "runtime/state.h"
 
-// Needs the model. Sizes the cache, and loads the options' file of operands.
+// Needs the model. Loads the options' file of operands.
 lt_code lt_operand_store_open(lt_engine *engine, lt_error *err);
 void lt_operand_store_close(lt_engine *engine);
 // Frees what was forgotten, moves some of what is new to the device, and tells each job whether it

@@ -9,11 +9,7 @@
 #include <search.h>
 #include <stdlib.h>
 
-enum {
-    SMALLEST_CHARGE = 4096, // so that the cache's bound is one on its records too
-    // By default the cache takes this fraction of the memory that the model leaves.
-    DEFAULT_SHARE = 10,
-};
+enum { SMALLEST_CHARGE = 4096 }; // so that the cache's bound is one on its records too
 // Moving gives way to the next step after this long, or half as long as the last one took.
 #define SLICE_SECONDS 0.005
 
@@ -285,12 +281,8 @@ lt_code lt_operand_store_open(lt_engine *engine, lt_error *err) {
     TAILQ_INIT(&store->gone);
     TAILQ_INIT(&store->coming);
     TAILQ_INIT(&store->preloaded);
-    if (engine->options.operands)
-        LT_TRY(lt_preload_operands(engine, engine->options.operands, err));
-    int64_t asked = engine->options.operand_cache_bytes;
-    engine->info.operand_cache_bytes =
-        asked ? lt_max(0, asked) : engine->backend->free_bytes(engine->backend) / DEFAULT_SHARE;
-    return LT_OK;
+    return engine->options.operands ? lt_preload_operands(engine, engine->options.operands, err)
+                                    : LT_OK;
 }
 
 void lt_operand_store_close(lt_engine *engine) {

@@ -33,7 +33,7 @@ lt_event *lt_outbox_add(lt_job *job, lt_event_kind kind, const lt_run_state *run
         return NULL;
     }
     *made = (guarded_event){{.cost = sizeof *made + bytes, kind, (uint32_t)(run - job->runs)}};
-    job->unsent_bytes += (long long)made->event.cost;
+    lt_job_count_unsent(job, (int64_t)made->event.cost);
     append(&job->outbox, &made->event);
     if (room)
         *room = made->room;
@@ -121,9 +121,7 @@ lt_event *lt_job_next(lt_job *job) {
 }
 
 void lt_job_drop(lt_job *job, lt_event *event) {
-    long long cost = (long long)event->cost, most = job->engine->options.max_unsent_bytes;
-    long long before = atomic_fetch_sub(&job->unsent_bytes, cost);
+    const int64_t cost = (int64_t)event->cost;
     free(event);
-    if (before > most && before - cost <= most)
-        lt_engine_signal(job->engine);
+    lt_job_count_unsent(job, -cost);
 }

@@ -7,7 +7,7 @@
 
 #include "base/util.h"
 
-// A step stops taking a job's rows once they would have it hold this much.
+// A step stops taking a job's rows once they would have it hold this much, or half of what it may.
 #define STEP_BYTES (128 << 20)
 // Times that the rows which are left are shared out. The last time, those in front take them all.
 enum { ROUNDS = 4 };
@@ -196,6 +196,8 @@ static int count_hungry_callers(const lt_engine *engine) {
 // Shares out the rows up to `end` among a caller's jobs. One that uses all of its part stays
 // hungry.
 static void feed_caller(schedule *s, lt_caller *caller, int end) {
+    const int64_t most_bytes =
+        lt_min(STEP_BYTES, lt_div_up(s->engine->info.limits.max_held_memory, 2));
     for (int round = 1, hungry; round <= ROUNDS && (hungry = count_hungry_jobs(caller)); round++) {
         int share = (int)lt_max(1, (end - s->rows_taken) / (round < ROUNDS ? hungry : 1));
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {
@@ -203,7 +205,7 @@ static void feed_caller(schedule *s, lt_caller *caller, int end) {
                 return;
             if (!job->hungry)
                 continue;
-            turn t = {s, job, (int)lt_min(share, end - s->rows_taken), STEP_BYTES};
+            turn t = {s, job, (int)lt_min(share, end - s->rows_taken), most_bytes};
             take_turn(&t, job);
             job->hungry = t.rows <= 0 && job->failure.code == LT_OK;
         }

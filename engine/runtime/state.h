@@ -146,6 +146,8 @@ struct lt_engine {
     pthread_t thread;
     bool has_thread;
 
+    atomic_llong unsent_bytes; // of all jobs, until they are freed; for any thread
+
     // Under `lock`.
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -193,6 +195,8 @@ void lt_job_fail_memory(lt_job *job);
 // Moves a failure out of the engine's context and into the job. Returns whether there was none.
 bool lt_job_check(lt_job *job);
 bool lt_job_is_paused(const lt_job *job);
+// Any thread: the job's undropped events cost so much more, or less.
+void lt_job_count_unsent(lt_job *job, int64_t change);
 // A copy of a run's or a lane's failure, or NULL if it is one that ends the whole request.
 char *lt_job_keep_failure(lt_job *job, const lt_error *failure);
 

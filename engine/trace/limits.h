@@ -15,12 +15,12 @@
     X(max_expression_bytes, 1 << 16, "bytes of a path or an expression")                       \
     X(max_expression_depth, 200, "levels of nesting in an expression")                         \
     X(max_expression_nodes, 4096, "operations in an expression")                               \
-    X(max_expression_memory, (int64_t)4 << 30, "bytes that one expression holds at once")      \
+    X(max_expression_memory, 0, "bytes that one expression holds at once")                     \
     X(max_expression_work, (int64_t)1 << 42, "floating-point operations of one expression")    \
     X(max_burst_work, 0, "operations that a request does while others wait; auto is a step's") \
     X(max_gradient_ops, 1 << 22, "operations in the distinct gradient passes of a request")    \
     X(max_plan_memory, (int64_t)1 << 30, "bytes of a request's plan")                          \
-    X(max_held_memory, (int64_t)8 << 30, "bytes of values that a request holds between steps")
+    X(max_held_memory, 0, "bytes of values that a request holds between steps")
 
 #define LT_LIMIT_FIELD(name, value, what) int64_t name;
 typedef struct {

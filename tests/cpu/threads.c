@@ -113,6 +113,13 @@ Test(machine, version_2_takes_the_tightest_ancestor) {
     cr_assert_eq(limits.free_bytes, 700000);
 }
 
+Test(machine, the_throttling_limit_counts_too) {
+    lt_group_limits limits =
+        LIMITS_OF("self", "0::/job\n", "job/memory.max", "9000\n", "job/memory.high", "5000\n",
+                  "job/memory.stat", "anon 1000\n");
+    cr_assert_eq(limits.free_bytes, 4000);
+}
+
 Test(machine, version_1_in_a_container_has_only_the_top) {
     lt_group_limits limits = LIMITS_OF(
         "self", "5:cpuset:/docker/a\n4:cpu,cpuacct:/docker/a\n3:memory:/docker/a\n",

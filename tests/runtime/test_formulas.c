@@ -374,7 +374,7 @@ Test(formulas, what_is_past_a_limit_is_refused_by_its_name) {
         {{RUNS(lengthy, lengthy)}, "max_request_tokens"},
         {{RUNS({repeated("n", 2000), TOKENS(1)})}, "max_name_bytes"},
         {{RUNS(lengthy), CAPTURES(TAP("layers.*.layer_output"))}, "max_read_rows"},
-        {{RUNS(lengthy), CAPTURES(TAP(STREAM))}, "max_held_memory"},
+        {{RUNS(lengthy), CAPTURES(TAP(STREAM, "x - " STREAM "[-1]"))}, "max_held_memory"},
         {{RUNS(one), CAPTURES(TAP(STREAM, format("%sx", repeated("-(", 150))))},
          "max_expression_depth"},
         {{RUNS(one), CAPTURES(TAP(STREAM, format("%sx", repeated("x+", 5000))))},

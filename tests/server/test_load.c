@@ -307,7 +307,7 @@ Test(load, a_log_that_nobody_reads_holds_up_no_request) {
 }
 
 Test(load, limits_are_met_before_a_cap_on_memory_is) {
-    serve(NULL);
+    serve(LT_FLAGS("--max-expression-memory", "4GiB"));
     trace_result before = good_trace(tiny_request());
     rlim_t used = (rlim_t)process_bytes("VmSize:");
     if (used > (rlim_t)1 << 40)

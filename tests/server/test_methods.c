@@ -7,6 +7,7 @@
 #include <google/protobuf/descriptor.pb-c.h>
 #include <grpc/reflection/v1/reflection.pb-c.h>
 #include <math.h>
+#include <sys/stat.h>
 
 SERVER_SUITE(methods);
 
@@ -167,6 +168,46 @@ Test(methods, describe_gives_the_model_and_every_limit) {
 #define IS_LISTED(name, value, what) cr_assert_gt(limit_named(got, #name), 0, #name);
     LT_LIMITS(IS_LISTED)
     ASSERT_FAILS(trace(make_request(8, 1, 0, NULL)).ending, LT_RESOURCE_EXHAUSTED, "7");
+}
+
+Test(methods, a_plan_is_held_to_what_could_be_admitted) {
+    serve(LT_FLAGS("--max-admitted-memory", "100MiB"));
+    cr_assert_eq(limit_named(describe(), "max_plan_memory"), 75 << 20);
+    cr_assert_eq(limit_named(describe(), "max_unpack_memory"), 75 << 20);
+}
+
+static void serve_under(const char *ulimit) {
+    const char *script =
+        write_text("capped", lt_arena_printf(&arena, "#!/bin/sh\nulimit %s\nexec '%s' \"$@\"\n",
+                                             ulimit, LT_BUILD_DIR "/layertap-server"));
+    cr_assert_eq(chmod(script, 0700), 0);
+    cr_assert(lt_test_server_spawn(&server, script, MODEL, LT_FLAGS("--threads", "2")));
+    cr_assert(lt_test_server_ready(&server), "%s: %s", ulimit, lt_test_server_log(&server));
+    connect_to(server.address, NULL);
+}
+
+Test(methods, under_a_cap_it_starts_and_its_default_limits_add_up_to_less) {
+    serve(NULL);
+    if (process_bytes("VmSize:") > (int64_t)1 << 40)
+        cr_skip_test("a sanitizer's address space cannot be capped");
+    stop();
+    for (int mebibytes = 300; mebibytes <= 600; mebibytes += 100) {
+        serve_under(
+            lt_arena_printf(&arena, "-%c %d", mebibytes == 500 ? 'd' : 'v', mebibytes << 10));
+        const Layertap__V1__DescribeResponse *got = describe();
+        static const char *const parts[] = {"cache_bytes", "operand_cache_bytes", "max_held_memory",
+                                            "max_total_held_memory", "max_expression_memory"};
+        int64_t sum = 4 * limit_named(got, "max_admitted_memory");
+        for (int i = 0; i < LT_COUNT(parts); i++)
+            sum += limit_named(got, parts[i]);
+        cr_assert(sum < mebibytes << 20 && sum > (mebibytes - 250) << 20, "%ld", sum);
+        wire_request *request = make_request(1, 3, 0, "logits");
+        request->captures[0]->expr = "max(v[:, None] * v)";
+        add_operand(request, "v", filled(8000, 1));
+        ASSERT_FAILS(trace(request).ending, LT_RESOURCE_EXHAUSTED, "max_expression_memory");
+        good_trace(bulky_request(100));
+        stop();
+    }
 }
 
 Test(methods, describe_says_which_weights_are_quantised) {

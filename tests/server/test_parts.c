@@ -63,11 +63,6 @@ Test(parts, flags_override_the_environment) {
     ASSERT_MENTIONS(err.message, "LAYERTAP_MAX_RUNS");
 }
 
-Test(parts, a_plan_is_held_to_what_could_be_admitted) {
-    cr_assert_eq(parse(LT_FLAGS("--max-admitted-memory", "100MiB")), LT_OK);
-    cr_assert_eq(options.limits.max_plan_memory, 75 << 20);
-}
-
 Test(parts, wrong_flags_are_explained) {
     static const char *const cases[][3] = {
         {"--threads", NULL, "needs a value"},
