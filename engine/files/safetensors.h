@@ -12,10 +12,4 @@ enum { LT_SAFETENSORS_HEADER_LIMIT = 100 * 1000 * 1000 };
 lt_code lt_safetensors_open(const char *path, lt_tensor_file *file, lt_error *err);
 lt_code lt_safetensors_adopt(int fd, const char *path, lt_tensor_file *file, lt_error *err);
 
-#define lt_safetensors lt_tensor_file
-#define lt_safetensors_close lt_tensor_file_close
-#define lt_safetensors_find lt_tensor_file_find
-#define lt_safetensors_metadata lt_tensor_file_metadata
-#define lt_safetensors_read lt_tensor_file_read
-
 #endif

@@ -8,7 +8,7 @@
 
 enum { COLUMNS = 135, DECODED_ROWS = 4 };
 
-static lt_safetensors file;
+static lt_tensor_file file;
 static lt_arena arena;
 
 static void open_file(void) {
@@ -18,7 +18,7 @@ static void open_file(void) {
 }
 
 static void close_file(void) {
-    lt_safetensors_close(&file);
+    lt_tensor_file_close(&file);
     lt_arena_free(&arena);
 }
 
@@ -31,11 +31,11 @@ typedef struct {
 
 static contents stored(const char *group, const char *name) {
     const char *key = lt_arena_printf(&arena, "%s%s", group, name);
-    const lt_stored_tensor *tensor = lt_safetensors_find(&file, key);
+    const lt_stored_tensor *tensor = lt_tensor_file_find(&file, key);
     cr_assert(tensor, "there is no %s", key);
     char *data = LT_NEW(&arena, char, tensor->bytes);
     lt_error err;
-    cr_assert_eq(lt_safetensors_read(&file, tensor, 0, tensor->bytes, data, &err), LT_OK);
+    cr_assert_eq(lt_tensor_file_read(&file, tensor, 0, tensor->bytes, data, &err), LT_OK);
     return (contents){data, tensor->bytes};
 }
 

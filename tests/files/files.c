@@ -11,7 +11,7 @@
 
 // A file of a length, a header with ' for ", and data.
 static lt_code open_made(uint64_t length, const char *header, const char *data,
-                         lt_safetensors *file, lt_error *err) {
+                         lt_tensor_file *file, lt_error *err) {
     const int fd = memfd_create("made", 0);
     cr_assert_eq(write(fd, &length, sizeof length), sizeof length);
     for (const char *c = header; *c; c++)
@@ -27,23 +27,23 @@ Test(safetensors, reads_tensors_and_metadata) {
     const char *header = "{" TENSOR("b", "BF16", "1, 2", "4, 8") ", '__metadata__': {'k': 'v'}, " //
         TENSOR("a", "I32", "", "0, 4") ", " TENSOR("none", "BOOL", "0, 9", "4, 4") "}  ";
     lt_error err = {0};
-    lt_safetensors file;
+    lt_tensor_file file;
     cr_assert_eq(open_made(strlen(header), header, "aaaabcde", &file, &err), LT_OK, "%s",
                  err.message);
     cr_assert_eq(file.count, 3);
     cr_expect(file.tensors[0].dtype == LT_I32 && file.tensors[0].rank == 0);
     cr_expect(file.tensors[1].dtype == LT_NO_DTYPE && strcmp(file.tensors[1].type, "BOOL") == 0);
-    cr_expect_str_eq(lt_safetensors_metadata(&file, "k"), "v");
-    cr_expect_null(lt_safetensors_find(&file, "c"));
+    cr_expect_str_eq(lt_tensor_file_metadata(&file, "k"), "v");
+    cr_expect_null(lt_tensor_file_find(&file, "c"));
 
-    const lt_stored_tensor *b = lt_safetensors_find(&file, "b");
+    const lt_stored_tensor *b = lt_tensor_file_find(&file, "b");
     char bytes[5] = "";
     cr_assert(b && b->dtype == LT_BF16 && b->rank == 2 && b->shape[1] == 2);
-    cr_expect(lt_safetensors_read(&file, b, 1, 3, bytes, &err) == LT_OK && !strcmp(bytes, "cde"));
-    cr_expect_eq(lt_safetensors_read(&file, b, 1, 4, bytes, &err), LT_OUT_OF_RANGE);
+    cr_expect(lt_tensor_file_read(&file, b, 1, 3, bytes, &err) == LT_OK && !strcmp(bytes, "cde"));
+    cr_expect_eq(lt_tensor_file_read(&file, b, 1, 4, bytes, &err), LT_OUT_OF_RANGE);
     cr_assert_eq(ftruncate(file.fd, b->offset + 1), 0);
-    cr_expect_eq(lt_safetensors_read(&file, b, 0, 4, bytes, &err), LT_DATA_LOSS);
-    lt_safetensors_close(&file);
+    cr_expect_eq(lt_tensor_file_read(&file, b, 0, 4, bytes, &err), LT_DATA_LOSS);
+    lt_tensor_file_close(&file);
 }
 
 Test(safetensors, refuses_bad_headers) {
@@ -64,7 +64,7 @@ Test(safetensors, refuses_bad_headers) {
         {"[1, 2]", "not a safetensors file"},
     };
     lt_error err = {0};
-    lt_safetensors file;
+    lt_tensor_file file;
     for (int i = 0; i < LT_COUNT(cases); i++) {
         cr_assert_neq(open_made(strlen(cases[i][0]), cases[i][0], "12345678", &file, &err), LT_OK);
         cr_expect(strstr(err.message, cases[i][1]), "case %d: %s", i, err.message);

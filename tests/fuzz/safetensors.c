@@ -16,14 +16,14 @@ static void check(const uint8_t *data, uint64_t bytes, bool as_header) {
         (as_header && ftruncate(fd, (off_t)(sizeof bytes + bytes + DATA_BYTES)) != 0))
         abort();
     lt_error err;
-    lt_safetensors file;
+    lt_tensor_file file;
     if (lt_safetensors_adopt(fd, "fuzz", &file, &err) != LT_OK)
         return;
     for (const lt_stored_tensor *tensor = file.tensors; tensor < file.tensors + file.count;
          tensor++) {
         void *memory = malloc((size_t)tensor->bytes + 1);
-        if (!memory || lt_safetensors_find(&file, tensor->name) != tensor ||
-            lt_safetensors_read(&file, tensor, 0, tensor->bytes, memory, &err) != LT_OK)
+        if (!memory || lt_tensor_file_find(&file, tensor->name) != tensor ||
+            lt_tensor_file_read(&file, tensor, 0, tensor->bytes, memory, &err) != LT_OK)
             abort();
         free(memory);
         lt_array array;
@@ -32,7 +32,7 @@ static void check(const uint8_t *data, uint64_t bytes, bool as_header) {
             abort();
     }
     lt_end_command();
-    lt_safetensors_close(&file);
+    lt_tensor_file_close(&file);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {

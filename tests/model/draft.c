@@ -18,7 +18,7 @@ draft *draft_open_folder(const char *folder) {
     cr_assert_not_null(mkdtemp(d->folder));
 
     lt_error err = {0};
-    lt_safetensors file;
+    lt_tensor_file file;
     const char *config = lt_arena_printf(&d->arena, "%s/config.json", folder);
     const char *weights = lt_arena_printf(&d->arena, "%s/model.safetensors", folder);
     cr_assert_eq(lt_json_read(config, &d->config, &err), LT_OK);
@@ -29,9 +29,9 @@ draft *draft_open_folder(const char *folder) {
         *to = (draft_tensor){lt_arena_printf(&d->arena, "%s", from->name), from->type, from->rank,
                              .bytes = from->bytes, LT_NEW(&d->arena, char, from->bytes)};
         memcpy(to->shape, from->shape, sizeof to->shape);
-        cr_assert_eq(lt_safetensors_read(&file, from, 0, from->bytes, to->data, &err), LT_OK);
+        cr_assert_eq(lt_tensor_file_read(&file, from, 0, from->bytes, to->data, &err), LT_OK);
     }
-    lt_safetensors_close(&file);
+    lt_tensor_file_close(&file);
     return d;
 }
 

@@ -11,16 +11,16 @@ static const char *group;
 static lt_tensor stored(const char *name) {
     char key[80];
     snprintf(key, sizeof key, "%s.%s", group, name);
-    lt_safetensors file;
+    lt_tensor_file file;
     lt_error err;
     cr_assert_eq(lt_safetensors_open(LT_SOURCE_DIR "/tests/ops/expected.safetensors", &file, &err),
                  LT_OK, "%s", err.message);
-    const lt_stored_tensor *entry = lt_safetensors_find(&file, key);
+    const lt_stored_tensor *entry = lt_tensor_file_find(&file, key);
     cr_assert(entry, "there is no %s", key);
     lt_tensor tensor = lt_empty(ctx, entry->dtype, entry->rank, entry->shape);
     cr_assert(!lt_failed(ctx), "%s", ctx->error.message);
-    cr_assert_eq(lt_safetensors_read(&file, entry, 0, entry->bytes, lt_data(&tensor), &err), LT_OK);
-    lt_safetensors_close(&file);
+    cr_assert_eq(lt_tensor_file_read(&file, entry, 0, entry->bytes, lt_data(&tensor), &err), LT_OK);
+    lt_tensor_file_close(&file);
     return tensor;
 }
 

@@ -8,14 +8,14 @@ TestSuite(models, .fini = close_all);
 
 static void assert_expected(const result *got, const char *model, const char *what) {
     lt_error err = {0};
-    lt_safetensors file;
+    lt_tensor_file file;
     lt_safetensors_open(LT_SOURCE_DIR "/tests/quantised/expected.safetensors", &file, &err);
-    const lt_stored_tensor *stored = lt_safetensors_find(&file, format("%s.%s", model, what));
+    const lt_stored_tensor *stored = lt_tensor_file_find(&file, format("%s.%s", model, what));
     cr_assert_not_null(stored, "%s.%s %s", model, what, err.message);
     const int64_t rows = stored->shape[0], columns = stored->shape[1];
     float *want = LT_NEW(test_arena(), float, rows *columns);
-    cr_assert_eq(lt_safetensors_read(&file, stored, 0, stored->bytes, want, &err), LT_OK);
-    lt_safetensors_close(&file);
+    cr_assert_eq(lt_tensor_file_read(&file, stored, 0, stored->bytes, want, &err), LT_OK);
+    lt_tensor_file_close(&file);
     assert_close(got, (lt_expected){want, 2, {rows, columns}, rows * columns});
 }
 

@@ -8,16 +8,16 @@ TestSuite(formulas, .fini = close_all);
 #define STREAM "layers.1.layer_output"
 #define V random_operand("v", 1, LT_SHAPE(32))
 
-static const void *data_of(const lt_safetensors *file, const lt_stored_tensor *tensor) {
+static const void *data_of(const lt_tensor_file *file, const lt_stored_tensor *tensor) {
     lt_error err;
     void *data = LT_NEW(test_arena(), char, tensor->bytes);
-    cr_assert_eq(lt_safetensors_read(file, tensor, 0, tensor->bytes, data, &err), LT_OK);
+    cr_assert_eq(lt_tensor_file_read(file, tensor, 0, tensor->bytes, data, &err), LT_OK);
     return data;
 }
 
 Test(formulas, each_equals_pytorch_in_any_step_size) {
     static const char prefix[] = "operand ";
-    lt_safetensors file;
+    lt_tensor_file file;
     lt_error err;
     cr_assert_eq(
         lt_safetensors_open(LT_SOURCE_DIR "/tests/runtime/formulas.safetensors", &file, &err),
@@ -38,7 +38,7 @@ Test(formulas, each_equals_pytorch_in_any_step_size) {
     cr_assert_gt(request.capture_count, 60);
     outcome *got = trace(open_engine("llama", (lt_engine_options){.max_step_rows = 3}), &request);
     for (size_t i = 0; i < request.capture_count; i++) {
-        const lt_stored_tensor *want = lt_safetensors_find(&file, captures[i].name);
+        const lt_stored_tensor *want = lt_tensor_file_find(&file, captures[i].name);
         const result *value = result_of(got, 0, want->name);
         cr_assert(value->dtype == want->dtype && value->rank == want->rank &&
                       memcmp(value->shape, want->shape, (size_t)want->rank * sizeof(int64_t)) == 0,
@@ -49,7 +49,7 @@ Test(formulas, each_equals_pytorch_in_any_step_size) {
             assert_close(value, (lt_expected){data_of(&file, want), .count = want->bytes / 4});
     }
     assert_same_run(trace(open_engine("llama", (lt_engine_options){0}), &request), 0, got, 0);
-    lt_safetensors_close(&file);
+    lt_tensor_file_close(&file);
 }
 
 Test(formulas, results_are_named_and_captures_can_name_each_other) {

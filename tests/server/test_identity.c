@@ -127,7 +127,7 @@ static const char *engine_fingerprint(const char *folder, lt_format quantise) {
 
 Test(identity, the_last_element_of_every_tensor_matters) {
     const char *folder = model_without(""), *path = copy_of("model.safetensors");
-    lt_safetensors file;
+    lt_tensor_file file;
     cr_assert_eq(lt_safetensors_open(path, &file, &err), LT_OK);
     fingerprints seen = {0};
     for (int i = -1; i < file.count; i++) {
@@ -136,7 +136,7 @@ Test(identity, the_last_element_of_every_tensor_matters) {
         assert_new(&seen, engine_fingerprint(folder, LT_UNSCALED));
         assert_new(&seen, engine_fingerprint(folder, LT_MXFP8));
     }
-    lt_safetensors_close(&file);
+    lt_tensor_file_close(&file);
 }
 
 // Stored results carry it, so a later version that gave another could not resume them.

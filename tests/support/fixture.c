@@ -40,21 +40,21 @@ lt_fixture *lt_fixture_open(const char *name) {
 
 void lt_fixture_close(lt_fixture *fixture) {
     json_decref(fixture->index);
-    lt_safetensors_close(&fixture->file);
+    lt_tensor_file_close(&fixture->file);
     free(fixture);
 }
 
 static lt_expected look_up(lt_fixture *fixture, const char *section, const char *name) {
     const char *key =
         json_string_value(json_object_get(json_object_get(fixture->index, section), name));
-    const lt_stored_tensor *stored = key ? lt_safetensors_find(&fixture->file, key) : NULL;
+    const lt_stored_tensor *stored = key ? lt_tensor_file_find(&fixture->file, key) : NULL;
     if (!stored)
         give_up("has no entry for", name);
     lt_expected expected = {.rank = stored->rank, .count = stored->bytes / 4};
     memcpy(expected.shape, stored->shape, sizeof expected.shape);
     lt_error err = {0};
     float *data = LT_NEW(&fixture->file.arena, float, expected.count);
-    if (!data || lt_safetensors_read(&fixture->file, stored, 0, stored->bytes, data, &err) != LT_OK)
+    if (!data || lt_tensor_file_read(&fixture->file, stored, 0, stored->bytes, data, &err) != LT_OK)
         give_up("cannot read", err.message);
     for (int64_t i = 0; stored->dtype == LT_I32 && i < expected.count; i++)
         data[i] = (float)lt_float_bits(data[i]);

@@ -30,7 +30,7 @@ typedef struct {
     int prompt_length;
     int32_t greedy[LT_FIXTURE_NEW_TOKENS], steered[LT_FIXTURE_NEW_TOKENS];
     json_t *index; // expected.json
-    lt_safetensors file;
+    lt_tensor_file file;
 } lt_fixture;
 
 // It lives as long as its fixture. Token ids come as floats too.
