@@ -7,8 +7,8 @@
 #
 # For a GPU, build --target cuda and run with --gpus all.
 ARG BASE=debian:12-slim
-ARG CUDA_BUILD_BASE=nvidia/cuda:12.8.1-devel-ubuntu24.04
-ARG CUDA_BASE=nvidia/cuda:12.8.1-runtime-ubuntu24.04
+ARG CUDA_BUILD_BASE=nvidia/cuda:13.2.2-devel-ubuntu24.04
+ARG CUDA_BASE=nvidia/cuda:13.2.2-runtime-ubuntu24.04
 
 # The CPU's stages come first, since Docker's legacy builder runs every stage before its target.
 FROM ${BASE} AS cpu-build

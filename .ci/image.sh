@@ -26,8 +26,9 @@ runtime_packages() {
 case $1 in
 stage)
     "$here/../dev" packages build | install_packages
+    [[ " $* " == *" -DLAYERTAP_CUDA=OFF "* ]] || "$here/../dev" cutlass
     cmake -S "$here/.." -B /build -G Ninja -DLAYERTAP_TESTS=OFF -DLAYERTAP_WERROR=OFF "${@:2}"
-    cmake --build /build
+    cmake --build /build --target releasable all
     cmake --install /build --prefix /staged --strip
     runtime_packages /staged/bin/* >/staged/share/layertap/packages
     cp "$0" /staged/share/layertap/

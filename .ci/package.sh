@@ -105,7 +105,7 @@ dev_package() {
     done
     has dpkg-query || die "packages are made on Debian or Ubuntu; elsewhere, use cmake --install"
     need package
-    build_briefly layertap-server layertap layertap_shared
+    build_briefly releasable layertap-server layertap layertap_shared
     [[ -e build/layertap-cuda.so ]] || say "This build has no CUDA module, so it serves on CPUs only."
     version=$(build/layertap-server --version)
     umask 022

@@ -45,14 +45,26 @@ if(LAYERTAP_CUDA AND NOT LAYERTAP_EMULATE_CUDA)
   if(CUDAToolkit_FOUND AND TARGET CUDA::cublas)
     set(with_toolkit ON)
     if(NOT LAYERTAP_CUTLASS)
-      message(FATAL_ERROR "The CUDA module needs CUTLASS's headers. Build with ./dev build, which "
-              "fetches them, or set LAYERTAP_CUTLASS to their folder, or LAYERTAP_CUDA to OFF")
+      message(FATAL_ERROR "The CUDA module needs CUTLASS's headers. Fetch them with ./dev cutlass, "
+              "or set LAYERTAP_CUTLASS to their folder, or LAYERTAP_CUDA to OFF")
     endif()
   elseif(LAYERTAP_CUDA STREQUAL "AUTO")
     message(STATUS "Building without CUDA: found no nvcc 11.8 or later with cuBLAS")
   else()
     message(FATAL_ERROR "LAYERTAP_CUDA needs nvcc 11.8 or later on PATH, with cuBLAS")
   endif()
+endif()
+
+# NVIDIA documents that these can leave stale values in registers after nested divergence. Whatever
+# makes a release builds the target `releasable` too.
+add_custom_target(releasable)
+if(with_toolkit AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8 AND
+   CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.2.86)
+  string(CONCAT fault "nvcc ${CMAKE_CUDA_COMPILER_VERSION} can miscompile kernels. Build in a new "
+         "folder with CUDA 13.2 Update 2 or later, or with one before 12.8")
+  message(WARNING "${fault}")
+  add_custom_command(TARGET releasable POST_BUILD COMMAND ${CMAKE_COMMAND} -E echo "${fault}"
+                     COMMAND ${CMAKE_COMMAND} -E false VERBATIM)
 endif()
 
 # The emulated module has another name, so that no ordinary build can load it.
