@@ -30,8 +30,9 @@ static lt_code run_cases(lt_backend *backend, bool all, FILE *table, lt_error *e
     tally so_far = {table};
     double start = lt_now(), worst = 0;
     if (table)
-        fprintf(table, "%s, with a %s cache\n%-52s       of its tolerance\n", backend->detail,
-                lt_dtype_name(backend->cache_dtype), "case");
+        fprintf(table, "%s, with a %s cache%s\n%-52s       of its tolerance\n", backend->detail,
+                lt_dtype_name(backend->cache_dtype), backend->invariant ? ", batch-invariant" : "",
+                "case");
     for (int i = 0; i < lt_op_case_count() && goes_on(&so_far); i++) {
         const lt_op_case *op_case = lt_op_case_at(i);
         if (!all && !op_case->quick)

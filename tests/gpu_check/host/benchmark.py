@@ -1,183 +1,200 @@
-"""Times the server beside transformers, with random bfloat16 weights of a Llama's shapes.
+"""Times one group of workloads with random bfloat16 weights, beside the ceilings and the peers.
 
-Every time is a whole request's, seen by a client on loopback: the best of a few after a warm-up,
-with the cases taking turns. Outputs are checked first. Only a wrong output fails the stage.
+Outputs are checked against transformers first. Only a wrong output or a slow path fails the stage:
+each ratio is printed beside its goal, which was set for an H100.
 """
 
+import gc
 import sys
-import tempfile
-import time
 
+import peers
 import torch
 import transformers
 import wire
-from models import random_ids, random_model, relative_error
+import workloads as w
+from models import Verdicts, as_batch, random_ids, row_errors
+from shapes import DENSE, MIXTURE
 
-REHEARSAL = "--rehearsal" in sys.argv
-DEVICE = "cpu" if REHEARSAL else "cuda"
-PROMPT, NEW, LONG_PROMPT, BATCH, BATCH_NEW = (
-    (4, 4, 40, 5, 3) if REHEARSAL else (16, 128, 2048, 256, 64)
-)
-ROUNDS = 1 if REHEARSAL else 3
-# Of the logits' length. Both sides round to bfloat16 in every block, each in its own places.
-TOLERANCE = 0.15
-
-SHAPES = ["8b", "1b", "toy"]
-CONFIGS = {
-    "hidden_size": (4096, 2048, 64),
-    "intermediate_size": (14336, 8192, 88),
-    "num_hidden_layers": (32, 16, 2),
-    "num_attention_heads": (32, 32, 4),
-    "num_key_value_heads": (8, 8, 2),
-    "vocab_size": (128256, 128256, 331),
-    "tie_word_embeddings": (False, True, True),
-    "max_position_embeddings": (4096, 4096, 64),
-}
+# Of a result's length. Both sides round to bfloat16 in every block, each in its own places.
+TOLERANCE, STUDY_TOLERANCE = 0.15, 0.3
+ONE, MANY = "decode 1 run", f"decode {w.RUNS} runs"
+PREFILL = f"prefill {w.PROMPT}"
 
 
-def seconds(work):
-    synchronize = (lambda: None) if REHEARSAL else torch.cuda.synchronize
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start
+def free_card():
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
-def best_seconds(work):
-    return min([seconds(work) for _ in range(1 + ROUNDS)][1:])
+def print_ratio(name, ratio, goal, note=""):
+    verdict = "met" if ratio >= goal else "short"
+    print(f"{name:64}{ratio:6.2f} of {goal:4.2f}  {verdict:6}{note}")
 
 
-def measure_card():
-    """Bytes a second, read and written, and cuBLAS's operations a second."""
-    side = 128 if REHEARSAL else 8192
-    a, b = (torch.randn(side, side, dtype=torch.bfloat16, device=DEVICE) for _ in range(2))
-    source = torch.ones(4 * side * side, device=DEVICE)
-    copy = torch.empty_like(source)
-    bandwidth = (
-        10 * 2 * source.nbytes / best_seconds(lambda: [copy.copy_(source) for _ in range(10)])
-    )
-    return bandwidth, 10 * 2 * side**3 / best_seconds(lambda: [a @ b for _ in range(10)])
+def beside(name, seconds, **others):
+    """Our time, and how many times as fast that is as each peer that did the work."""
+    ratios = [f", {t[name] / seconds:.2f} x {peer}" for peer, t in others.items() if name in t]
+    return f"{1e3 * seconds:.2f} ms{''.join(ratios)}"
 
 
-class Cases:
-    """Each gives a request. Its prompts are new every time, so that no cache can help."""
-
-    def __init__(self, config):
-        self.config = config
-        self.edit = (f"layers.{config.num_hidden_layers // 2}.layer_output[-1:]", "x + v")
-
-    def run(self, length, steered=False, **options):
-        if steered:
-            options.update(edit=self.edit, vector=torch.randn(self.config.hidden_size))
-        return wire.run(random_ids(length, self.config.vocab_size), **options)
-
-    def requests(self):
-        return {
-            "decode": [self.run(PROMPT, generate=NEW)],
-            "captured": [self.run(PROMPT, generate=NEW, captures=["layers.*.layer_output"])],
-            "steered": [self.run(PROMPT, True, generate=NEW)],
-            "prefill": [self.run(LONG_PROMPT, captures=["logits[-1]"])],
-            "batch": [self.run(2, generate=BATCH_NEW) for _ in range(BATCH)],
-            "steered batch": [self.run(2, True, generate=BATCH_NEW) for _ in range(BATCH)],
-        }
+def expected_logits(model):
+    ids = random_ids(w.PROMPT // 8, model.config.vocab_size)
+    with torch.no_grad():
+        return ids, model(as_batch(ids), logits_to_keep=5).logits[0].float().cpu()
 
 
-def time_server(server, config):
-    """The best time of each case, and the rows that the long prompt sent through a block."""
-    cases, times, prefill_rows = Cases(config), {}, 0
-    for turn in range(1 + ROUNDS):
-        for name, runs in cases.requests().items():
-            start = time.perf_counter()
-            responses = server.responses(runs)
-            taken = time.perf_counter() - start
-            if turn > 0:
-                times[name] = min(times.get(name, taken), taken)
-                continue
-            results, block_rows = wire.decode(responses)
-            wanted = 0 if name == "prefill" else NEW if len(runs) == 1 else BATCH_NEW
-            if any(len(results[i].tokens) != wanted for i in range(len(runs))):
-                raise RuntimeError(f"the case '{name}' gave the wrong number of tokens")
-            prefill_rows = block_rows if name == "prefill" else prefill_rows
-    return times, prefill_rows
+def logits_of(server, shape, ids):
+    return server.trace(wire.run(ids, ["logits[-5:]"]))[0].rows("logits", shape.vocab)
 
 
-def time_transformers(model):
-    def ids(count):
-        return torch.tensor([random_ids(count, model.config.vocab_size)], device=DEVICE)
+def typical_error(got, want):
+    """The middle row's, since a mixture rightly sends a few near-ties to other experts."""
+    return float(row_errors(got, want).median())
 
-    options = {"min_new_tokens": NEW, "max_new_tokens": NEW, "do_sample": False, "pad_token_id": 0}
-    return {
-        "decode": best_seconds(lambda: model.generate(ids(PROMPT), **options)),
-        "prefill": best_seconds(lambda: model(ids(LONG_PROMPT), logits_to_keep=1, use_cache=False)),
+
+def serving(shape, decodings, prefills, goals, verdicts, with_taps=False):
+    """Decoding against the memory's bandwidth, and prefill against cuBLAS's peak."""
+    bandwidth, peak = peers.ceilings()
+    print(f"PyTorch copies {bandwidth / 1e9:.0f} GB/s, and multiplies at {peak / 1e12:.1f} TFLOP/s")
+    model = shape.model()
+    folder, (ids, want) = shape.checkpoint(model), expected_logits(model)
+    theirs = {name: peers.transformers_prefill(model, n) for name, n in prefills.items()}
+    for name in (ONE, MANY):
+        theirs[name] = peers.transformers_step(model, len(decodings[name]), w.CONTEXT)
+    del model
+    free_card()
+    with wire.Server(folder) as server:
+        verdicts.note("logits", typical_error(logits_of(server, shape, ids), want), TOLERANCE)
+        ours, experts = {}, {}
+        for name, contexts in decodings.items():
+            [ours[name]] = w.step_seconds(w.decoding(server, shape, contexts))
+            experts[name] = w.experts_read(server, shape, len(contexts)) if shape.experts else 1
+        for name, length in prefills.items():
+            [ours[name]] = w.best_seconds(w.prefilling(server, shape, length))
+        if with_taps:
+            cases = [w.decoding(server, shape, decodings[MANY], taps) for taps in w.TAPS]
+            untapped, *tapped = w.step_seconds(*cases)
+            for name, seconds in zip(list(w.TAPS)[1:], tapped, strict=True):
+                print_ratio(f"{MANY}, {name}: to untapped", untapped / seconds, 0.95)
+    vllm = peers.vllm_times(folder, shape, decodings, prefills)
+    for (name, seconds), goal in zip(ours.items(), goals, strict=True):
+        if name in decodings:
+            contexts = [length + w.STEPS // 2 for length in decodings[name]]
+            share = shape.decoding_bytes(contexts, experts[name]) / seconds / bandwidth
+        else:
+            share = shape.prefill_operations(prefills[name]) / seconds / peak
+        ceiling = "the bandwidth" if name in decodings else "cuBLAS's peak"
+        note = beside(name, seconds, transformers=theirs, vLLM=vllm)
+        print_ratio(f"{name}: to {ceiling}", share, goal, note)
+
+
+def dense(verdicts):
+    many = [w.CONTEXT] * w.RUNS
+    decodings = {
+        ONE: many[:1],
+        MANY: many,
+        f"{MANY}, one at {w.LONG_CONTEXT}": [w.LONG_CONTEXT, *many[1:]],
     }
+    prefills = {PREFILL: w.PROMPT, f"prefill {w.LONG_PROMPT}": w.LONG_PROMPT}
+    serving(DENSE.fitted(), decodings, prefills, [0.8, 0.75, 0.65, 0.7, 0.55], verdicts, True)
 
 
-def report(ours, theirs, decode_bytes, prefill_operations, card):
-    bandwidth, peak = card
-    for name, times in [("layertap", ours), ("transformers", theirs)]:
-        decode, prefill = NEW / times["decode"], LONG_PROMPT / times["prefill"]
-        print(f"{name:13} decodes {decode:9.1f} tokens/s, and prefills {prefill:.0f}")
-    print(
-        f"layertap      decodes {BATCH * BATCH_NEW / ours['batch']:9.1f} tokens/s over {BATCH} runs"
-    )
-    print(f"\n{'':52}{'ratio':>6}{'goal':>6}")
-    for name, ratio, goal in [
+def mixture(verdicts):
+    decodings = {ONE: [w.CONTEXT], MANY: [w.CONTEXT] * w.RUNS}
+    serving(MIXTURE.fitted(), decodings, {PREFILL: w.PROMPT}, [0.5, 0.6, 0.35], verdicts)
+
+
+def studies(verdicts):
+    """Patching and attribution, against fully batched hooks."""
+    shape = DENSE.fitted()
+
+    def prompts(count, length):
+        return [random_ids(length, shape.vocab) for _ in range(count)]
+
+    def patching(clean, corrupt):
+        return w.patching_runs(shape, clean[0], corrupt[0])
+
+    def patching_hooks(model, clean, corrupt):
+        return peers.patch_with_hooks(model, clean[0], corrupt[0])
+
+    def attribution(pairs):
+        return (
+            w.attribution_runs,
+            lambda got: w.attribution_grid(got, shape, pairs),
+            peers.attribute_with_autograd,
+        )
+
+    cases = [
         (
-            "decoding, to the memory's bandwidth (goal for 8b)",
-            decode_bytes * NEW / ours["decode"] / bandwidth,
-            0.75,
+            f"patch {shape.blocks} blocks by {w.SHORT_PROMPT} positions",
+            4,
+            1,
+            w.SHORT_PROMPT,
+            patching,
+            w.patching_grid,
+            patching_hooks,
         ),
-        ("decoding, to transformers (goal for 8b)", theirs["decode"] / ours["decode"], 3),
-        ("prefill, to cuBLAS's peak", prefill_operations / ours["prefill"] / peak, 0.6),
-        ("capturing every block, to untapped", ours["decode"] / ours["captured"], 0.95),
-        ("steering, to untapped", ours["decode"] / ours["steered"], 0.95),
-        (f"{BATCH} steering vectors, to untapped", ours["batch"] / ours["steered batch"], 0.9),
+        (f"attribute {w.PAIRS} short pairs", 1.3, w.PAIRS, w.SHORT_PROMPT, *attribution(w.PAIRS)),
+        (f"attribute one pair of {w.PROMPT}", 1, 1, w.PROMPT, *attribution(1)),
+    ]
+    model = shape.model()
+    folder, done = shape.checkpoint(model), []
+    for _, _, pairs, length, _, _, hooks in cases:
+        inputs = prompts(pairs, length), prompts(pairs, length)
+        [seconds] = w.best_seconds(lambda h=hooks, m=model, i=inputs: lambda: h(m, *i))
+        done.append((inputs, hooks(model, *inputs).cpu(), seconds))
+    del model
+    free_card()
+    with wire.Server(folder, "--prefix-cache-bytes", "0") as server:
+        for (name, goal, _, _, runs, grid, _), (inputs, want, theirs) in zip(
+            cases, done, strict=True
+        ):
+            request = runs(*inputs)
+            error = typical_error(grid(server.trace(*request)).flatten(), want.flatten())
+            verdicts.note(name, error, STUDY_TOLERANCE)
+            [ours] = w.best_seconds(lambda request=request: w.sending(server, request))
+            print_ratio(f"{name}: to PyTorch's hooks", theirs / ours, goal, f"{1e3 * ours:.1f} ms")
+
+
+def variants(verdicts):
+    """FP8 weights and --batch-invariant, against the server's usual rates."""
+    shape = DENSE.fitted()
+    folder = shape.checkpoint()
+    free_card()
+    ids, some = random_ids(w.PROMPT // 8, shape.vocab), w.RUNS // 4
+    counts = {ONE: 1, f"decode {some} runs ": some, MANY: w.RUNS}
+
+    def measure(*flags):
+        with wire.Server(folder, *flags) as server:
+            cases = [w.decoding(server, shape, [w.CONTEXT] * count) for count in counts.values()]
+            times = w.step_seconds(*cases) + w.best_seconds(w.prefilling(server, shape, w.PROMPT))
+            return logits_of(server, shape, ids), times
+
+    want, usual = measure()
+    # Rounding every weight to FP8 moves the logits far more than bfloat16's sums do.
+    for label, flags, tolerance, goals in [
+        ("FP8", ["--quantize", "mxfp8", "--dense-embeddings=false"], 0.5, [1.5, 1.3, None, 0.85]),
+        ("--batch-invariant", ["--batch-invariant"], TOLERANCE, [0.8, None, 0.8, 0.8]),
     ]:
-        print(f"{name:52}{ratio:6.2f}{goal:6.2f}  {'met' if ratio >= goal else 'short'}")
+        got, times = measure(*flags)
+        verdicts.note(
+            f"{label}: logits, against the usual ones", typical_error(got, want), tolerance
+        )
+        for name, before, after, goal in zip([*counts, PREFILL], usual, times, goals, strict=True):
+            if goal:
+                print_ratio(
+                    f"{label}, {name.strip()}: to usual",
+                    before / after,
+                    goal,
+                    f"{1e3 * after:.2f} ms",
+                )
 
 
 def main():
-    shape = SHAPES.index("toy" if REHEARSAL else sys.argv[1])
-    card = measure_card()
     print(f"PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"PyTorch copies {card[0] / 1e9:.0f} GB/s and multiplies at {card[1] / 1e12:.1f} TFLOP/s")
-    options = {name: values[shape] for name, values in CONFIGS.items()}
-    model = random_model("llama", options, torch.bfloat16, DEVICE)
-    config, block_weights = (
-        model.config,
-        sum(each.numel() for each in model.model.layers[0].parameters()),
-    )
-    ids = random_ids(LONG_PROMPT // 8, config.vocab_size)
-    want = model(torch.tensor([ids], device=DEVICE), logits_to_keep=4).logits[0].float().cpu()
-    theirs = time_transformers(model)
-
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder, max_shard_size="4GB")
-        del model
-        torch.cuda.empty_cache()
-        start = time.perf_counter()
-        with wire.Server(folder, "--max-step-rows", str(LONG_PROMPT)) as server:
-            print(f"the server was ready in {time.perf_counter() - start:.1f} s")
-            got = server.trace(wire.run(ids, ["logits[-4:]"]))[0].rows("logits", config.vocab_size)
-            error = relative_error(got, want)
-            print(f"its logits are {error:.1e} off transformers', and may be {TOLERANCE}")
-            if error > TOLERANCE:
-                print("WRONG: the times below are of a server that gives other numbers")
-            ours, prefill_rows = time_server(server, config)
-
-    # A token reads every block and the head. A prompt's row attends to half the keys.
-    decode_bytes = 2 * (
-        config.num_hidden_layers * block_weights + config.vocab_size * config.hidden_size
-    )
-    report(
-        ours,
-        theirs,
-        decode_bytes,
-        prefill_rows * 2 * (block_weights + LONG_PROMPT * config.hidden_size),
-        card,
-    )
-    return error > TOLERANCE
+    verdicts = Verdicts()
+    {each.__name__: each for each in (dense, mixture, studies, variants)}[sys.argv[1]](verdicts)
+    return verdicts.failures > 0
 
 
 if __name__ == "__main__":

@@ -29,26 +29,33 @@ def sanitized(tool, options, *arguments):
     return [sanitizer or "compute-sanitizer", *checks, programs.OP_CASES, *arguments]
 
 
-def stages(rehearsal):
-    """Each one's name, most seconds and command, the most telling first."""
+def script(name, *arguments):
+    return [sys.executable, programs.HERE / name, *arguments]
 
-    def script(name, *arguments):
-        return [
-            sys.executable,
-            programs.HERE / name,
-            *arguments,
-            *(["--rehearsal"] if rehearsal else []),
-        ]
 
-    return [
-        ("self-test", 40, [programs.SERVER, "--device", "cuda", "--self-test"]),
-        ("op-cases", 60, [programs.OP_CASES]),
-        ("transformers", 100, script("compare.py")),
-        ("benchmark-8b", 200, script("benchmark.py", "8b")),
-        ("benchmark-1b", 90, script("benchmark.py", "1b")),
-        ("memcheck", 90, sanitized("memcheck", ["--report-api-errors", "no"])),
-        ("racecheck", 60, sanitized("racecheck", OUR_KERNELS, "--quick")),
-    ]
+# Each stage's command and its most seconds, the most telling first. A group fits in SECONDS.
+GROUPS = {
+    "first": {
+        "main-job": (script("main_job.py"), 60),
+        "self-test": ([programs.SERVER, "--device", "cuda", "--self-test"], 30),
+        "values": (script("compare.py", "values"), 90),
+        "gradients": (script("compare.py", "gradients"), 60),
+        "op-cases": ([programs.OP_CASES], 90),
+        "bits": (script("compare.py", "bits"), 50),
+        "dense": (script("benchmark.py", "dense"), SECONDS),
+    },
+    "second": {
+        "studies": (script("benchmark.py", "studies"), 240),
+        "variants": (script("benchmark.py", "variants"), SECONDS),
+    },
+    "mixture": {"mixture": (script("benchmark.py", "mixture"), SECONDS)},
+    "tuning": {"tuning": (script("tuning.py"), SECONDS)},
+    "sanitizers": {
+        "memcheck": (sanitized("memcheck", ["--report-api-errors", "no"]), 300),
+        "racecheck": (sanitized("racecheck", OUR_KERNELS, "--quick"), SECONDS),
+    },
+}
+STAGES = {name: stage for group in GROUPS.values() for name, stage in group.items()}
 
 
 def run_stage(command, seconds):
@@ -81,6 +88,16 @@ def run_stage(command, seconds):
         return verdict, log.read().decode(errors="replace")
 
 
+def run_group(name, rehearsal):
+    """Gives each stage's result. One named alone, or rehearsed, has a group's whole time."""
+    deadline = time.monotonic() + SECONDS
+    for stage in GROUPS.get(name, [name]):
+        (command, seconds), start = STAGES[stage], time.monotonic()
+        seconds = SECONDS if stage == name or rehearsal else min(seconds, deadline - start)
+        verdict, output = run_stage(command, seconds)
+        yield stage, verdict, time.monotonic() - start, output
+
+
 def describe_host(rehearsal):
     if rehearsal:
         return "A rehearsal on the CUDA emulator, at toy sizes. No figure here is a GPU's."
@@ -107,39 +124,42 @@ def write_report(path, host, results):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="run", description=__doc__)
-    names = [name for name, _, _ in stages(False)]
+    listed = "\n".join(f"  {name:12}{' '.join(stages)}" for name, stages in GROUPS.items())
+    parser = argparse.ArgumentParser(
+        prog="run",
+        description=__doc__,
+        epilog=f"groups, each of eight minutes at most:\n{listed}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
-        "stages", nargs="*", metavar="STAGE", help=f"by default all: {', '.join(names)}"
+        "names", nargs="*", metavar="NAME", help="of a group or a stage; by default the first group"
     )
     parser.add_argument(
         "--report", type=Path, default=programs.HERE / "report.md", help="where it goes"
     )
     parser.add_argument(
-        "--rehearsal", action="store_true", help="toy sizes, with PyTorch on the CPU"
+        "--rehearsal", action="store_true", help="every group at toy sizes, with PyTorch on the CPU"
     )
     options = parser.parse_args()
-    if unknown := set(options.stages) - set(names):
-        parser.error(f"there is no stage {min(unknown)}; choose from {', '.join(names)}")
+    if unknown := set(options.names) - {*GROUPS, *STAGES}:
+        parser.error(f"there is no group or stage {min(unknown)}; see --help")
+    names = options.names or (list(GROUPS) if options.rehearsal else ["first"])
+    os.environ["GPU_CHECK_REHEARSAL"] = "1" if options.rehearsal else ""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 
-    deadline, host, results = time.monotonic() + SECONDS, describe_host(options.rehearsal), []
+    host, results = describe_host(options.rehearsal), []
     try:
         write_report(options.report, host, results)
     except OSError as error:
         parser.error(f"cannot write {options.report} ({error.strerror}); give another --report")
     print(host, flush=True)
-    for name, seconds, command in stages(options.rehearsal):
-        if options.stages and name not in options.stages:
-            continue
-        start = time.monotonic()
-        # A stage that was asked for by name may take all the time there is.
-        verdict, output = run_stage(
-            command, min(SECONDS if options.stages else seconds, deadline - start)
-        )
-        results.append((name, verdict, time.monotonic() - start, output))
-        print(f"{name:14} {verdict}", flush=True)
-        write_report(options.report, host, results)
+    with tempfile.TemporaryDirectory() as checkpoints:
+        os.environ["GPU_CHECK_CHECKPOINTS"] = checkpoints
+        for name in names:
+            for result in run_group(name, options.rehearsal):
+                results.append(result)
+                print(f"{result[0]:14} {result[1]}", flush=True)
+                write_report(options.report, host, results)
     print(f"The report is {options.report}")
     return any(verdict.startswith("FAILED") for _, verdict, _, _ in results)
 

@@ -1,113 +1,212 @@
-"""Holds the server, in each type, to transformers in float32, on models with real head widths.
+"""Holds the server to transformers in float32, on small models with real head widths.
 
-Runs of several lengths share steps. Each is steered while it generates, which replays graphs, and
-its every row is compared with one pass of transformers over the same tokens under the same edit.
+compare.py values     runs of several lengths share steps, and each is steered while it generates
+compare.py gradients  several runs' gradients at once, against autograd
+compare.py bits       with --batch-invariant, a run has the same bits in a crowd as alone
 """
 
 import sys
 import tempfile
-import traceback
+from contextlib import contextmanager
 
 import torch
 import wire
-from models import random_ids, random_model, relative_error
+from models import (
+    DEVICE,
+    REHEARSAL,
+    Verdicts,
+    as_batch,
+    hooked,
+    random_ids,
+    random_model,
+    row_errors,
+)
 
-REHEARSAL = "--rehearsal" in sys.argv
-DEVICE = "cpu" if REHEARSAL else "cuda"
 WIDTH, VOCAB, LENGTHS, NEW = (
     (64, 331, [1, 9, 70], 6) if REHEARSAL else (512, 5003, [1, 9, 130, 700], 24)
 )
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-STEERED_BLOCK = 1
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 6e-2}
+PATH, BLOCK = "layers.1.layer_output", 1
 
 LLAMA = {
     "vocab_size": VOCAB,
     "hidden_size": WIDTH,
-    "intermediate_size": WIDTH * 11 // 8,
+    "intermediate_size": WIDTH * 3 // 2,
     "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 128,
     "max_position_embeddings": 1024,
 }
-GEMMA = {
-    "head_dim": 256,
-    "sliding_window": 50,
-    "attn_logit_softcapping": 3.0,
-    "final_logit_softcapping": 4.0,
+CONFIGS = {
+    "llama": LLAMA,
+    "gpt2": {"vocab_size": VOCAB, "n_embd": WIDTH, "n_head": 8, "n_layer": 3},
+    "gemma2": {
+        **LLAMA,
+        "head_dim": 256,
+        "sliding_window": 50,
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 4.0,
+    },
+    "qwen3": {**LLAMA, "num_attention_heads": 12, "head_dim": 64},
+    "qwen3_moe": {
+        **LLAMA,
+        "head_dim": 64,
+        "num_experts": 16,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": WIDTH // 2,
+    },
 }
-MODELS = [
-    ("llama", LLAMA, list(TOLERANCES)),
-    (
-        "gpt2",
-        {"vocab_size": VOCAB, "n_embd": WIDTH, "n_head": 8, "n_layer": 3},
-        [torch.float32, torch.bfloat16],
-    ),
-    ("gemma2", {**LLAMA, **GEMMA}, [torch.float32, torch.bfloat16]),
-    ("qwen3", {**LLAMA, "num_attention_heads": 12, "head_dim": 64}, [torch.bfloat16]),
-]
 
 
-def expected(model, ids, prompt_length, vector):
-    """The steered block's output and the logits."""
-    kept = []
-
-    def steer(_module, _inputs, output):
-        stream = output[0] if isinstance(output, tuple) else output
-        stream[0, prompt_length - 1 :] += vector.to(DEVICE)
-        kept.append(stream[0].clone())
-
-    blocks = model.base_model.h if hasattr(model.base_model, "h") else model.base_model.layers
-    with blocks[STEERED_BLOCK].register_forward_hook(steer):
-        logits = model(torch.tensor([ids], device=DEVICE)).logits[0]
-    return kept[0].cpu(), logits.cpu()
+def put_on_four_bit_grid(weight):
+    """Both MX formats hold such values exactly, so quantising them changes nothing."""
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
+    scale = 2 ** (weight.std() / 2).log2().round()
+    nearest = (weight.abs()[..., None] / scale - grid).abs().argmin(-1)
+    weight.copy_(grid[nearest] * scale * weight.sign())
 
 
-def worst_error(model_type, config, dtype):
-    # Made in float32 and rounded, so that both sides have the very same weights.
-    model = random_model(model_type, config, torch.float32, DEVICE, attn_implementation="eager")
-    prompts = [random_ids(length, VOCAB) for length in LENGTHS]
-    vectors = torch.randn(len(prompts), WIDTH)
-    path = f"layers.{STEERED_BLOCK}.layer_output"
-    runs = [
-        wire.run(ids, [path, "logits"], (f"{path}[-1:]", "x + v"), v, NEW)
-        for ids, v in zip(prompts, vectors, strict=True)
-    ]
+@contextmanager
+def served(family, dtype, flags):
+    """A float32 model and a server with the very same weights."""
+    model = random_model(family, CONFIGS[family], F32, attn_implementation="eager")
     for parameter in model.parameters():
+        if "--quantize" in flags and parameter.dim() > 1:
+            put_on_four_bit_grid(parameter)
         parameter.copy_(parameter.to(dtype))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        with wire.Server(folder, "--dtype", str(dtype).removeprefix("torch.")) as server:
-            results = server.trace(*runs)
+        with wire.Server(folder, "--dtype", str(dtype).removeprefix("torch."), *flags) as server:
+            yield model, server
+
+
+def summed_up(errors, family, dtype):
+    """The worst row's. In 16 bits a mixture rightly sends a few near-ties to other experts."""
+    errors = torch.cat(errors)
+    rounds_choices = family == "qwen3_moe" and dtype != F32
+    return float(
+        errors.quantile(0.75) if rounds_choices and errors.isfinite().all() else errors.max()
+    )
+
+
+def steered_pass(model, ids, prompt_length, vector):
+    """The steered block's output, and the logits."""
+    kept = []
+
+    def steer(block, stream):
+        if block == BLOCK:
+            stream[0, prompt_length - 1 :] += vector.to(DEVICE)
+            kept.append(stream[0].clone())
+
+    with hooked(model, steer):
+        logits = model(as_batch(ids)).logits[0]
+    return kept[0], logits
+
+
+def values_error(family, dtype, flags):
+    prompts = [random_ids(length, VOCAB) for length in LENGTHS]
+    vectors = torch.randn(len(prompts), WIDTH)
+    runs = [
+        wire.run(ids, [PATH, "logits"], [(f"{PATH}[-1:]", "x + v")], v, NEW)
+        for ids, v in zip(prompts, vectors, strict=True)
+    ]
+    with served(family, dtype, flags) as (model, server):
+        results = server.trace(*runs)
     errors = []
     for i, (ids, vector) in enumerate(zip(prompts, vectors, strict=True)):
-        stream, logits = expected(model, ids + results[i].tokens[:-1], len(ids), vector)
+        stream, logits = steered_pass(model, ids + results[i].tokens[:-1], len(ids), vector)
         got = results[i].rows("logits", VOCAB)
         if got[len(ids) - 1 :].argmax(-1).tolist() != results[i].tokens:
             raise RuntimeError(f"run {i}'s tokens are not the largest of its own logits")
-        errors += [
-            relative_error(results[i].rows(path, WIDTH), stream),
-            relative_error(got, logits),
-        ]
-    return max(errors)
+        errors += [row_errors(results[i].rows(PATH, WIDTH), stream), row_errors(got, logits)]
+    return summed_up(errors, family, dtype)
+
+
+def autograd_at_first_block(model, ids):
+    kept = []
+    embeddings = model.get_input_embeddings()(as_batch(ids)).requires_grad_()
+    with hooked(model, lambda _, stream: kept.append(stream)):
+        logits = model(inputs_embeds=embeddings).logits[0]
+    return torch.autograd.grad(logits[:, 5].sum() - logits[:, 9].sum(), kept[0])[0][0]
+
+
+def gradients_error(family, dtype, flags):
+    """The scalar is far too small for float16 to hold its gradients as they are."""
+    prompts = [random_ids(length, VOCAB) for length in LENGTHS]
+    gradient = "1e9 * grad(1e-9 * (sum(logits[:, 5]) - sum(logits[:, 9])))"
+    capture = ("layers.0.layer_output", gradient, "gradient")
+    with served(family, dtype, flags) as (model, server):
+        results = server.trace(*(wire.run(ids, [capture]) for ids in prompts))
+    errors = [
+        row_errors(results[i].rows(capture[0], WIDTH), autograd_at_first_block(model, ids))
+        for i, ids in enumerate(prompts)
+    ]
+    return summed_up(errors, family, dtype)
+
+
+def differing_share(family, dtype, flags):
+    """Of a run's logits: generated alone, generated in a crowd, and read as one prompt."""
+    ids = random_ids(LENGTHS[-1], VOCAB)
+    subject = wire.run(ids, ["logits"], generate=NEW)
+    crowd = [wire.run(random_ids(1 + 5 * n, VOCAB), generate=NEW) for n in range(3 * NEW)]
+    flags = [*flags, "--batch-invariant", "--prefix-cache-bytes", "0"]
+    with served(family, dtype, flags) as (_, server):
+        alone = server.trace(subject)[0]
+        crowded = server.trace(*crowd, subject)[len(crowd)]
+        read = server.trace(wire.run(ids + alone.tokens[:-1], ["logits"]))[0]
+    want, *others = (each.rows("logits", VOCAB) for each in (alone, crowded, read))
+    return max(float((got != want).float().mean()) for got in others)
+
+
+MXFP8, MXFP4 = ["--quantize", "mxfp8"], ["--quantize", "mxfp4"]
+CHECKS = {
+    "values": (
+        values_error,
+        [
+            ("llama", BF16, []),
+            ("llama", F32, []),
+            ("llama", F16, []),
+            ("qwen3_moe", F32, []),
+            ("qwen3_moe", BF16, []),
+            ("llama", BF16, MXFP8),
+            ("llama", F16, MXFP4),
+            ("qwen3_moe", BF16, MXFP8),
+            ("gpt2", BF16, []),
+            ("gemma2", F32, []),
+            ("gemma2", BF16, []),
+            ("qwen3", BF16, ["--batch-invariant"]),
+        ],
+    ),
+    "gradients": (
+        gradients_error,
+        [
+            ("llama", BF16, []),
+            ("llama", F16, []),
+            ("gpt2", F32, []),
+            ("gemma2", BF16, []),
+            ("qwen3_moe", F32, []),
+            ("llama", BF16, MXFP8),
+        ],
+    ),
+    "bits": (
+        differing_share,
+        [("llama", BF16, []), ("gpt2", F32, []), ("qwen3_moe", F16, []), ("llama", BF16, MXFP8)],
+    ),
+}
 
 
 def main():
-    torch.set_float32_matmul_precision("highest")
-    failures = 0
-    print(f"{'model':8} {'type':16} {'worst row':>10} {'allowed':>10}")
-    for model_type, config, dtypes in MODELS:
-        for dtype in dtypes:
-            try:
-                error = worst_error(model_type, config, dtype)
-            except Exception:
-                traceback.print_exc()
-                error = float("inf")
-            passed = error <= TOLERANCES[dtype]
-            failures += not passed
-            verdict = "ok" if passed else "WRONG"
-            print(f"{model_type:8} {dtype!s:16} {error:10.1e} {TOLERANCES[dtype]:10.0e}  {verdict}")
-    return failures > 0
+    kind = sys.argv[1]
+    measure, cases = CHECKS[kind]
+    verdicts = Verdicts()
+    for family, dtype, flags in cases:
+        # A gradient is rounded on the way there and on the way back.
+        tolerance = {"values": 1, "gradients": 2, "bits": 0}[kind] * TOLERANCES[dtype]
+        name = " ".join([family, str(dtype).removeprefix("torch."), *flags])
+        verdicts.check(name, tolerance, measure, family, dtype, flags)
+    return verdicts.failures > 0
 
 
 if __name__ == "__main__":

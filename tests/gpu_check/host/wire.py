@@ -3,8 +3,11 @@
 Messages are encoded by hand, because a GPU host need not have protobuf.
 """
 
+import http.client
+import re
 import struct
 import subprocess
+import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -57,16 +60,22 @@ def parse(data):
     return fields
 
 
-def run(ids, captures=(), edit=None, vector=None, generate=0):
-    """One run. The edit is a path and an expression, in which `v` is the vector."""
-    fields = [(3, message((1, b"".join(map(varint, ids)))))]
-    fields += [(6, message((1, path))) for path in captures]
-    if edit:
-        data = struct.pack(f"<{len(vector)}f", *vector.tolist())
-        operand = message((1, FLOAT32), (2, len(vector)), (3, data))
-        fields += [(5, message((1, edit[0]), (2, edit[1]))), (8, message((1, "v"), (2, operand)))]
+def tap(path, expr="", name=""):
+    return message((1, path), (2, expr), (3, name))
+
+
+def run(ids, captures=(), edits=(), vector=None, generate=0, name="", sources=None):
+    """One run. A capture is a path, or like an edit a `tap`'s arguments. `v` is the vector."""
+    fields = [(1, name), (3, message((1, b"".join(map(varint, ids)))))]
+    fields += [(5, tap(*edit)) for edit in edits]
+    fields += [(6, tap(each) if isinstance(each, str) else tap(*each)) for each in captures]
     if generate:
         fields.append((7, message((1, generate), (6, 1))))
+    if vector is not None:
+        data = struct.pack(f"<{len(vector)}f", *vector.tolist())
+        operand = message((1, FLOAT32), (2, len(vector)), (3, data))
+        fields.append((8, message((1, "v"), (2, operand))))
+    fields += [(9, message((1, alias), (2, other))) for alias, other in (sources or {}).items()]
     return message(*fields)
 
 
@@ -75,8 +84,9 @@ class Result:
     tokens: list = field(default_factory=list)
     data: dict = field(default_factory=lambda: defaultdict(bytearray))
 
-    def rows(self, path, width):
-        return torch.frombuffer(self.data[path], dtype=torch.float32).reshape(-1, width)
+    def rows(self, key, width, dtype=torch.float32):
+        """`key` is a value's path, or its name if it has no path."""
+        return torch.frombuffer(self.data[key], dtype=dtype).reshape(-1, width)
 
 
 def decode(responses):
@@ -87,7 +97,8 @@ def decode(responses):
             block_rows = sum(usage[1])
         for value in map(parse, event[3]):
             for data in parse(value[3][0])[3]:
-                results[sum(event[1])].data[bytes(value[2][0]).decode()] += data
+                key = b"".join(value[2]) or b"".join(value[1])
+                results[sum(event[1])].data[key.decode()] += data
         for token in map(parse, event[4]):
             results[sum(event[1])].tokens.append(sum(token[1]))
         for finish in map(parse, event[5]):
@@ -97,38 +108,52 @@ def decode(responses):
 
 
 class Server:
-    def __init__(self, folder, *flags):
-        command = [
-            programs.SERVER,
-            "--model",
-            folder,
-            "--device",
-            "cuda",
-            "--listen",
-            "127.0.0.1:0",
-            "--log",
-            "off",
-        ]
-        self.process = subprocess.Popen(
-            [*command, "--exit-with-stdin", *flags],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=programs.environment(),
-        )
-        line = self.process.stdout.readline()
+    """Leaving it fails if cuBLAS refused a product, or a graph could not be recorded."""
+
+    def __init__(self, folder, *flags, tuning=""):
+        command = [programs.SERVER, "--model", folder, "--device", "cuda", "--exit-with-stdin"]
+        command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0", *flags]
+        with tempfile.NamedTemporaryFile("a") as log:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env={**programs.environment(), "LAYERTAP_CUDA_TUNING": tuning},
+            )
+            line = self.process.stdout.readline()
+            self.log = open(log.name)  # noqa: SIM115
         if not line.startswith("listening on "):
-            raise RuntimeError(f"the server ended with status {self.process.wait()}")
-        self.channel = grpc.insecure_channel(line.split()[-1], [("grpc.enable_http_proxy", 0)])
+            status = self.process.wait()
+            raise RuntimeError(f"the server ended with status {status}: {self.log.read()}")
+        self.metrics = re.search(r'"metrics": ?"([^"]+)"', self.log.read())[1]
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        self.channel = grpc.insecure_channel(line.split()[-1], options)
         self.call = self.channel.unary_stream("/layertap.v1.TraceService/Trace")
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        slow = [] if failure else self.slow_paths()
         self.channel.close()
         self.process.stdin.close()
-        self.process.wait()
+        if self.process.wait() != 0:
+            print(self.log.read()[-2000:])
+        self.log.close()
+        if slow:
+            raise RuntimeError(f"the server took slow paths: {', '.join(slow)}")
+
+    def slow_paths(self):
+        connection = http.client.HTTPConnection(self.metrics)
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+        connection.close()
+        counts = re.findall(r'slow_paths_total{cause="(\w+)"} (\d+)', text)
+        if not counts:
+            raise RuntimeError("the server's metrics do not count its slow paths")
+        return [f"{cause} {count} times" for cause, count in counts if count != "0"]
 
     def responses(self, runs):
         """As they came, so that a timing need not include Python's decoding."""
