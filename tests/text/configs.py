@@ -82,6 +82,12 @@ CASES = {
         CONFIG: {"additional_special_tokens": ["<extra>"]},
         MAP: {"additional_special_tokens": ["<new>"], "extra_special_tokens": ["<tool>"]},
     },
+    "names and a list in the older file": {
+        MAP: {"extra_special_tokens": {"boi": "<image>"}, "additional_special_tokens": ["<new>"]}
+    },
+    "a special token stays special": {
+        CONFIG: {"split_special_tokens": True, "added_tokens_decoder": {"560": added(END, False)}}
+    },
     "the token that the file pads with": {"padding": END},
     "a list of templates": {
         CONFIG: {
