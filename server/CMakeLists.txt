@@ -21,6 +21,14 @@ target_link_libraries(lt_server PUBLIC lt_wire lt_runtime lt_hub lt_model lt_fil
 lt_add_proto(lt_server ${GRPC_PROTO_DIR} grpc/reflection/v1/reflection)
 lt_add_proto(lt_server ${PROTOBUF_PROTO_DIR} google/protobuf/descriptor)
 
+# Later versions of gRPC have this in place of the provider of static data.
+include(CheckLibraryExists)
+check_library_exists(${GRPC_LIBRARY} grpc_tls_certificate_provider_in_memory_create ""
+                     GRPC_HAS_IN_MEMORY_PROVIDER)
+if(GRPC_HAS_IN_MEMORY_PROVIDER)
+  set_source_files_properties(tls.c PROPERTIES COMPILE_DEFINITIONS LT_GRPC_HAS_IN_MEMORY_PROVIDER)
+endif()
+
 add_executable(layertap-server main.c)
 target_link_libraries(layertap-server PRIVATE lt_server)
 install(TARGETS layertap-server)

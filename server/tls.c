@@ -95,21 +95,33 @@ lt_code lt_tls_credentials(const lt_options *options, grpc_server_credentials **
     return code;
 }
 
-static grpc_channel_credentials *trusting_credentials(const pem_files *files) {
+static void give_certificates(grpc_tls_credentials_options *tls, const pem_files *files) {
     grpc_tls_identity_pairs *pairs = grpc_tls_identity_pairs_create();
     grpc_tls_identity_pairs_add_pair(pairs, files->key.text, files->chain.text);
+#ifdef LT_GRPC_HAS_IN_MEMORY_PROVIDER
+    grpc_tls_certificate_provider *provider = grpc_tls_certificate_provider_in_memory_create();
+    grpc_tls_certificate_provider_in_memory_set_root_certificate(provider, files->chain.text);
+    grpc_tls_certificate_provider_in_memory_set_identity_certificate(provider, pairs);
+    grpc_tls_credentials_options_set_root_certificate_provider(tls, provider);
+    grpc_tls_credentials_options_set_identity_certificate_provider(tls, provider);
+#else
     grpc_tls_certificate_provider *provider =
         grpc_tls_certificate_provider_static_data_create(files->chain.text, pairs);
-    grpc_tls_certificate_verifier *verifier = grpc_tls_certificate_verifier_no_op_create();
-    grpc_tls_credentials_options *tls = grpc_tls_credentials_options_create();
     grpc_tls_credentials_options_set_certificate_provider(tls, provider);
     grpc_tls_credentials_options_watch_root_certs(tls);
     grpc_tls_credentials_options_watch_identity_key_cert_pairs(tls);
+#endif
+    grpc_tls_certificate_provider_release(provider);
+}
+
+static grpc_channel_credentials *trusting_credentials(const pem_files *files) {
+    grpc_tls_certificate_verifier *verifier = grpc_tls_certificate_verifier_no_op_create();
+    grpc_tls_credentials_options *tls = grpc_tls_credentials_options_create();
+    give_certificates(tls, files);
     grpc_tls_credentials_options_set_certificate_verifier(tls, verifier);
     grpc_tls_credentials_options_set_verify_server_cert(tls, false);
     grpc_tls_credentials_options_set_check_call_host(tls, false);
     grpc_tls_certificate_verifier_release(verifier);
-    grpc_tls_certificate_provider_release(provider);
     return grpc_tls_credentials_create(tls);
 }
 
