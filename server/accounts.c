@@ -43,19 +43,19 @@ static bool read_peer(const char *peer, struct inet_diag_req_v2 *about) {
     return true;
 }
 
-// Fills in the server's end. One that listens on every address is taken to be at the client's own.
+// Fills in the server's end. That is the client's own address for IPv6, which has one for loopback,
+// and is taken to be for a server that listens on every address.
 static bool aim_at(const struct sockaddr_storage *listening, struct inet_diag_req_v2 *about) {
     const struct in_addr *four = &((const struct sockaddr_in *)listening)->sin_addr;
     const struct in6_addr *six = &((const struct sockaddr_in6 *)listening)->sin6_addr;
     const bool is_four = listening->ss_family == AF_INET;
-    if (is_four ? four->s_addr == htonl(INADDR_ANY) : IN6_IS_ADDR_UNSPECIFIED(six))
+    if (about->sdiag_family == AF_INET6 ||
+        (is_four ? four->s_addr == htonl(INADDR_ANY) : IN6_IS_ADDR_UNSPECIFIED(six)))
         memcpy(about->id.idiag_dst, about->id.idiag_src, sizeof about->id.idiag_dst);
-    else if (listening->ss_family != about->sdiag_family)
-        return false;
     else if (is_four)
         memcpy(about->id.idiag_dst, four, sizeof *four);
     else
-        memcpy(about->id.idiag_dst, six, sizeof *six);
+        return false;
     return true;
 }
 

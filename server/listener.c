@@ -40,6 +40,8 @@ static grpc_server *create_server(const lt_options *options, grpc_resource_quota
                         options->reconnect_seconds ? options->reconnect_seconds * 1000 : INT_MAX),
         number_argument(GRPC_ARG_KEEPALIVE_TIME_MS, options->keepalive_seconds * 1000),
         number_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options->keepalive_seconds * 1000),
+        // Later versions go by this one.
+        number_argument("grpc.http2.ping_timeout_ms", options->keepalive_seconds * 1000),
         number_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
         number_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
         number_argument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
