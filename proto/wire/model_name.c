@@ -11,6 +11,8 @@ bool lt_model_answers_to(const char *served, const char *commit, const char *nam
     if (!*commit || strncmp(name, served, stem) != 0)
         return false;
     const char *rest = name + stem;
-    return !*rest || (*rest == '@' && strlen(rest + 1) >= SHORTEST_COMMIT &&
-                      strncmp(rest + 1, commit, strlen(rest + 1)) == 0);
+    if (*rest != '@')
+        return !*rest;
+    const char *start = rest + 1;
+    return strlen(start) >= SHORTEST_COMMIT && strstr(commit, start) == commit;
 }

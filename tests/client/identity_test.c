@@ -90,7 +90,7 @@ Test(identity, no_command_mixes_replicas_of_two_models) {
                                            "layertap tokens a b",
                                            "layertap trace a -c logits -o a.npy",
                                            "layertap trace a",
-                                           HARVEST "p.txt -o out --batch 1"};
+                                           "layertap harvest p.txt -c logits -o out --batch 1"};
     succeed("seq 100 >p.txt");
     for (int i = 0; i < LT_COUNT(COMMANDS); i++)
         expect_failure(2, "fingerprint", LT_FORMAT("%s -s $LAYERTAP_ADDRESS,$OTHER", COMMANDS[i]));

@@ -112,8 +112,9 @@ static lt_code load_stored(const char *path, const char *key, const char *name, 
                            lt_error *err) {
     const lt_tensor_file *file;
     LT_TRY(open_tensors(path, &file, err));
-    const lt_stored_tensor *tensor =
-        !key && file->count == 1 ? file->tensors : lt_tensor_file_find(file, key ? key : name);
+    if (!key && file->count == 1)
+        return lt_stored_array(file, &file->tensors[0], array, err);
+    const lt_stored_tensor *tensor = lt_tensor_file_find(file, key ? key : name);
     if (tensor)
         return lt_stored_array(file, tensor, array, err);
     lt_code code = key ? lt_stack_matches(file, key, array, err) : LT_NOT_FOUND;
