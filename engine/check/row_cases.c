@@ -75,6 +75,50 @@ static void jobs(lt_trial *trial, const void *setup) {
     lt_trial_same(trial, "the edited row", row, mapped);
 }
 
+typedef jobs_setup projections_setup;
+
+// Each head of rows 1 and 2 loses its part along v, found by a dot product and by a sum.
+static void projections(lt_trial *trial, const void *setup) {
+    const jobs_setup *s = setup;
+    lt_context *ctx = &trial->ctx;
+    lt_tensor value =
+        lt_trial_random(trial, LT_F32, s->layout, LT_SHAPE(3, s->heads * s->head_dim));
+    lt_tensor heads = lt_split_axis(value, 1, s->head_dim), row = lt_select(heads, 0, 1);
+    lt_tensor v = lt_trial_random(trial, LT_F32, LT_STEPPED, LT_SHAPE(s->head_dim));
+    lt_tensor parts = lt_trial_blank(trial, LT_F32, LT_DENSE, LT_SHAPE(2, s->heads));
+    lt_tensor by_ops[] = {
+        lt_matmul(ctx, row, v),
+        lt_reduce(ctx, LT_SUM, lt_binary(ctx, LT_FN_MULTIPLY, lt_select(heads, 0, 2), v), 1U << 1),
+    };
+    lt_program summed[2] = {{.inputs = 2, .outputs = 2, .results = {0, 1}},
+                            {.inputs = 2, .outputs = 1}};
+    summed[1].results[0] = (uint8_t)lt_program_apply(&summed[1], LT_FN_MULTIPLY, 0, 1, 0);
+    lt_program removal = {.inputs = 3, .outputs = 1};
+    int along = lt_program_apply(&removal, LT_FN_MULTIPLY, 2, 1, 0);
+    removal.results[0] = (uint8_t)lt_program_apply(&removal, LT_FN_SUBTRACT, 0, along, 0);
+
+    lt_row_job list[2][2];
+    for (int i = 0; i < 2; i++) {
+        lt_tensor own = lt_select(parts, 0, i);
+        lt_row_input inputs[] = {{lt_data(&v), {0, (int32_t)v.strides[0]}},
+                                 {lt_data(&own), {1, 0}}};
+        list[i][0] = job_on(i ? LT_JOB_SUM : LT_JOB_DOT, &row, row, &own);
+        list[i][1] = job_on(LT_JOB_EDIT, &row, row, NULL);
+        list[i][0].program = table_address(trial, &summed[i], sizeof summed[i]);
+        list[i][1].program = table_address(trial, &removal, sizeof removal);
+        list[i][0].inputs = list[i][1].inputs = table_address(trial, inputs, sizeof inputs);
+    }
+    lt_tensor starts =
+        lt_trial_tensor(trial, (double[]){0, 0, 2, 4}, LT_I32, LT_DENSE, LT_SHAPE(4));
+    lt_row_jobs(ctx, value, starts, lt_trial_table(trial, list, sizeof list));
+    lt_trial_expect(trial, "the sums", parts, (lt_tolerance){1e-5});
+    lt_trial_expect(trial, "the value", value, (lt_tolerance){1e-5});
+    if (!ctx->backend->host_memory)
+        return;
+    lt_trial_same(trial, "a dot product", lt_select(parts, 0, 0), by_ops[0]);
+    lt_trial_same(trial, "a sum", lt_select(parts, 0, 1), lt_select(by_ops[1], 1, 0));
+}
+
 typedef struct {
     lt_layout layout;
     int64_t vocab;
@@ -153,6 +197,10 @@ static void sample_edges(lt_trial *trial, const void *setup) {
 const lt_op_case lt_row_cases[] = {
     LT_QUICK_CASE("row_jobs/aligned", jobs, LT_DENSE, 4, 16),
     LT_CASE("row_jobs/ragged", jobs, LT_PADDED, 5, 301),
+    LT_QUICK_CASE("row_jobs/projection", projections, LT_DENSE, 1, 200),
+    LT_CASE("row_jobs/long projection", projections, LT_PADDED, 1, 2501),
+    LT_CASE("row_jobs/projections by head", projections, LT_PADDED, 19, 45),
+    LT_CASE("row_jobs/projections of one element", projections, LT_DENSE, 3, 1),
     LT_QUICK_CASE("sample/ragged", sample, LT_PADDED, 301),
     LT_CASE("sample/one token", sample, LT_DENSE, 1),
     LT_CASE("sample/long", sample, LT_DENSE, 3001),

@@ -334,6 +334,11 @@ typedef enum {
     LT_JOB_SAVE, // the selected elements go to `memory`, contiguously
     LT_JOB_LOAD, // and come from it
     LT_JOB_EDIT, // they are the program's input 0, and become its output 0
+    // These two also run the program on them, leave them as they are, and sum along j into
+    // memory[i], where a later job of the row may read it. On the CPU they have the bits of the
+    // reduce op and of gemm.
+    LT_JOB_SUM, // of the program's one output
+    LT_JOB_DOT, // of the product of its two
 } lt_row_job_kind;
 
 typedef struct {

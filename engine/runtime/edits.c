@@ -1,6 +1,7 @@
 // Applies edits to a step's rows: as row jobs where it can, and otherwise op by op, as tasks.
 #include "runtime/step.h"
 
+#include "trace/row_recipe.h"
 #include "trace/target.h"
 
 #include <stdlib.h>
@@ -17,6 +18,7 @@ typedef struct lt_edit_state {
     int rows_done;
     lt_tensor rows, row_indices; // the indices are present if `rows` is a copy
     lt_selection selection;
+    lt_tensor *loans; // by its recipe's, as [rows, inner, inner]; the step keeps them
 } lt_edit_state;
 
 static const lt_target *target_of(const lt_edit_state *edit) {
@@ -32,51 +34,87 @@ static void write_back(lt_evaluation *evaluation, lt_context *ctx, int result, l
     edit->rows_done += (int)value.shape[0];
 }
 
-static void add_jobs(lt_evaluation *evaluation, lt_context *ctx, const lt_tensor *inputs,
-                     int64_t begin) {
-    lt_edit_state *edit = (lt_edit_state *)evaluation;
-    lt_step *step = edit->step;
-    const lt_target *target = target_of(edit);
-    const lt_program *program = evaluation->formula->results.items[0].term->program;
-    lt_tensor full[LT_PROGRAM_INPUTS];
-    for (int i = 1; i < program->inputs; i++) {
-        lt_tensor input = inputs[i], *kept = LT_PUSH(&step->arena, &step->kept);
-        if (input.dtype != LT_F32 || lt_is_packed(&input))
-            input = lt_contiguous(ctx, input, LT_F32);
-        if (!kept)
-            lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
-        else if (!lt_failed(ctx) && !lt_try_broadcast(&input, inputs[0].rank, inputs[0].shape))
-            lt_context_fail(ctx, LT_OUT_OF_RANGE, "a run that it reads stopped short");
-        if (!kept || lt_failed(ctx))
-            return;
-        *kept = lt_retain(input);
-        full[i] = lt_target_restore_axes(target, input);
-    }
+static lt_tensor keep_for_step(lt_step *step, lt_context *ctx, lt_tensor tensor) {
+    lt_tensor *kept = lt_failed(ctx) ? NULL : LT_PUSH(&step->arena, &step->kept);
+    if (!kept)
+        return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+    return *kept = lt_retain(tensor);
+}
+
+// [rows, i, j], as a row job goes through it: x's last axis, along which it sums, is j.
+static lt_tensor in_job_order(const lt_target *target, lt_tensor like_x) {
+    lt_tensor full = lt_target_restore_axes(target, like_x);
+    return target->inner[1].dropped ? lt_transpose(full, 1, 2) : full;
+}
+
+// A job on the elements of a row that the target selects.
+static lt_row_job job_on(const lt_target *target) {
     const lt_pick *inner = target->inner;
-    int32_t width = (int32_t)target->inner_size[1];
-    lt_row_job job = {LT_JOB_EDIT,
-                      (int32_t)(inner[0].start * width + inner[1].start),
-                      {(int32_t)inner[0].count, (int32_t)inner[1].count},
-                      {(int32_t)(inner[0].step * width), (int32_t)inner[1].step},
-                      .program = lt_step_add_extra(step, program, sizeof *program)};
-    int64_t rows = target->rows.dropped ? 1 : inputs[0].shape[0];
-    for (int64_t row = 0; row < rows; row++) {
-        lt_row_input row_inputs[LT_PROGRAM_INPUTS];
-        for (int i = 1; i < program->inputs; i++)
-            row_inputs[i - 1] =
-                (lt_row_input){(const float *)lt_data(&full[i]) + row * full[i].strides[0],
-                               {(int32_t)full[i].strides[1], (int32_t)full[i].strides[2]}};
-        job.inputs =
-            lt_step_add_extra(step, row_inputs, (program->inputs - 1U) * sizeof *row_inputs);
-        lt_step_add_job(step, edit->task->places[begin - edit->task->begin + row], job);
+    const int64_t width = target->inner_size[1], strides[] = {inner[0].step * width, inner[1].step};
+    const int j = !inner[1].dropped;
+    return (lt_row_job){.first = (int32_t)(inner[0].start * width + inner[1].start),
+                        {(int32_t)inner[!j].count, (int32_t)inner[j].count},
+                        {(int32_t)strides[!j], (int32_t)strides[j]}};
+}
+
+static float *row_of(const lt_tensor *tensor, int64_t row) {
+    return (float *)lt_data(tensor) + row * tensor->strides[0];
+}
+
+static void add_jobs(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t begin) {
+    lt_step *step = edit->step;
+    const lt_row_recipe *recipe = edit->plan->formula->recipe;
+    const int32_t *places = edit->task->places + (begin - edit->task->begin);
+    lt_row_job job = job_on(target_of(edit));
+    lt_tensor sums[LT_RECIPE_SUMS];
+    for (int i = 0; i < recipe->job_count - 1; i++) {
+        sums[i] = keep_for_step(step, ctx, lt_empty(ctx, LT_F32, LT_SHAPE(rows, job.shape[0], 1)));
+        sums[i].strides[2] = 0;
+    }
+    for (int i = 0; i < recipe->job_count && !lt_failed(ctx); i++) {
+        const lt_recipe_job *how = &recipe->jobs[i];
+        job.kind = (int32_t)how->kind;
+        job.program = lt_step_add_extra(step, &how->program, sizeof how->program);
+        for (int64_t row = 0; row < rows; row++) {
+            lt_row_input inputs[LT_PROGRAM_INPUTS - 1];
+            for (int n = 0; n < how->program.inputs - 1; n++) {
+                const lt_tensor *input =
+                    (how->inputs[n].is_sum ? sums : edit->loans) + how->inputs[n].index;
+                inputs[n] = (lt_row_input){
+                    row_of(input, row), {(int32_t)input->strides[1], (int32_t)input->strides[2]}};
+            }
+            job.inputs =
+                lt_step_add_extra(step, inputs, (how->program.inputs - 1U) * sizeof *inputs);
+            job.memory = how->kind == LT_JOB_EDIT ? NULL : row_of(&sums[i], row);
+            lt_step_add_job(step, places[row], edit->task->turn, job);
+        }
     }
     edit->rows_done += (int)rows;
+}
+
+static void take_loans(lt_evaluation *evaluation, lt_context *ctx, const lt_term *term,
+                       const lt_tensor *inputs, lt_tensor shape, int64_t begin) {
+    lt_edit_state *edit = (lt_edit_state *)evaluation;
+    const lt_target *target = target_of(edit);
+    const lt_row_recipe *recipe = evaluation->formula->recipe;
+    lt_tensor x = evaluation->selected;
+    if (term->group != LT_WHOLE)
+        x.shape[0] = shape.shape[term->token_axis];
+    for (int i = 0; i < recipe->loan_count; i++) {
+        const lt_loan *loan = &recipe->loans[i];
+        if (loan->term == term) {
+            lt_tensor beside = lt_loan_beside_x(ctx, loan, inputs[loan->input], shape, x);
+            edit->loans[i] = in_job_order(target, keep_for_step(edit->step, ctx, beside));
+        }
+    }
+    if (term == evaluation->formula->results.items[0].term)
+        add_jobs(edit, ctx, target->rows.dropped ? 1 : x.shape[0], begin);
 }
 
 static const lt_evaluation_host as_task = {lt_reader_ready, lt_reader_read, lt_reader_operand,
                                            .result = write_back};
 static const lt_evaluation_host as_jobs = {lt_reader_ready, lt_reader_read, lt_reader_operand,
-                                           .lend_inputs = add_jobs};
+                                           .lend_inputs = take_loans};
 
 lt_edit_state *lt_edit_state_of(lt_lane_state *lane, int index) {
     lt_job *job = lane->job;
@@ -122,12 +160,22 @@ static void end_task(const lt_edit_state *edit) {
         note_failure(edit, (lt_error){LT_UNKNOWN, "what it reads was not there in time"});
 }
 
-void lt_edit_add_jobs(lt_step *step, const lt_task *task) {
-    const lt_pick *inner = target_of(task->edit)->inner;
-    lt_tensor shape = lt_view(NULL, LT_F32, LT_SHAPE(task->count, inner[0].count, inner[1].count));
-    lt_evaluation *evaluation = begin_task(step, task, &as_jobs, shape);
-    lt_evaluations_advance(&step->engine->ctx, step->engine->model, &evaluation, 1);
-    end_task(task->edit);
+void lt_edits_add_jobs(lt_step *step, const lt_task *tasks, int count) {
+    lt_evaluation **begun = LT_NEW(&step->arena, lt_evaluation *, count);
+    for (int i = 0; begun && i < count; i++) {
+        lt_edit_state *edit = tasks[i].edit;
+        const lt_pick *inner = target_of(edit)->inner;
+        lt_tensor x =
+            lt_view(NULL, LT_F32, LT_SHAPE(tasks[i].count, inner[0].count, inner[1].count));
+        begun[i] = begin_task(step, &tasks[i], &as_jobs, x);
+        edit->loans = LT_NEW(&step->arena, lt_tensor, edit->plan->formula->recipe->loan_count);
+        begun = edit->loans ? begun : NULL;
+    }
+    step->out_of_memory |= !begun;
+    if (begun)
+        lt_evaluations_advance(&step->engine->ctx, step->engine->model, begun, count);
+    for (int i = 0; begun && i < count; i++)
+        end_task(tasks[i].edit);
 }
 
 // The task's rows: a view if they are evenly spaced, and otherwise a copy.

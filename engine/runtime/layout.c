@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 typedef struct {
-    int place;
+    lt_tap_turn turn;
+    int number, place;
     lt_row_job job;
 } placed_job;
 
@@ -40,18 +41,37 @@ const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes) {
     return (const void *)(uintptr_t)at; // NOLINT(performance-no-int-to-ptr): see `relocate`.
 }
 
-void lt_step_add_job(lt_step *step, int place, lt_row_job job) {
+void lt_step_add_job(lt_step *step, int place, lt_tap_turn turn, lt_row_job job) {
+    int number = (int)(step->unsorted.used / (int64_t)sizeof(placed_job));
     placed_job *added = extend(step, &step->unsorted, sizeof *added, NULL);
     if (added)
-        *added = (placed_job){place, job};
+        *added = (placed_job){turn, number, place, job};
 }
 
-// Files the jobs that have been added by row, keeping each row's in order. Gives their starts.
-static int64_t file_jobs(lt_step *step, int rows) {
-    const placed_job *unsorted = (const placed_job *)(void *)step->unsorted.bytes;
-    int count = (int)(step->unsorted.used / (int64_t)sizeof *unsorted);
-    int64_t at = LT_NOWHERE, first = step->jobs.used / (int64_t)sizeof(lt_row_job);
+static int compare_turns(const void *left, const void *right) {
+    const placed_job *a = left, *b = right;
+    return a->turn.round != b->turn.round   ? a->turn.round - b->turn.round
+           : a->turn.order != b->turn.order ? a->turn.order - b->turn.order
+                                            : a->number - b->number;
+}
+
+// Takes the jobs that have been added, by their turns. They last until another is added.
+static const placed_job *take_jobs(lt_step *step, int *count) {
+    placed_job *jobs = (placed_job *)(void *)step->unsorted.bytes;
+    *count = (int)(step->unsorted.used / (int64_t)sizeof *jobs);
     step->unsorted.used = 0;
+    for (int i = 1; i < *count; i++) {
+        if (compare_turns(&jobs[i - 1], &jobs[i]) > 0) {
+            qsort(jobs, (size_t)*count, sizeof *jobs, compare_turns);
+            break;
+        }
+    }
+    return jobs;
+}
+
+// Files jobs by row, keeping each row's in order. Gives their starts.
+static int64_t file_jobs(lt_step *step, const placed_job *unsorted, int count, int rows) {
+    int64_t at = LT_NOWHERE, first = step->jobs.used / (int64_t)sizeof(lt_row_job);
     if (count == 0 && !step->replayable)
         return LT_NOWHERE;
     int32_t *starts = ADD_FIXED(step, int32_t, rows + 1, &at);
@@ -134,7 +154,7 @@ static void survey_segment(lt_step *step, const lt_segment *segment) {
         if (!edits_any(step, segment, &run->edits.items[i]))
             continue;
         step->tapped[run->edits.items[i].site] |= LT_TAP_EDITS;
-        step->replayable &= run->edits.items[i].formula->elementwise;
+        step->replayable &= run->edits.items[i].formula->recipe != NULL;
     }
 }
 
@@ -165,22 +185,39 @@ void lt_step_survey(lt_step *step) {
 typedef struct {
     lt_step *step;
     lt_segment *segment;
-    bool as_tasks;
-    int round;
+    lt_tap_turn turn; // of its next
 } tapping;
 
 // A task for `count` of the segment's rows, given by their indices in `rows`, which it then owns.
 static lt_task make_task(tapping *t, int32_t *rows, int count) {
     for (int i = 0; i < count; i++)
         rows[i] = rows_of(t->step, t->segment)[rows[i]].place;
-    return (lt_task){(int)(t->segment - t->step->segments.items), t->round++, count, rows};
+    return (lt_task){(int)(t->segment - t->step->segments.items), t->turn, count, rows};
 }
 
-static void add_task(lt_step *step, lt_task task) {
-    lt_task *added = LT_PUSH(&step->arena, &step->tasks);
+static void add_task(tapping *t, lt_task task) {
+    lt_task *added = LT_PUSH(&t->step->arena, &t->step->tasks);
+    t->step->out_of_memory |= !added;
+    if (added)
+        *added = task;
+    t->turn.round++;
+}
+
+// All at once, so that what the edits work out beforehand is worked out together.
+static void follow_recipes(lt_step *step) {
+    lt_edits_add_jobs(step, step->recipes.items, step->recipes.count);
+    step->recipes.count = 0;
+}
+
+static void add_recipe(tapping *t, lt_task task) {
+    lt_step *step = t->step;
+    if (step->recipes.count > 0 && step->recipes.items[step->recipes.count - 1].edit == task.edit)
+        follow_recipes(step);
+    lt_task *added = LT_PUSH(&step->arena, &step->recipes);
     step->out_of_memory |= !added;
     if (added)
         *added = task;
+    t->turn.order++;
 }
 
 static int32_t *new_indices(lt_step *step, int count) {
@@ -189,15 +226,17 @@ static int32_t *new_indices(lt_step *step, int count) {
     return indices;
 }
 
-static void save_stretch(tapping *t, const lt_store *store, bool as_task, int first, int count) {
+static void save_stretch(tapping *t, const lt_store *store, int first, int count) {
+    const bool as_task = store->key.keys;
     const lt_step_row *rows = rows_of(t->step, t->segment) + first;
     lt_tensor chunk = lt_store_reserve(t->segment->lane->job, store, rows->position, count);
     if (!lt_present(&chunk))
         return;
     for (int i = 0; !as_task && i < count; i++)
-        lt_step_add_job(t->step, rows[i].place,
+        lt_step_add_job(t->step, rows[i].place, t->turn,
                         copy_job(LT_JOB_SAVE, store->key.first, store->key.width,
                                  (float *)lt_data(&chunk) + (ptrdiff_t)i * store->key.width));
+    t->turn.order++;
     int32_t *indices = as_task ? new_indices(t->step, count) : NULL;
     if (!indices)
         return;
@@ -206,10 +245,10 @@ static void save_stretch(tapping *t, const lt_store *store, bool as_task, int fi
     lt_task task = make_task(t, indices, count);
     task.store = store;
     task.chunk = chunk;
-    add_task(t->step, task);
+    add_task(t, task);
 }
 
-static void save_rows(tapping *t, const lt_store *store, bool as_tasks) {
+static void save_rows(tapping *t, const lt_store *store) {
     const lt_step_row *rows = rows_of(t->step, t->segment);
     const lt_job *job = t->segment->lane->job;
     for (int i = 0, count; i < t->segment->row_count; i += count ? count : 1) {
@@ -218,7 +257,7 @@ static void save_rows(tapping *t, const lt_store *store, bool as_tasks) {
                         lt_store_wants(job, store, rows[i + count].position);)
             count++;
         if (count > 0)
-            save_stretch(t, store, as_tasks, i, count);
+            save_stretch(t, store, i, count);
     }
 }
 
@@ -241,10 +280,7 @@ static void edit_rows(tapping *t, int index) {
             lt_task task = make_task(t, indices, count);
             task.edit = state;
             task.begin = begin;
-            if (t->as_tasks)
-                add_task(t->step, task);
-            else
-                lt_edit_add_jobs(t->step, &task);
+            (edit->formula->recipe ? add_recipe : add_task)(t, task);
             indices += count;
             count = 0;
         }
@@ -271,37 +307,45 @@ static void tap_segment(lt_step *step, lt_segment *segment, int stage, int site)
            run->edits.items[segment->next_edit].site < site)
         segment->next_edit++;
     tapping t = {step, segment};
-    int edits_end = segment->next_edit;
-    for (; edits_end < run->edits.count && run->edits.items[edits_end].site == site; edits_end++)
-        t.as_tasks |= !run->edits.items[edits_end].formula->elementwise &&
-                      edits_any(step, segment, &run->edits.items[edits_end]);
-
-    for (int edit = segment->next_edit; edit < edits_end; edit++) {
+    for (int edit = segment->next_edit;
+         edit < run->edits.count && run->edits.items[edit].site == site; edit++) {
         for (int i = segment->next_store; i < stores_end; i++)
             if (stores->items[i]->key.before == 1 + edit)
-                save_rows(&t, stores->items[i], t.as_tasks || stores->items[i]->key.keys);
+                save_rows(&t, stores->items[i]);
         edit_rows(&t, edit);
     }
     for (int i = segment->next_store; i < stores_end; i++)
         if (stores->items[i]->key.before == 0)
-            save_rows(&t, stores->items[i], stores->items[i]->key.keys);
+            save_rows(&t, stores->items[i]);
 }
 
 static int compare_rounds(const void *left, const void *right) {
     const lt_task *a = left, *b = right;
-    return a->round != b->round ? a->round - b->round : a->segment - b->segment;
+    return a->turn.round != b->turn.round ? a->turn.round - b->turn.round : a->segment - b->segment;
 }
 
 static lt_site_layout lay_out_site(lt_step *step, int stage, int site, int rows) {
     lt_site_layout layout = {.first_task = step->tasks.count};
     for (int i = 0; i < step->segments.count; i++)
         tap_segment(step, &step->segments.items[i], stage, site);
+    follow_recipes(step);
     layout.task_count = step->tasks.count - layout.first_task;
     // Each run's pattern is a tensor of its own, so those tasks stay by segment.
     if (layout.task_count > 1 && !lt_point_is_pattern(point_of(step, site)))
         qsort(step->tasks.items + layout.first_task, (size_t)layout.task_count, sizeof(lt_task),
               compare_rounds);
-    layout.jobs = file_jobs(step, rows);
+    int left;
+    const placed_job *jobs = take_jobs(step, &left);
+    for (int i = layout.first_task; i < step->tasks.count; i++) {
+        lt_task *task = &step->tasks.items[i];
+        int count = 0;
+        while (count < left && jobs[count].turn.round <= task->turn.round)
+            count++;
+        task->jobs = file_jobs(step, jobs, count, rows);
+        jobs = count > 0 ? jobs + count : jobs;
+        left -= count;
+    }
+    layout.jobs = file_jobs(step, jobs, left, rows);
     return layout;
 }
 
@@ -345,9 +389,11 @@ static void regroup(lt_step *step, int stage, lt_stage_layout *layout) {
                       : was >= 0 ? before + (ptrdiff_t)was * hidden
                                  : joining_row(lane, row);
         if (from)
-            lt_step_add_job(step, row->place, copy_job(LT_JOB_LOAD, 0, hidden, from));
+            lt_step_add_job(step, row->place, (lt_tap_turn){0},
+                            copy_job(LT_JOB_LOAD, 0, hidden, from));
     }
-    layout->loads = stage == 0 ? LT_NOWHERE : file_jobs(step, layout->rows);
+    const placed_job *loads = take_jobs(step, &count);
+    layout->loads = stage == 0 ? LT_NOWHERE : file_jobs(step, loads, count, layout->rows);
 }
 
 static void list_key_rows(lt_step *step, int block, lt_stage_layout *layout) {
@@ -399,11 +445,11 @@ static void lay_out_stage(lt_step *step, int stage, bool rows_change, int *site)
         list_sampling(step, layout->rows);
 }
 
-// Turns the offsets that edit jobs hold into the addresses that they have on the device.
+// Turns the offsets that edits' jobs hold into the addresses that they have on the device.
 static void relocate(lt_step *step, const char *extras) {
     lt_row_job *jobs = (lt_row_job *)(void *)step->jobs.bytes;
     for (int64_t i = 0; i < step->jobs.used / (int64_t)sizeof *jobs; i++) {
-        if (jobs[i].kind != LT_JOB_EDIT)
+        if (jobs[i].kind == LT_JOB_SAVE || jobs[i].kind == LT_JOB_LOAD)
             continue;
         jobs[i].program = (const lt_program *)(const void *)(extras + (uintptr_t)jobs[i].program);
         jobs[i].inputs = (const lt_row_input *)(const void *)(extras + (uintptr_t)jobs[i].inputs);

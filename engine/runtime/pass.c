@@ -36,8 +36,10 @@ static void tap(lt_pass *pass, int site, lt_tensor value) {
     const lt_site_layout *layout = &step->sites[site];
     for (int i = 0, count; i < layout->task_count && !lt_failed(&step->ctx); i += count) {
         const lt_task *round = &step->tasks.items[layout->first_task + i];
-        for (count = 1; i + count < layout->task_count && round[count].round == round->round;)
+        for (count = 1;
+             i + count < layout->task_count && round[count].turn.round == round->turn.round;)
             count++;
+        run_jobs(step, value, round->jobs);
         lt_tasks_run(step, round, count, value, 0);
     }
     run_jobs(step, value, layout->jobs);

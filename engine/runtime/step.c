@@ -131,6 +131,7 @@ static void clear(lt_step *step) {
     memset(&step->segments, 0, sizeof step->segments);
     memset(&step->rows, 0, sizeof step->rows);
     memset(&step->tasks, 0, sizeof step->tasks);
+    memset(&step->recipes, 0, sizeof step->recipes);
     memset(&step->kept, 0, sizeof step->kept);
     step->ctx.error.code = LT_OK;
 }

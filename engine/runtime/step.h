@@ -35,20 +35,29 @@ typedef struct {
 } lt_stage_layout;
 
 typedef struct {
-    int64_t jobs; // their starts; they run after the tasks
+    int64_t jobs; // the starts of those that come after the last round of tasks
     int first_task, task_count;
 } lt_site_layout;
 
-// What a row job cannot do: an edit that takes several ops, or a save that must come between such
-// edits or is of a pattern.
+// When a tap of a site runs. A segment's tasks there are in rounds 0, 1 and so on, and each round's
+// row jobs run before its tasks.
 typedef struct {
-    int segment, round; // a segment's tasks at a site are in rounds 0, 1, ...
+    int round;
+    int order; // of the row jobs of one round
+} lt_tap_turn;
+
+// Rows to edit or to save. It stays a task where row jobs cannot do it: the edit has no recipe, or
+// the save is of a pattern.
+typedef struct {
+    int segment;
+    lt_tap_turn turn;
     int count;
     const int32_t *places; // of its rows
     struct lt_edit_state *edit;
     int64_t begin; // the index of its first row among the edit's
     const lt_store *store;
     lt_tensor chunk;
+    int64_t jobs; // in the first task of a round: the starts of that round's row jobs
 } lt_task;
 
 // What a graph depends on.
@@ -73,7 +82,8 @@ typedef struct lt_step {
     LT_LIST(lt_segment) segments;
     LT_LIST(lt_step_row) rows;
     LT_LIST(lt_task) tasks;
-    LT_LIST(lt_tensor) kept; // retained until it is over
+    LT_LIST(lt_task) recipes; // edits of the site at hand that have yet to become row jobs
+    LT_LIST(lt_tensor) kept;  // retained until it is over
     uint8_t *tapped, *entry_tapped;
     lt_stage_layout *stages;
     lt_site_layout *sites;
@@ -118,7 +128,7 @@ void lt_step_survey(lt_step *step);
 void lt_step_lay_out(lt_step *step);
 // Has `job` run on the row at `place` of the site at hand. Its program and inputs are offsets that
 // lt_step_add_extra gave.
-void lt_step_add_job(lt_step *step, int place, lt_row_job job);
+void lt_step_add_job(lt_step *step, int place, lt_tap_turn turn, lt_row_job job);
 const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes);
 // A view of the table in the back end's memory.
 lt_tensor lt_step_table(const lt_step *step, int64_t at, lt_dtype dtype, int64_t count);
@@ -138,8 +148,8 @@ lt_tensor lt_attention_attend(lt_pass *pass, const lt_attention_layer *layer, lt
 
 // NULL fails the job.
 struct lt_edit_state *lt_edit_state_of(lt_lane_state *lane, int index);
-// Adds row jobs that do what the task would.
-void lt_edit_add_jobs(lt_step *step, const lt_task *task);
+// Adds row jobs that do what the tasks would. No two are of one edit's state.
+void lt_edits_add_jobs(lt_step *step, const lt_task *tasks, int count);
 // Runs tasks of one round on `value`, whose row 0 is the one at `first_place`.
 void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor value, int first_place);
 // After the pass, and then after waiting for it: finds the faults in a lane's edits.

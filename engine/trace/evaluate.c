@@ -379,7 +379,17 @@ static lt_tensor read_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *te
 }
 
 static bool is_lent(const lt_evaluation *ev, const lt_term *term) {
-    return ev->host->lend_inputs && term == ev->formula->results.items[0].term;
+    return ev->host->lend_inputs && term->in_recipe;
+}
+
+// Gives the term's shape, except for the result, which the host now has.
+static lt_tensor lend(lt_evaluation *ev, lt_context *ctx, const lt_term *term,
+                      const lt_tensor *inputs) {
+    lt_tensor shape = term->shape;
+    if (term->group != LT_WHOLE)
+        shape.shape[term->token_axis] = ev->end - ev->begin;
+    ev->host->lend_inputs(ev, ctx, term, inputs, shape, term->group == LT_WHOLE ? 0 : ev->begin);
+    return term == ev->formula->results.items[0].term ? LT_NO_TENSOR : shape;
 }
 
 static lt_tensor compute(driver *d, lt_evaluation *ev, const lt_term *term,
@@ -394,10 +404,8 @@ static lt_tensor compute(driver *d, lt_evaluation *ev, const lt_term *term,
         return ev->sweeping == LT_WHOLE
                    ? lt_fold_finish(d->ctx, &term->reducing, inputs[0], folded_rows(ev, term))
                    : fold_rows(d->ctx, term, inputs[0], inputs[1]);
-    if (is_lent(ev, term)) {
-        ev->host->lend_inputs(ev, d->ctx, inputs, ev->sweeping == LT_WHOLE ? 0 : ev->begin);
-        return LT_NO_TENSOR;
-    }
+    if (is_lent(ev, term))
+        return lend(ev, d->ctx, term, inputs);
     if (term->can_fault)
         lt_evaluation_watch_faults(ev, d->ctx);
     return lt_term_evaluate(d->ctx, d->model, term, inputs);

@@ -22,8 +22,10 @@ typedef struct {
     lt_tensor (*operand)(lt_evaluation *, lt_context *, int operand);
     // A whole result, or its rows from `begin` on.
     void (*result)(lt_evaluation *, lt_context *, int result, lt_tensor value, int64_t begin);
-    // Optional. Takes the inputs of an edit's result, x first, to apply its program elsewhere.
-    void (*lend_inputs)(lt_evaluation *, lt_context *, const lt_tensor *inputs, int64_t begin);
+    // Optional. Takes the inputs of each term of an edit's recipe in turn, in place of its being
+    // computed. Those that depend on x have no memory. `shape` is the term's for the rows at hand.
+    void (*lend_inputs)(lt_evaluation *, lt_context *, const lt_term *, const lt_tensor *inputs,
+                        lt_tensor shape, int64_t begin);
     // Optional. Whether to start nothing more for now. Without it, no term is cut into pieces.
     bool (*should_pause)(lt_evaluation *);
 } lt_evaluation_host;

@@ -45,11 +45,12 @@ typedef struct {
 
     // The rest is an edit's. Its one result is a map whose first input is x.
     lt_target target;
-    double row_effort, other_effort; // for each edited row; and once for a run, constants aside
-    bool mixes_rows;                 // the prompt must pass in one step
-    bool elementwise; // the map's other inputs need neither x nor the step, so a row job can run it
-    bool reports;     // its expression returns more than the new value
-    int copies_run;   // the run whose value, at the same place, it is; or LT_OWN_RUN
+    double row_effort, other_effort;    // for each edited row; and once for a run, constants aside
+    bool mixes_rows;                    // the prompt must pass in one step
+    const struct lt_row_recipe *recipe; // if row jobs can run it
+    bool elementwise;                   // and they sum nothing
+    bool reports;                       // its expression returns more than the new value
+    int copies_run; // the run whose value, at the same place, it is; or LT_OWN_RUN
     // Edits that are given equal rows make equal rows of them, if they have the same identity.
     // 0: like no other.
     int identity;

@@ -15,7 +15,9 @@ typedef struct {
     const int32_t *stem;
     lt_run_spec runs[MOST_RUNS];
     int run_count;
-    LT_LIST(lt_tap_spec) pool; // edits that runs have had, for others to repeat
+    int64_t hidden;
+    LT_LIST(lt_tap_spec) pool;     // edits that runs have had, for others to repeat
+    LT_LIST(lt_tap_spec) captures; // likewise
 } maker;
 
 #define ONE_OF(m, ...) \
@@ -63,11 +65,33 @@ static const char *other_run(maker *m, int run) {
     return format("r%d", other == run ? (run + 1) % m->run_count : other);
 }
 
+// `u` is the run's own direction, and `v` the request's.
+static lt_tap_spec any_projection(maker *m, int run) {
+    if (chance(m, 4))
+        return TAP(format("%s%s", any_value(m), any_index(m, true)),
+                   ONE_OF(m, "x - 0.5 * mean(x, dim=-1, keepdim=True)",
+                          "x / (1 + norm(x, dim=-1)[..., None])",
+                          "x * tanh(sum(x * x, dim=-1))[..., None]"));
+    const char *d = ONE_OF(m, "u", "v");
+    return TAP(
+        format("%s%s", stream_wide_value(m), any_index(m, false)),
+        format("d = 0.3 * %s; %s", d,
+               ONE_OF(m, "x - (x @ d)[..., None] * d", "x - sum(x * d, dim=-1, keepdim=True) * d",
+                      "x - (x @ d / (d @ d))[..., None] * d", "x - x @ d[:, None] @ d[None]",
+                      "x - (d @ x) * d",
+                      "c = x @ d; x + (minimum(maximum(c, -0.1), 0.1) - c)[..., None] * d",
+                      "y = x + d; y * (norm(x, dim=-1) / norm(y, dim=-1))[..., None]",
+                      "y = x - (x @ d)[..., None] * d; y - relu(y @ (0.2 * v))[..., None] * v",
+                      format("x + (%s @ d - x @ d)[..., None] * d", other_run(m, run)))));
+}
+
 static lt_tap_spec any_edit(maker *m, int run) {
     if (m->pool.count && chance(m, 2))
         return m->pool.items[random_below(&m->seed, m->pool.count)];
     lt_tap_spec edit;
-    if (chance(m, 2)) {
+    if (chance(m, 3)) {
+        edit = any_projection(m, run);
+    } else if (chance(m, 2)) {
         edit.path = format("%s%s", any_value(m), any_index(m, true));
         edit.expr = ONE_OF(m, "x * 0.5", "x + 0.25", "0", other_run(m, run), other_run(m, run));
     } else {
@@ -86,15 +110,35 @@ static lt_tap_spec any_edit(maker *m, int run) {
     return *LT_PUSH(test_arena(), &m->pool) = edit;
 }
 
-static lt_tap_spec any_capture(maker *m, int run, int number) {
-    const char *name = format("c%d", number);
+static lt_tap_spec new_capture(maker *m, int run) {
+    if (chance(m, 8))
+        return TAP("", format("logits[-1, %d] - logits[-1, %d]", random_below(&m->seed, 9),
+                              random_below(&m->seed, 9)));
+    if (chance(m, 3))
+        return TAP(format("%s%s", stream_wide_value(m), any_index(m, false)),
+                   ONE_OF(m, "topk(unembed(x), 3).values",
+                          "log_softmax(unembed(x))[..., [4, 1, 2]]", "x @ u / norm(u)",
+                          "max(x, dim=0)", "mean(x, dim=0) * u", "sum(x * u)",
+                          "concat([x, x * x], dim=-1)", "rms_norm(x, v)",
+                          "x[..., None] * x[..., None, :2]", "x[:2].T @ x[:2]",
+                          "gather(x, topk(x * v, 2).indices)"));
     if (chance(m, 2))
-        return TAP(format("%s%s", any_value(m), any_index(m, true)), "", name);
+        return TAP(format("%s%s", any_value(m), any_index(m, true)), "");
     return TAP(format("%s%s", stream_wide_value(m), any_index(m, false)),
                ONE_OF(m, "mean(x * x)", "x - mean(x, dim=0)", "relu(x @ a + 0.1)",
                       "unembed(x)[..., 2]", "x.T", "positions", "sum(x) + logits[-1, 3]",
-                      format("x + mean(%s.layers.-1.layer_output, dim=0)", other_run(m, run))),
-               name);
+                      format("x + mean(%s.layers.-1.layer_output, dim=0)", other_run(m, run))));
+}
+
+// Runs often repeat a capture, so that equal ones are evaluated together.
+static lt_tap_spec any_capture(maker *m, int run, int number) {
+    lt_tap_spec capture =
+        m->captures.count && !chance(m, 3)
+            ? m->captures.items[m->captures.count - 1 -
+                                random_below(&m->seed, (int)lt_min(3, m->captures.count))]
+            : (*LT_PUSH(test_arena(), &m->captures) = new_capture(m, run));
+    capture.name = format("c%d", number);
+    return capture;
 }
 
 static void make_run(maker *m, int index) {
@@ -105,11 +149,14 @@ static void make_run(maker *m, int index) {
         tokens[random_below(&m->seed, length)] = 1 + random_below(&m->seed, 2);
     lt_run_spec *run = &m->runs[index];
     lt_tap_spec *edits = LT_NEW(arena, lt_tap_spec, 3), *captures = LT_NEW(arena, lt_tap_spec, 4);
+    const lt_operand_spec own = random_operand("u", 10 + (uint64_t)index, LT_SHAPE(m->hidden));
     *run = (lt_run_spec){.name = format("r%d", index),
                          .tokens = tokens,
                          .token_count = (size_t)length,
                          .edits = edits,
-                         .captures = captures};
+                         .captures = captures,
+                         .operands = lt_arena_copy(arena, &own, sizeof own),
+                         .operand_count = 1};
     for (int count = random_below(&m->seed, 4); count > 0; count--)
         edits[run->edit_count++] = any_edit(m, index);
     for (int count = random_below(&m->seed, 4); count > 0; count--)
@@ -128,12 +175,12 @@ static bool is_accepted(lt_engine *engine, lt_request request) {
 
 // Many random taps are wrong, so each run is drawn again until the request takes it.
 static lt_request make_request(maker *m, lt_engine *engine) {
-    int64_t hidden = lt_engine_describe(engine)->model->hidden;
+    int64_t hidden = m->hidden = lt_engine_describe(engine)->model->hidden;
     const lt_operand_spec operands[] = {
         random_operand("v", 1, LT_SHAPE(hidden)), random_operand("a", 2, LT_SHAPE(hidden, 3)),
         random_operand("a2", 3, LT_SHAPE(hidden, 3)), random_operand("b", 4, LT_SHAPE(3, hidden))};
     m->run_count = 2 + random_below(&m->seed, MOST_RUNS - 1);
-    m->pool.count = 0;
+    m->pool.count = m->captures.count = 0;
     if (!m->stem || chance(m, 4))
         m->stem = random_tokens(LONGEST, m->seed);
     lt_request request = {m->runs, (size_t)m->run_count, .operand_count = LT_COUNT(operands),
@@ -167,6 +214,7 @@ static void check_random_requests(const char *family, uint64_t seed) {
     long count = asked ? strtol(asked, NULL, 10) : is_exact() ? 60 : 4;
     lt_engine *plain = open_engine(
         family, (lt_engine_options){.no_sharing = true, .no_fusing = true, .max_step_rows = 256});
+    setenv("LAYERTAP_CUDA_UNCACHED", seed % 2 ? "0" : "1", 1);
     lt_engine *engines[] = {
         open_engine(family, (lt_engine_options){.threads = 2}),
         open_engine(family, (lt_engine_options){.max_step_rows = 5, .max_unsent_bytes = 2000}),

@@ -2,27 +2,34 @@
 
 #include <stdlib.h>
 
-static float edited(const lt_row_job *job, float value, int64_t i, int64_t j) {
+// The program's first output, which a dot product multiplies by its second.
+static double computed(const lt_row_job *job, float value, int64_t i, int64_t j) {
     float inputs[LT_PROGRAM_INPUTS] = {value}, outputs[LT_PROGRAM_OUTPUTS];
     for (int n = 1; n < job->program->inputs; n++) {
         const lt_row_input *input = &job->inputs[n - 1];
         inputs[n] = input->data[i * input->strides[0] + j * input->strides[1]];
     }
     lt_reference_program(job->program, inputs, outputs);
-    return outputs[0];
+    return job->kind == LT_JOB_DOT ? (double)outputs[0] * outputs[1] : outputs[0];
 }
 
 static void run_job(const lt_row_job *job, float *row) {
-    for (int64_t i = 0; i < job->shape[0]; i++)
+    for (int64_t i = 0; i < job->shape[0]; i++) {
+        double sum = 0;
         for (int64_t j = 0; j < job->shape[1]; j++) {
             float *element = row + (job->first + i * job->strides[0] + j * job->strides[1]);
             if (job->kind == LT_JOB_SAVE)
                 job->memory[i * job->shape[1] + j] = *element;
             else if (job->kind == LT_JOB_LOAD)
                 *element = job->memory[i * job->shape[1] + j];
+            else if (job->kind == LT_JOB_EDIT)
+                *element = (float)computed(job, *element, i, j);
             else
-                *element = edited(job, *element, i, j);
+                sum += computed(job, *element, i, j);
         }
+        if (job->kind == LT_JOB_SUM || job->kind == LT_JOB_DOT)
+            job->memory[i] = (float)sum;
+    }
 }
 
 LT_REFERENCE_KERNEL(ROW_JOBS) {

@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(ITEM_THREADS) map_kernel(const __grid_constant
     }
 }
 
-DEVICE float edit(const lt_row_job &job, float value, int64_t i, int64_t j) {
+// The program's first output, which a dot product multiplies by its second.
+DEVICE float compute(const lt_row_job &job, float value, int64_t i, int64_t j) {
     float registers[PROGRAM_REGISTERS];
     registers[0] = value;
     for (int input = 1; input < job.program->inputs; input++) {
@@ -38,7 +39,34 @@ DEVICE float edit(const lt_row_job &job, float value, int64_t i, int64_t j) {
         registers[input] = operand.data[i * operand.strides[0] + j * operand.strides[1]];
     }
     run_program(*job.program, registers);
-    return registers[job.program->results[0]];
+    const float first = registers[job.program->results[0]];
+    return job.kind == LT_JOB_DOT ? first * registers[job.program->results[1]] : first;
+}
+
+// The whole block takes a lone sum, and a warp each of several. The order of summing depends on the
+// job and the row's width alone, so a row has the same bits in any batch.
+DEVICE void add_up(const lt_row_job &job, const float *row) {
+    const bool lone = job.shape[0] == 1;
+    const int team = lone ? (int)blockDim.x : (int)WARP, member = (int)threadIdx.x % team;
+    for (int64_t i = (int)threadIdx.x / team; i < job.shape[0]; i += (int)blockDim.x / team) {
+        float sum = 0;
+        for (int64_t j = member; j < job.shape[1]; j += team)
+            sum += compute(job, row[job.first + i * job.strides[0] + j * job.strides[1]], i, j);
+        sum = lone ? fold_block(LT_SUM, sum) : fold_warp(LT_SUM, sum);
+        if (member == 0)
+            job.memory[i] = sum;
+    }
+}
+
+DEVICE void move_or_edit(const lt_row_job &job, float *row) {
+    FOR_BLOCK_ITEM(item, (int64_t)job.shape[0] * job.shape[1]) {
+        int64_t i = item, j = divide(&i, job.shape[1]);
+        float *element = row + job.first + i * job.strides[0] + j * job.strides[1];
+        if (job.kind == LT_JOB_SAVE)
+            job.memory[item] = *element;
+        else
+            *element = job.kind == LT_JOB_LOAD ? job.memory[item] : compute(job, *element, i, j);
+    }
 }
 
 // A block for each row. The jobs are data, so a graph replays whichever a step has.
@@ -47,14 +75,10 @@ __global__ void __launch_bounds__(JOB_THREADS)
     float *row = row_at(value, blockIdx.x);
     for (int32_t at = starts[blockIdx.x], end = starts[blockIdx.x + 1]; at < end; at++) {
         const lt_row_job job = jobs[at];
-        FOR_BLOCK_ITEM(item, (int64_t)job.shape[0] * job.shape[1]) {
-            int64_t i = item, j = divide(&i, job.shape[1]);
-            float *element = row + job.first + i * job.strides[0] + j * job.strides[1];
-            if (job.kind == LT_JOB_SAVE)
-                job.memory[item] = *element;
-            else
-                *element = job.kind == LT_JOB_LOAD ? job.memory[item] : edit(job, *element, i, j);
-        }
+        if (job.kind == LT_JOB_SUM || job.kind == LT_JOB_DOT)
+            add_up(job, row);
+        else
+            move_or_edit(job, row);
         __syncthreads();
     }
 }
