@@ -57,26 +57,60 @@ static void gate_back(lt_trial *trial, const void *setup) {
 typedef struct {
     int64_t rows, keys, heads, kv_heads, head_dim;
     lt_sequence_attributes how;
+    // The gradient's first row is times 2^exponent, and each later one `fade` powers of two less.
+    int exponent, fade;
+    double outlier; // a query's element, too large for float16
 } attention_back_setup;
 
-// A probability is off by the rounding of its score, which grows with the scale.
+static double size_of_row(const attention_back_setup *s, int64_t row) {
+    return ldexp(1, s->exponent - s->fade * (int)row);
+}
+
+// Queries, keys, values and the gradient, whose digits the subject's cache type can hold.
+static void attention_inputs(lt_trial *trial, const attention_back_setup *s, int64_t head_dim,
+                             lt_tensor inputs[4]) {
+    for (int i = 0; i < 4; i++) {
+        const bool by_key = i == 1 || i == 2;
+        const int64_t rows = by_key ? s->keys : s->rows, heads = by_key ? s->kv_heads : s->heads;
+        double *values = lt_trial_noise(trial, rows * heads * head_dim, 1, trial->subject->cache_dtype);
+        for (int64_t at = 0; i == 3 && at < rows * heads * head_dim; at++)
+            values[at] *= size_of_row(s, at / (heads * head_dim));
+        if (i == 0 && s->outlier != 0)
+            values[0] = s->outlier;
+        inputs[i] = lt_trial_tensor(trial, values, LT_F32, i % 2 ? LT_PADDED : LT_SPACED,
+                                    LT_SHAPE(rows, heads, head_dim));
+    }
+}
+
+// A probability is off by the rounding of its score, which grows with the scale. With a 16-bit
+// cache, probabilities and the gradients at the scores are rounded to its type too.
 static void attention_back(lt_trial *trial, const void *setup) {
     static const char *const names[] = {"at the queries", "at the keys", "at the values"};
+    enum { WIDEST_ON_A_CARD = 256 };
     const attention_back_setup *s = setup;
+    const int64_t head_dim = trial->on_cpu ? s->head_dim : lt_min(s->head_dim, WIDEST_ON_A_CARD);
     lt_tensor inputs[4], outputs[3];
-    for (int i = 0; i < LT_COUNT(inputs); i++) {
-        const bool by_key = i == 1 || i == 2;
-        inputs[i] = lt_trial_random(
-            trial, LT_F32, i % 2 ? LT_PADDED : LT_SPACED,
-            LT_SHAPE(by_key ? s->keys : s->rows, by_key ? s->kv_heads : s->heads, s->head_dim));
-    }
+    attention_inputs(trial, s, head_dim, inputs);
     for (int i = 0; i < LT_COUNT(outputs); i++)
         outputs[i] = lt_trial_blank(trial, LT_F32, LT_PADDED,
-                                    LT_SHAPE(i ? s->keys : s->rows, s->heads, s->head_dim));
+                                    LT_SHAPE(i ? s->keys : s->rows, s->heads, head_dim));
     lt_attention_backward(&trial->ctx, s->how, inputs, outputs);
-    const double growth = 1 + (double)s->how.scale * s->how.scale;
-    for (int i = 0; i < LT_COUNT(outputs); i++)
-        lt_trial_expect(trial, names[i], outputs[i], (lt_tolerance){4e-6 * growth, 1e-5});
+    if (s->outlier != 0) {
+        trial->faults = trial->ctx.backend->cache_dtype == LT_F16 ? LT_FAULT_OVERFLOW : 0;
+        for (int i = 0; i < LT_COUNT(outputs); i++)
+            lt_trial_ignore(trial, outputs[i]);
+        return;
+    }
+    const lt_dtype dtype = trial->subject->cache_dtype;
+    const double gap = dtype == LT_F32 ? 0 : lt_unit_gap(dtype);
+    const double error = 4e-6 * (1 + (double)s->how.scale * s->how.scale) + gap * (1 + s->how.scale);
+    for (int i = 0; i < LT_COUNT(outputs); i++) {
+        // With a fade, a row of each output is as small as that row of the gradient.
+        const int64_t count = outputs[i].shape[0], together = s->fade ? 1 : count;
+        for (int64_t row = 0; row < count; row += together)
+            lt_trial_expect(trial, names[i], lt_slice(outputs[i], 0, row, together, 1),
+                            (lt_tolerance){error * size_of_row(s, row), 1e-5});
+    }
 }
 
 // Whole sequences, some whose queries are only their last rows, and one of a single row.
@@ -100,6 +134,16 @@ const lt_op_case lt_backward_cases[] = {
     LT_CASE("attention_backward/window", attention_back, 101, 170, 2, 1, 10, {0.3F, .window = 34}),
     LT_CASE("attention_backward/many keys", attention_back, 7, 270, 4, 2, 8, {0.4F}),
     LT_CASE("attention_backward/wide heads", attention_back, 3, 4, 1, 1, 272, {0.06F}),
+    LT_CASE("attention_backward/heads of 128", attention_back, 70, 75, 2, 1, 128, {0.09F}),
+    LT_CASE("attention_backward/heads of 200", attention_back, 52, 52, 1, 1, 200, {0.07F}),
+    LT_CASE("attention_backward/window of one", attention_back, 20, 90, 1, 1, 8, {1, .window = 1}),
+    LT_CASE("attention_backward/widest window", attention_back, 6, 9, 1, 1, 8,
+            {1, .window = INT32_MAX}),
+    LT_CASE("attention_backward/tiny gradient", attention_back, 35, 35, 2, 1, 16, {0.25F}, -70),
+    LT_CASE("attention_backward/huge gradient", attention_back, 35, 35, 2, 1, 16, {0.25F}, 70),
+    LT_QUICK_CASE("attention_backward/fading gradient", attention_back, 6, 6, 1, 1, 16, {0.25F}, 40, 16),
+    LT_CASE("attention_backward/slowly fading gradient", attention_back, 70, 70, 1, 1, 16, {0.25F}, 60, 2),
+    LT_CASE("attention_backward/a query overflows", attention_back, 2, 2, 1, 1, 8, {1}, .outlier = 1e5),
     LT_QUICK_CASE("attention_backward/two sequences", attention_back, 4, 7, 2, 1, 16,
                   {0.25F, .sequences = 2, .ends = short_pair}),
     LT_CASE("attention_backward/ragged sequences", attention_back, 45, 130, 4, 2, 64,

@@ -18,11 +18,6 @@ struct key_stream {
     int kv_head, first, end;
 };
 
-// A step is known by its first key, which is a multiple of STEP.
-template <typename F> DEVICE int stage_of(int step) {
-    return (int)((unsigned)step / F::STEP % 2);
-}
-
 template <typename F> DEVICE int32_t read_slot(const key_stream &stream, int step) {
     const int key = step + (int)threadIdx.x;
     return threadIdx.x < F::STEP && key >= stream.first && key < stream.end ? stream.slots[key]

@@ -16,7 +16,7 @@ constexpr int MOST_SHARED_BYTES = 99 << 10; // for a block, on every card
 // The sizes for heads of type T. WIDTH is head_dim rounded up, and the difference is zeros.
 template <typename T, int WIDTH_> struct head_form {
     typedef T element;
-    static constexpr bool FLOAT32 = std::is_same_v<T, float>;
+    static constexpr bool FLOAT32 = std::is_same_v<T, float>, FLOAT16 = std::is_same_v<T, __half>;
     static constexpr int WIDTH = WIDTH_, BYTES = WIDTH * sizeof(T);
     static constexpr int PIECE = 16 / sizeof(T), PIECES = WIDTH / PIECE; // of 16 bytes
     static constexpr int STEP = BYTES <= 256 ? 32 : 8192 / BYTES;
@@ -42,6 +42,11 @@ static lt_code with_head_form(lt_dtype dtype, int head_dim, lt_error *err, Use u
                        "on CUDA a head may be %d wide, and this model's are %d; use the CPU",
                        MAX_HEAD_DIM, head_dim);
     return FOR_FLOAT_TYPE(dtype, with_width, head_dim, use);
+}
+
+// Which of two buffers a step uses. A step is known by its first vector, a multiple of STEP.
+template <typename F> DEVICE int stage_of(int step) {
+    return (int)((unsigned)step / F::STEP % 2);
 }
 
 DEVICE int lane_index() {

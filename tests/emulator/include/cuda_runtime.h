@@ -149,6 +149,10 @@ inline unsigned __float_as_uint(float value) {
     return bits;
 }
 
+inline float __uint_as_float(unsigned bits) {
+    return lt_bits_float(bits);
+}
+
 inline int __popc(unsigned value) {
     return __builtin_popcount(value);
 }
