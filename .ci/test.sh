@@ -39,6 +39,12 @@ run_suite() {
 # Kinds that build and run only some suites, unless others are named.
 declare -A KIND_SUITES=(["emulated-sanitized"]="emulator cuda")
 
+# For the machine_code suite, where the toolkit lacks them. tests/cuda/CMakeLists.txt looks there.
+need_disassembler() {
+    has cuobjdump || [[ -x /usr/local/cuda/bin/cuobjdump || -n ${LAYERTAP_NO_INSTALL:-} ]] ||
+        need_wheels disassembler nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
+}
+
 # test_kind KIND [SUITE...]
 test_kind() {
     local kind=$1 folder suite known targets=(all)
@@ -55,6 +61,7 @@ test_kind() {
         read -ra known <<<"${KIND_SUITES[$kind]}"
         targets=("${known[@]/#/test_}")
     fi
+    if [[ " ${*:-${known[*]}} " == *" machine_code "* ]]; then need_disassembler; fi
     if ! quietly cmake --build "$folder" --parallel "$JOBS" --target "${targets[@]}"; then
         echo "  the $kind build failed"
         failed=$((failed + 1))

@@ -72,13 +72,32 @@ static void attention_inputs(lt_trial *trial, const attention_back_setup *s, int
     for (int i = 0; i < 4; i++) {
         const bool by_key = i == 1 || i == 2;
         const int64_t rows = by_key ? s->keys : s->rows, heads = by_key ? s->kv_heads : s->heads;
-        double *values = lt_trial_noise(trial, rows * heads * head_dim, 1, trial->subject->cache_dtype);
+        double *values =
+            lt_trial_noise(trial, rows * heads * head_dim, 1, trial->subject->cache_dtype);
         for (int64_t at = 0; i == 3 && at < rows * heads * head_dim; at++)
             values[at] *= size_of_row(s, at / (heads * head_dim));
         if (i == 0 && s->outlier != 0)
             values[0] = s->outlier;
         inputs[i] = lt_trial_tensor(trial, values, LT_F32, i % 2 ? LT_PADDED : LT_SPACED,
                                     LT_SHAPE(rows, heads, head_dim));
+    }
+}
+
+static void check_sequences_alone(lt_trial *trial, lt_sequence_attributes how,
+                                  const lt_tensor inputs[4], const lt_tensor together[3]) {
+    const lt_call all = {.inputs = {inputs[0], inputs[1]}, .attributes = &how};
+    for (int index = 0; how.ends && index < how.sequences; index++) {
+        const lt_sequence it = lt_sequence_at(&all, index);
+        const int64_t firsts[] = {it.first_row, it.first_key, it.first_key, it.first_row};
+        const int64_t counts[] = {it.rows, it.keys, it.keys, it.rows};
+        lt_tensor own[4], alone[3] = {0};
+        for (int i = 0; i < LT_COUNT(own); i++)
+            own[i] = lt_slice(inputs[i], 0, firsts[i], counts[i], 1);
+        lt_attention_backward(
+            &trial->ctx, (lt_sequence_attributes){how.scale, how.soft_cap, how.window}, own, alone);
+        for (int i = 0; i < LT_COUNT(alone); i++)
+            lt_trial_same(trial, "a sequence alone", alone[i],
+                          lt_slice(together[i], 0, firsts[i], counts[i], 1));
     }
 }
 
@@ -103,7 +122,8 @@ static void attention_back(lt_trial *trial, const void *setup) {
     }
     const lt_dtype dtype = trial->subject->cache_dtype;
     const double gap = dtype == LT_F32 ? 0 : lt_unit_gap(dtype);
-    const double error = 4e-6 * (1 + (double)s->how.scale * s->how.scale) + gap * (1 + s->how.scale);
+    const double error =
+        4e-6 * (1 + (double)s->how.scale * s->how.scale) + gap * (1 + s->how.scale);
     for (int i = 0; i < LT_COUNT(outputs); i++) {
         // With a fade, a row of each output is as small as that row of the gradient.
         const int64_t count = outputs[i].shape[0], together = s->fade ? 1 : count;
@@ -111,6 +131,7 @@ static void attention_back(lt_trial *trial, const void *setup) {
             lt_trial_expect(trial, names[i], lt_slice(outputs[i], 0, row, together, 1),
                             (lt_tolerance){error * size_of_row(s, row), 1e-5});
     }
+    check_sequences_alone(trial, s->how, inputs, outputs);
 }
 
 // Whole sequences, some whose queries are only their last rows, and one of a single row.
@@ -141,9 +162,12 @@ const lt_op_case lt_backward_cases[] = {
             {1, .window = INT32_MAX}),
     LT_CASE("attention_backward/tiny gradient", attention_back, 35, 35, 2, 1, 16, {0.25F}, -70),
     LT_CASE("attention_backward/huge gradient", attention_back, 35, 35, 2, 1, 16, {0.25F}, 70),
-    LT_QUICK_CASE("attention_backward/fading gradient", attention_back, 6, 6, 1, 1, 16, {0.25F}, 40, 16),
-    LT_CASE("attention_backward/slowly fading gradient", attention_back, 70, 70, 1, 1, 16, {0.25F}, 60, 2),
-    LT_CASE("attention_backward/a query overflows", attention_back, 2, 2, 1, 1, 8, {1}, .outlier = 1e5),
+    LT_QUICK_CASE("attention_backward/fading gradient", attention_back, 6, 6, 1, 1, 16, {0.25F}, 40,
+                  16),
+    LT_CASE("attention_backward/slowly fading gradient", attention_back, 70, 70, 1, 1, 16, {0.25F},
+            60, 2),
+    LT_CASE("attention_backward/a query overflows", attention_back, 2, 2, 1, 1, 8, {1},
+            .outlier = 1e5),
     LT_QUICK_CASE("attention_backward/two sequences", attention_back, 4, 7, 2, 1, 16,
                   {0.25F, .sequences = 2, .ends = short_pair}),
     LT_CASE("attention_backward/ragged sequences", attention_back, 45, 130, 4, 2, 64,

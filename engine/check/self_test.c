@@ -33,6 +33,10 @@ static lt_code run_cases(lt_backend *backend, bool all, FILE *table, lt_error *e
         fprintf(table, "%s, with a %s cache%s\n%-52s       of its tolerance\n", backend->detail,
                 lt_dtype_name(backend->cache_dtype), backend->invariant ? ", batch-invariant" : "",
                 "case");
+    if (backend->probe_tensor_cores) {
+        lt_code code = lt_op_case_run(&lt_tensor_core_case, backend, &worst, err);
+        note(&so_far, lt_tensor_core_case.name, code, worst, err);
+    }
     for (int i = 0; i < lt_op_case_count() && goes_on(&so_far); i++) {
         const lt_op_case *op_case = lt_op_case_at(i);
         if (!all && !op_case->quick)

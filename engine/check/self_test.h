@@ -2,7 +2,7 @@
 #ifndef LT_CHECK_SELF_TEST_H
 #define LT_CHECK_SELF_TEST_H
 
-#include "ops/backend.h"
+#include "check/op_cases.h"
 
 #include <stdio.h>
 
@@ -11,6 +11,9 @@
 lt_code lt_self_test(lt_backend *backend, FILE *table, lt_error *err);
 // The same with every case, which takes much longer.
 lt_code lt_full_test(lt_backend *backend, FILE *table, lt_error *err);
+
+// Their first case, for a back end with probe_tensor_cores.
+extern const lt_op_case lt_tensor_core_case;
 
 // Their last case, for a back end with graphs: records a small decoding step, and replays it while
 // positions, edits and captures change. `worst` is the largest error as a share of the tolerance.

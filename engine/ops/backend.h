@@ -77,6 +77,12 @@ struct lt_backend {
     lt_code (*fence)(lt_backend *backend, uint64_t *fence, lt_error *err);
     lt_code (*wait)(lt_backend *backend, uint64_t fence, lt_error *err);
 
+    // For the self-test; NULL without tensor cores. Multiplies the two matrices of dense 16-bit
+    // `operands` [2, 16, 16], as our kernels do and then by the vendor's own means, into the two of
+    // float32 `products`.
+    lt_code (*probe_tensor_cores)(lt_backend *backend, const lt_tensor *operands,
+                                  const lt_tensor *products, lt_error *err);
+
     void (*close)(lt_backend *backend);
 };
 

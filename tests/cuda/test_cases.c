@@ -41,6 +41,20 @@ Test(cases, the_self_test_notices_each_kernel_that_does_nothing) {
     }
 }
 
+static lt_code skip_probe(lt_backend *backend, const lt_tensor *operands, const lt_tensor *products,
+                          lt_error *failure) {
+    (void)backend, (void)operands, (void)products, (void)failure;
+    return LT_OK;
+}
+
+Test(cases, the_self_test_notices_tensor_cores_that_do_nothing) {
+    open_card(LT_F32);
+    cr_assert(card->probe_tensor_cores);
+    card->probe_tensor_cores = skip_probe;
+    cr_expect_eq(lt_self_test(card, NULL, &err), LT_DATA_LOSS);
+    cr_expect(strstr(err.message, "tensor cores"), "%s", err.message);
+}
+
 static lt_code skip_launch(lt_backend *backend, void *graph, lt_error *failure) {
     (void)backend, (void)graph, (void)failure;
     return LT_OK;

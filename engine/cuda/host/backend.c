@@ -96,6 +96,7 @@ static lt_code open_device(const lt_cuda_options *options, lt_backend **backend,
                                    .cache_dtype = narrow ? options->dtype : LT_F32,
                                    .invariant = options->invariant,
                                    .graphs = &lt_cuda_graphs,
+                                   .probe_tensor_cores = lt_cuda_probe_tensor_cores,
                                    .close = close_device};
     for (int op = 0; op < LT_KERNEL_COUNT; op++)
         device->backend.kernels[op] = run_kernel;

@@ -82,7 +82,8 @@ __global__ void __launch_bounds__(ITEM_THREADS)
 #pragma unroll
     for (int i = 0; i < MAX_HEAD_DIM / WARP; i++)
         if (i * WARP + lane_index() < task.packed_width)
-            store(task.packed[input], task.dtype, vector * task.packed_width + i * WARP + lane_index(),
+            store(task.packed[input], task.dtype,
+                  vector * task.packed_width + i * WARP + lane_index(),
                   values[i] * inverse_of_unit(unit));
 }
 
@@ -111,7 +112,8 @@ DEVICE side side_of(const backward_task &task, int input, int64_t head, int firs
 // The blocks with the most work come first: the last queries, or the first keys.
 template <typename F> DEVICE assignment assign(const backward_task &task, bool by_key, int tiles) {
     int64_t tile = blockIdx.x;
-    const int output = by_key ? (int)divide(&tile, 2) : QUERIES, head = (int)divide(&tile, task.heads);
+    const int output = by_key ? (int)divide(&tile, 2) : QUERIES,
+              head = (int)divide(&tile, task.heads);
     const int sequence = (int)divide(&tile, task.how.sequences);
     const lt_sequence_end start = sequence > 0 ? task.ends[sequence - 1] : lt_sequence_end{0, 0};
     const lt_sequence_end end = task.ends ? task.ends[sequence] : task.all;
@@ -128,7 +130,8 @@ template <typename F> DEVICE assignment assign(const backward_task &task, bool b
 
 // The others that any of `count` own vectors meets.
 DEVICE seen_range met_by(const backward_task &task, const assignment &at, int first, int count) {
-    const int last = smaller(first + count, at.own.count) - 1, ahead = at.others.count - at.own.count;
+    const int last = smaller(first + count, at.own.count) - 1,
+              ahead = at.others.count - at.own.count;
     if (last < first)
         return {0, -1};
     if (at.output == QUERIES)
@@ -194,11 +197,13 @@ DEVICE void add_to_summaries(lane_work<F> &work, typename F::step_matrix &scores
     work.queries[1].expected *= kept[1];
     FOR_EACH_SUM(tile, i, scores) {
         float &expected = work.queries[i / 2].expected;
-        expected = scores[tile][i] == 0 ? expected : fmaf(scores[tile][i], at_shares[tile][i], expected);
+        expected =
+            scores[tile][i] == 0 ? expected : fmaf(scores[tile][i], at_shares[tile][i], expected);
     }
 }
 
-template <typename F> DEVICE void finish_summaries(lane_work<F> &work, const assignment &at, int first) {
+template <typename F>
+DEVICE void finish_summaries(lane_work<F> &work, const assignment &at, int first) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         summary &query = work.queries[half];
@@ -226,7 +231,8 @@ DEVICE void to_slopes(typename F::step_matrix &scores, const typename F::step_ma
 }
 
 // Brings each row's weights below 2, and its sums to the same unit.
-template <typename F> DEVICE void fit_float16(lane_work<F> &work, typename F::step_matrix &weights) {
+template <typename F>
+DEVICE void fit_float16(lane_work<F> &work, typename F::step_matrix &weights) {
     float largest[2] = {work.units[0], work.units[1]}, inverses[2], kept[2];
     FOR_EACH_SUM(tile, i, weights) {
         largest[i / 2] = fmaxf(largest[i / 2], fabsf(weights[tile][i]));
@@ -273,7 +279,8 @@ DEVICE void write_sums(const lane_work<F> &work, const backward_task &task, cons
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int row = first + lane_row(half), columns = row < at.own.count ? task.head_dim : 0;
-        float *to = row_at(task.out[at.output], at.own.first + smaller(row, at.own.count - 1), at.head);
+        float *to =
+            row_at(task.out[at.output], at.own.first + smaller(row, at.own.count - 1), at.head);
         FOR_EACH_SUM(tile, i, work.sums) {
             const int column = head_column<F>(tile) + i % 2;
             if (i / 2 == half && column < columns)

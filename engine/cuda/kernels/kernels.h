@@ -39,6 +39,9 @@ lt_code lt_cuda_run_copies(lt_cuda_device *device, const lt_cuda_copy *list, int
                            lt_cuda_copy_grid grid, lt_error *err);
 lt_code lt_cuda_run_copy(lt_cuda_device *device, const lt_cuda_copy *copy, lt_error *err);
 
+lt_code lt_cuda_probe_tensor_cores(lt_backend *backend, const lt_tensor *operands,
+                                   const lt_tensor *products, lt_error *err);
+
 #ifdef __cplusplus
 }
 #endif
