@@ -101,5 +101,8 @@ typedef struct {
 
 lt_tensor lt_head(lt_context *ctx, const lt_model *model, lt_tensor normed,
                   const lt_head_columns *columns);
+// For [members, rows, hidden], where each member has its own int32 `tokens`, [members, count].
+lt_tensor lt_head_of_each(lt_context *ctx, const lt_model *model, lt_tensor normed,
+                          lt_tensor tokens, bool linear);
 
 #endif

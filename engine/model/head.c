@@ -43,3 +43,16 @@ lt_tensor lt_head(lt_context *ctx, const lt_model *model, lt_tensor normed,
     const double cap = columns->linear ? 0 : model->description.architecture.logit_cap;
     return lt_project(ctx, &chosen, normed, &(lt_finish){.soft_cap = (float)cap});
 }
+
+lt_tensor lt_head_of_each(lt_context *ctx, const lt_model *model, lt_tensor normed,
+                          lt_tensor tokens, bool linear) {
+    const lt_tensor chosen =
+        lt_index_select(ctx, model->modules[LT_LM_HEAD].weight, 0,
+                        lt_reshape(ctx, tokens, LT_SHAPE(lt_elements(&tokens))));
+    if (lt_failed(ctx))
+        return LT_NO_TENSOR;
+    const lt_tensor logits =
+        lt_matmul(ctx, normed, lt_transpose(lt_split_axis(chosen, 0, tokens.shape[1]), 1, 2));
+    const double cap = linear ? 0 : model->description.architecture.logit_cap;
+    return lt_finish_apart(ctx, logits, &(lt_finish){.soft_cap = (float)cap});
+}

@@ -27,6 +27,8 @@ lt_tensor lt_quantise(lt_context *ctx, lt_tensor source, lt_format format);
 lt_tensor lt_concat(lt_context *ctx, const lt_tensor *parts, int count, int axis);
 lt_tensor lt_index_select(lt_context *ctx, lt_tensor source, int axis, lt_tensor indices);
 // Broadcasts the values.
+// For indices that are all different. Its gradient only moves numbers, so a NaN stays in its place.
+lt_tensor lt_index_select_distinct(lt_context *ctx, lt_tensor source, int axis, lt_tensor indices);
 void lt_index_put(lt_context *ctx, lt_tensor out, int axis, lt_tensor indices, lt_tensor values);
 // Along the last axis. The leading axes broadcast, and so do scatter's values.
 lt_tensor lt_gather(lt_context *ctx, lt_tensor source, lt_tensor indices);

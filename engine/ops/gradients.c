@@ -26,6 +26,11 @@ void lt_copy_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradie
 // A product with a matrix of ones and zeros adds up the places that were selected more than once.
 void lt_index_select_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const int axis = axis_of(call), last = call->inputs[0].rank - 1;
+    if (((const lt_axis_attributes *)call->attributes)->distinct) {
+        gradients->inputs[0] = zeros_like(ctx, &call->inputs[0]);
+        lt_index_put(ctx, gradients->inputs[0], axis, call->inputs[1], gradients->outputs[0]);
+        return;
+    }
     lt_tensor chosen = lt_binary(ctx, LT_FN_EQUAL, lt_unsqueeze(call->inputs[1], 1),
                                  lt_count_up(ctx, call->inputs[0].shape[axis]));
     lt_tensor spread = lt_matmul(ctx, lt_transpose(gradients->outputs[0], axis, last), chosen);
@@ -35,7 +40,7 @@ void lt_index_select_gradient(lt_context *ctx, const lt_call *call, lt_gradients
 void lt_index_put_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const lt_tensor g = gradients->outputs[0], indices = call->inputs[1];
     if (lt_wants(gradients, 0))
-        gradients->inputs[0] = lt_index_select(ctx, g, axis_of(call), indices);
+        gradients->inputs[0] = lt_index_select_distinct(ctx, g, axis_of(call), indices);
     if (!lt_wants(gradients, LT_PREVIOUS))
         return;
     gradients->inputs[LT_PREVIOUS] = lt_clone(ctx, g, LT_F32);

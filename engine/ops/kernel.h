@@ -89,6 +89,7 @@ typedef struct {
 // place, with any strides. An index outside the axis is skipped and is LT_FAULT_INDEX.
 typedef struct {
     int axis;
+    bool distinct; // an index_select's indices are, which only its gradient cares about
 } lt_axis_attributes;
 
 // gather: source [rows, n] (float32 or int32), int32 indices [rows, k] -> [rows, k].

@@ -127,6 +127,11 @@ lt_tensor lt_index_select(lt_context *ctx, lt_tensor source, int axis, lt_tensor
     return lt_result(ctx, &(lt_call){LT_OP_INDEX_SELECT, {source, indices}, .attributes = &how});
 }
 
+lt_tensor lt_index_select_distinct(lt_context *ctx, lt_tensor source, int axis, lt_tensor indices) {
+    lt_axis_attributes how = {axis, .distinct = true};
+    return lt_result(ctx, &(lt_call){LT_OP_INDEX_SELECT, {source, indices}, .attributes = &how});
+}
+
 static lt_code index_put_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     lt_tensor selection;
     LT_TRY(state_selection(call, &call->outputs[0], &selection, err));

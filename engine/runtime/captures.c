@@ -219,7 +219,7 @@ bool lt_job_serve(lt_job *job) {
     }
     lt_job_tidy(job, false);
     job->end.compute_seconds += lt_now() - began;
-    return job->runs_finished > finished_before;
+    return job->runs_finished > finished_before || job->batch_waits;
 }
 
 void lt_job_close_runs(lt_job *job) {

@@ -1,31 +1,68 @@
-// A run's gradient passes. A job works on one at a time, between steps and for a slice of time, so
-// that it holds one tape, and other requests go on. What a slice leaves undone waits in a queue.
+// A job's gradient passes. It works on one batch of them at a time, between steps and for a slice
+// of time, so that it holds one tape, and other requests go on. What a slice leaves undone waits in
+// a queue.
 #include "runtime/state.h"
 
 #include "base/util.h"
 #include "ops/queue.h"
+#include "ops/tape.h"
 #include "trace/gradient_pass.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
+// While a job holds less than this part of max_held_memory, a batch may wait for more passes.
+enum { WAITS_BELOW = 8 };
+
 typedef struct lt_pass_state {
     lt_reader reader;
-    lt_gradient_pass pass; // zeroed until it starts
+    const lt_gradient_plan *plan;
     lt_run_state *run;
     int inputs_ready;
-    lt_queue queue;
-    bool finished;
-    int64_t bytes; // that count as held: the most that it needs, and then its results
+    bool started;
+    int member; // of the job's batch, while `in_batch`
+    bool in_batch;
+    lt_gradient_pass *result; // once it has finished
+    int64_t bytes;            // of that
 } lt_pass_state;
 
+typedef struct lt_batch_state {
+    lt_reader operands;
+    lt_arena arena;
+    LT_LIST(lt_pass_state *) owners; // NULL for one whose run has closed
+    lt_gradient_pass **passes;       // likewise by member; it owns them until it has finished
+    int owners_left;
+    lt_gradient_batch *batch;
+    lt_queue queue;
+    int64_t rows, tape_ops;
+    int64_t bytes; // the most that it needs, which count as held once it has started
+    bool is_full;
+} lt_batch_state;
+
+static const lt_evaluation_host host = {.operand = lt_reader_operand};
+
+static void close_batch(lt_job *job) {
+    lt_batch_state *state = job->batch;
+    lt_queue_clear(&state->queue);
+    lt_gradient_batch_free(state->batch);
+    for (int i = 0; state->passes && i < state->owners.count; i++) {
+        lt_gradient_pass_free(state->passes[i]);
+        if (state->owners.items[i])
+            state->owners.items[i]->in_batch = false;
+    }
+    job->bytes_held -= state->bytes;
+    lt_arena_free(&state->arena);
+    free(state);
+    job->batch = NULL;
+}
+
 bool lt_run_open_passes(lt_job *job, lt_run_state *run) {
-    static const lt_evaluation_host host = {.operand = lt_reader_operand};
     const int count = run->plan->passes.count;
     if (count > 0 && !(run->passes = calloc((size_t)count, sizeof *run->passes)))
         return false;
     for (int i = 0; i < count; i++)
-        run->passes[i] = (lt_pass_state){{{.host = &host}, job, run->plan->lane}, .run = run};
+        run->passes[i] = (lt_pass_state){
+            {{.host = &host}, job, run->plan->lane}, &run->plan->passes.items[i], run};
     return true;
 }
 
@@ -33,41 +70,50 @@ void lt_run_close_passes(lt_run_state *run) {
     for (int i = 0; run->passes && i < run->plan->passes.count; i++) {
         lt_pass_state *state = &run->passes[i];
         lt_job *job = state->reader.job;
-        if (job->pass == state)
-            job->pass = NULL;
         job->bytes_held -= state->bytes;
-        lt_queue_clear(&state->queue);
-        lt_gradient_pass_close(&state->pass);
+        lt_gradient_pass_free(state->result);
+        if (!state->in_batch)
+            continue;
+        job->batch->owners.items[state->member] = NULL;
+        if (--job->batch->owners_left == 0)
+            close_batch(job);
     }
     free(run->passes);
     run->passes = NULL;
 }
 
+// Reading
+
 bool lt_run_awaits_gradients(const lt_run_state *run) {
     for (int i = 0; i < run->plan->passes.count; i++)
-        if (run->plan->passes.items[i].before_rows && !(run->passes && run->passes[i].finished))
+        if (run->plan->passes.items[i].before_rows && !(run->passes && run->passes[i].result))
             return true;
     return false;
 }
 
-static const lt_pass_state *pass_for(const lt_reader *reader, const lt_read *read) {
+// NULL until it has finished.
+static const lt_gradient_pass *pass_for(const lt_reader *reader, const lt_read *read) {
     const lt_run_state *run = &reader->job->runs[reader->lane->run];
-    int index = 0;
-    while (lt_pass_scalar(&run->plan->passes.items[index]) != read->gradient->scalar)
-        index++;
-    return &run->passes[index];
+    return run->passes[lt_find_pass(run->plan, read->gradient->scalar)].result;
 }
 
 lt_rows_ready lt_reader_gradient_ready(const lt_reader *reader, const lt_read *read, int64_t begin,
                                        int64_t end) {
-    const lt_pass_state *state = pass_for(reader, read);
-    return state->finished ? lt_gradient_ready(&state->pass, read, end)
-                           : (lt_rows_ready){begin, false};
+    const lt_gradient_pass *pass = pass_for(reader, read);
+    return pass ? lt_gradient_ready(pass, read, end) : (lt_rows_ready){begin, false};
 }
 
 lt_tensor lt_reader_gradient(const lt_reader *reader, lt_context *ctx, const lt_read *read,
                              int64_t begin, int64_t end) {
-    return lt_gradient_read(&pass_for(reader, read)->pass, ctx, read, begin, end);
+    return lt_gradient_read(pass_for(reader, read), ctx, read, begin, end);
+}
+
+// Choosing a batch
+
+static void fail_run(lt_job *job, lt_run_state *run, lt_error why) {
+    lt_error_context(&why, "grad");
+    char *kept = lt_job_keep_failure(job, &why);
+    run->error = run->error ? run->error : kept;
 }
 
 // The rows of an input that there will ever be, or -1 if that is not yet known.
@@ -80,11 +126,94 @@ static int64_t final_rows(lt_pass_state *state, lt_context *ctx, const lt_read *
     return -1;
 }
 
-static void hold(lt_pass_state *state, lt_context *ctx, int64_t bytes) {
-    lt_job *job = state->reader.job;
+// Whether all that it works from is there. If that will never be, its run fails.
+static bool is_ready(lt_pass_state *state, lt_context *ctx) {
+    for (; state->inputs_ready < state->plan->inputs.count; state->inputs_ready++) {
+        const lt_pass_input *input = &state->plan->inputs.items[state->inputs_ready];
+        if (input->stored && final_rows(state, ctx, &input->read) < 0)
+            break;
+    }
+    if (lt_failed(ctx)) {
+        fail_run(state->reader.job, state->run, ctx->error);
+        state->reader.job->backlog = true;
+        ctx->error.code = LT_OK;
+        return false;
+    }
+    return state->inputs_ready == state->plan->inputs.count;
+}
+
+// What a batch may take beyond its first pass. Half is left for what the captures make of it.
+static int64_t room_for_batch(const lt_job *job) {
+    const lt_limits *limits = &job->engine->info.limits;
+    return lt_min(lt_min(limits->max_held_memory - job->bytes_held, lt_job_memory_left(job)) / 2,
+                  limits->max_expression_memory);
+}
+
+// In company, a pass's stored rows are copied before they are used, and its marks are wider.
+static int64_t bytes_in_company(const lt_gradient_plan *plan) {
+    return plan->bytes + plan->bytes / 2;
+}
+
+// A batch has no more rows than a step, so that none of its ops takes much longer than a step's.
+static void try_to_join(lt_job *job, lt_batch_state *batch, lt_pass_state *state, int64_t room) {
+    const lt_gradient_plan *plan = state->plan;
+    batch->is_full =
+        batch->owners.count > 0 && (batch->rows + plan->end_row > job->engine->info.max_step_rows ||
+                                    batch->tape_ops + plan->tape_ops > LT_TAPE_OPS / 2 ||
+                                    batch->bytes + bytes_in_company(plan) > room);
+    if (batch->is_full)
+        return;
+    lt_pass_state **owner = LT_PUSH(&batch->arena, &batch->owners);
+    batch->is_full = !owner || plan->company == 0;
+    if (!owner) {
+        lt_job_fail_memory(job);
+        return;
+    }
+    *owner = state;
+    batch->rows += plan->end_row;
+    batch->tape_ops += plan->tape_ops;
+    batch->bytes += bytes_in_company(plan);
+}
+
+// The first pass that is ready, and as many others of its company as fit.
+static void choose_members(lt_job *job, lt_batch_state *batch, lt_run_state **from) {
+    const int64_t room = room_for_batch(job);
+    bool all_started = true;
+    for (lt_run_state *run = *from; run && !batch->is_full; run = run->next_open) {
+        if (!run->passes)
+            continue;
+        const int count = run->plan->passes.count;
+        while (run->passes_started < count && run->passes[run->passes_started].started)
+            run->passes_started++;
+        all_started &= run->passes_started == count;
+        if (all_started)
+            *from = run->next_open;
+        for (int i = run->passes_started; i < count && !run->error && !batch->is_full; i++) {
+            lt_pass_state *state = &run->passes[i];
+            const bool suits = batch->owners.count == 0 ||
+                               state->plan->company == batch->owners.items[0]->plan->company;
+            if (!state->started && suits && is_ready(state, &job->engine->ctx))
+                try_to_join(job, batch, state, room);
+        }
+    }
+    if (batch->owners.count == 1)
+        batch->bytes = batch->owners.items[0]->plan->bytes;
+}
+
+// A step holds fewer rows than a batch can, the more that is stored of each. So while every step
+// starts further lanes, a batch waits for theirs.
+static bool should_wait(const lt_job *job, const lt_batch_state *batch, bool lanes_have_started) {
+    const bool more_to_come = job->lanes_started < job->plan.lanes.count ||
+                              job->lanes[job->lanes_started - 1].status == LT_LANE_RUNNING;
+    return !batch->is_full && lanes_have_started && more_to_come &&
+           job->bytes_held < job->engine->info.limits.max_held_memory / WAITS_BELOW;
+}
+
+// Running one
+
+static void hold(lt_job *job, lt_context *ctx, int64_t bytes) {
     const int64_t limit = job->engine->info.limits.max_held_memory;
-    job->bytes_held += bytes - state->bytes;
-    state->bytes = bytes;
+    job->bytes_held += bytes;
     if (job->bytes_held > limit)
         lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED,
                         "what its pass saves, and the values that wait to be read, pass "
@@ -92,70 +221,113 @@ static void hold(lt_pass_state *state, lt_context *ctx, int64_t bytes) {
                         limit);
 }
 
-// Starts the pass, if all that it works from is there.
-static bool start(lt_pass_state *state, lt_context *ctx, const lt_gradient_plan *plan) {
-    for (; state->inputs_ready < plan->inputs.count; state->inputs_ready++) {
-        const lt_pass_input *input = &plan->inputs.items[state->inputs_ready];
-        if (input->stored && final_rows(state, ctx, &input->read) < 0)
-            return lt_failed(ctx);
-    }
-    lt_evaluation *reader = &state->reader.evaluation;
-    if (!lt_gradient_pass_open(&state->pass, state->reader.job->engine->model, plan, reader))
+static lt_gradient_pass *take_inputs(lt_pass_state *state, lt_context *ctx) {
+    const lt_gradient_plan *plan = state->plan;
+    lt_gradient_pass *pass = lt_gradient_pass_new(plan);
+    if (!pass)
         lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
-    for (int i = 0; i < plan->inputs.count && !lt_failed(ctx); i++) {
+    for (int i = 0; pass && i < plan->inputs.count && !lt_failed(ctx); i++) {
         const lt_read *read = &plan->inputs.items[i].read;
         const int64_t rows = plan->inputs.items[i].stored ? final_rows(state, ctx, read) : 0;
         const lt_scope scope = lt_scope_open(ctx);
         if (rows > 0)
-            state->pass.inputs[i].stored = lt_retain(lt_reader_read(reader, ctx, read, 0, rows));
+            pass->stored[i] =
+                lt_retain(lt_reader_read(&state->reader.evaluation, ctx, read, 0, rows));
         lt_scope_close(ctx, scope);
     }
-    lt_job_tidy(state->reader.job, false); // The rows that it took are now among its own bytes.
-    hold(state, ctx, plan->bytes);
+    return pass;
+}
+
+static void start(lt_job *job, lt_batch_state *state, lt_context *ctx) {
+    const int count = state->owners_left = state->owners.count;
+    job->batch = state;
+    state->operands = (lt_reader){{.host = &host}, job};
+    state->passes = LT_NEW(&state->arena, lt_gradient_pass *, count);
+    for (int i = 0; state->passes && i < count; i++) {
+        lt_pass_state *owner = state->owners.items[i];
+        owner->started = owner->in_batch = true;
+        owner->member = i;
+        state->passes[i] = take_inputs(owner, ctx);
+    }
+    if (state->passes && !lt_failed(ctx))
+        state->batch = lt_gradient_batch_new(job->engine->model, state->passes, count,
+                                             &state->operands.evaluation);
+    if (!state->batch)
+        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+    lt_job_tidy(job, false); // The rows that it took are now among its own bytes.
+    if (count > 1)
+        lt_job_plan_to_hold(job, state->bytes);
+    hold(job, ctx, state->bytes);
+}
+
+// After the slice's first batch, the captures go next unless there is memory to spare.
+static bool start_next(lt_job *job, lt_run_state **from, bool is_first) {
+    const bool lanes_have_started = job->lanes_started > job->lanes_at_last_batch;
+    lt_batch_state chosen = {0}, *state = NULL;
+    job->lanes_at_last_batch = job->lanes_started;
+    choose_members(job, &chosen, from);
+    job->batch_waits = chosen.owners.count > 0 && should_wait(job, &chosen, lanes_have_started);
+    if (chosen.owners.count > 0 && !job->batch_waits &&
+        (is_first || chosen.bytes <= room_for_batch(job)) && !(state = malloc(sizeof *state)))
+        lt_job_fail_memory(job);
+    if (!state) {
+        lt_arena_free(&chosen.arena);
+        return false;
+    }
+    *state = chosen;
+    start(job, state, &job->engine->ctx);
     return true;
 }
 
-static lt_pass_state *start_next(lt_job *job) {
-    for (lt_run_state *run = job->open; run; run = run->next_open)
-        for (int i = 0; run->passes && !run->error && i < run->plan->passes.count; i++)
-            if (!run->passes[i].pass.plan &&
-                start(&run->passes[i], &job->engine->ctx, &run->plan->passes.items[i]))
-                return &run->passes[i];
-    return NULL;
-}
-
 static void finish(lt_job *job, lt_context *ctx) {
-    lt_pass_state *state = job->pass;
-    int64_t results = 0;
-    for (int i = 0; state->pass.done && i < state->pass.plan->gradients.count; i++)
-        results += lt_bytes(&state->pass.gradients[i].total);
-    state->finished = !lt_failed(ctx);
-    if (state->finished)
-        hold(state, ctx, results);
-    if (lt_failed(ctx)) {
-        lt_error_context(&ctx->error, "grad");
-        state->run->error = lt_job_keep_failure(job, &ctx->error);
-        ctx->error.code = LT_OK;
+    lt_batch_state *state = job->batch;
+    for (int i = 0; i < state->owners.count; i++) {
+        lt_pass_state *owner = state->owners.items[i];
+        if (owner && (lt_failed(ctx) || state->passes[i]->failure))
+            fail_run(job, owner->run, lt_failed(ctx) ? ctx->error : *state->passes[i]->failure);
     }
-    job->pass = NULL;
+    lt_gradient_batch_free(state->batch);
+    state->batch = NULL;
+    for (int i = 0; i < state->owners.count && !lt_failed(ctx); i++) {
+        lt_pass_state *owner = state->owners.items[i];
+        if (!owner || state->passes[i]->failure)
+            continue;
+        owner->result = state->passes[i];
+        state->passes[i] = NULL;
+        for (int j = 0; j < owner->plan->gradients.count; j++)
+            owner->bytes += lt_bytes(&owner->result->totals[j]);
+        job->bytes_held += owner->bytes; // They were among the batch's.
+    }
+    ctx->error.code = LT_OK;
+    close_batch(job);
 }
 
-static bool is_over(const lt_pass_state *state, const lt_context *ctx) {
-    return lt_failed(ctx) || (state->pass.done && !state->queue.first);
+static bool is_over(const lt_batch_state *state, const lt_context *ctx) {
+    return lt_failed(ctx) || (lt_gradient_batch_is_done(state->batch) && !state->queue.first);
+}
+
+// Returns whether the batch is over.
+static bool work_until(lt_batch_state *state, lt_context *ctx, double deadline) {
+    lt_queue_resume(ctx, &state->queue, deadline);
+    for (bool first = true; !is_over(state, ctx) && (first || lt_now() <= deadline); first = false)
+        if (!lt_queue_step(ctx) && !lt_failed(ctx))
+            lt_gradient_batch_advance(state->batch, ctx);
+    ctx->queue = NULL;
+    return is_over(state, ctx);
 }
 
 void lt_job_differentiate(lt_job *job) {
     lt_context *ctx = &job->engine->ctx;
-    if (job->backlog || !(job->pass || (job->pass = start_next(job))))
-        return;
-    job->backlog = true; // Either it goes on, or the captures can.
-    lt_pass_state *state = job->pass;
     const double deadline = job->engine->options.short_slices ? 0 : job->slice_ends;
-    lt_queue_resume(ctx, &state->queue, deadline);
-    for (bool first = true; !is_over(state, ctx) && (first || lt_now() <= deadline); first = false)
-        if (!lt_queue_step(ctx) && !lt_failed(ctx))
-            lt_gradient_pass_advance(&state->pass, ctx);
-    ctx->queue = NULL;
-    if (is_over(state, ctx))
+    lt_run_state *from = job->open; // No earlier run has a pass that has yet to start.
+    if (job->backlog)
+        return;
+    for (bool first = true; (first || lt_now() <= deadline) && job->failure.code == LT_OK &&
+                            (job->batch || start_next(job, &from, first));
+         first = false) {
+        job->backlog = true; // Either it goes on, or the captures can.
+        if (!work_until(job->batch, ctx, deadline))
+            return;
         finish(job, ctx);
+    }
 }

@@ -60,6 +60,7 @@ typedef struct lt_run_state {
 
     struct lt_capture_state *captures; // while it is open
     struct lt_pass_state *passes;      // likewise, if it has any
+    int passes_started;                // at least: all before this one have
     struct lt_run_state *next_open;
 } lt_run_state;
 
@@ -101,7 +102,9 @@ struct lt_job {
     int lanes_started, runs_open, runs_finished;
     lt_lane_state *running, **running_end;
     lt_run_state *open, **open_end;
-    struct lt_pass_state *pass; // the gradient pass that is under way
+    struct lt_batch_state *batch; // of gradient passes, that is under way
+    bool batch_waits;             // for the lanes of the next step, so the job needs another turn
+    int lanes_at_last_batch;      // that had started when it last looked for one
     int64_t pages_held, bytes_held;
     int64_t bytes_planned; // that the step at hand will add
     lt_error failure;      // of the whole request
@@ -272,7 +275,7 @@ bool lt_run_open_passes(lt_job *job, lt_run_state *run);
 void lt_run_close_passes(lt_run_state *run);
 // Whether its edits read gradients that are not there: not yet, or no longer.
 bool lt_run_awaits_gradients(const lt_run_state *run);
-// Spends what is left of the job's slice on a pass, unless its captures have a backlog.
+// Spends what is left of the job's slice on its passes, unless its captures have a backlog.
 void lt_job_differentiate(lt_job *job);
 // lt_reader_ready and lt_reader_read, for a gradient.
 lt_rows_ready lt_reader_gradient_ready(const lt_reader *reader, const lt_read *read, int64_t begin,
@@ -288,7 +291,7 @@ lt_tensor lt_reader_gradient(const lt_reader *reader, lt_context *ctx, const lt_
 // Opens a run whose own lane is starting.
 void lt_run_open(lt_job *job, lt_run_state *run);
 // Sends what the open runs' rows now allow, and finishes those that are done. Returns whether it
-// finished any.
+// finished any, or needs another turn.
 bool lt_job_serve(lt_job *job);
 void lt_job_close_runs(lt_job *job);
 // A dry run's events, as far as the job's user has room for them.

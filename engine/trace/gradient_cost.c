@@ -1,8 +1,9 @@
 // What a pass costs, found by carrying it out on a back end that has addresses but no memory, and
 // kernels that do nothing. A tape tells buffers apart, which a context without a back end cannot.
-#include "trace/gradient_pass.h"
+#include "trace/gradient_checks.h"
 
 #include "base/util.h"
+#include "trace/gradient_pass.h"
 
 #include <inttypes.h>
 
@@ -86,17 +87,20 @@ static lt_tensor stand_in(lt_context *ctx, const lt_pass_input *input) {
     return lt_empty(ctx, LT_F32, target->rank, target->shape);
 }
 
-static void rehearse(lt_context *ctx, lt_gradient_pass *pass, const lt_limits *limits,
-                     int64_t *ops) {
-    counter *c = (counter *)ctx->backend;
+static void store_stand_ins(lt_context *ctx, lt_gradient_pass *pass) {
     for (int i = 0; i < pass->plan->inputs.count; i++) {
         const lt_scope scope = lt_scope_open(ctx);
         if (pass->plan->inputs.items[i].stored)
-            pass->inputs[i].stored = lt_retain(stand_in(ctx, &pass->plan->inputs.items[i]));
+            pass->stored[i] = lt_retain(stand_in(ctx, &pass->plan->inputs.items[i]));
         lt_scope_close(ctx, scope);
     }
-    while (!pass->done && !lt_failed(ctx)) {
-        lt_gradient_pass_advance(pass, ctx);
+}
+
+static void rehearse(lt_context *ctx, lt_gradient_batch *batch, const lt_limits *limits,
+                     int64_t *ops) {
+    counter *c = (counter *)ctx->backend;
+    while (!lt_gradient_batch_is_done(batch) && !lt_failed(ctx)) {
+        lt_gradient_batch_advance(batch, ctx);
         c->held -= c->freed;
         c->freed = 0;
         if (ctx->work > (double)limits->max_expression_work)
@@ -131,12 +135,22 @@ lt_code lt_gradient_pass_measure(const lt_plan *plan, lt_gradient_plan *pass, in
         c.backend.kernels[i] = skip_kernel;
     lt_context ctx = {.backend = &c.backend};
     operand_source operands = {{.host = &host}, plan};
-    lt_gradient_pass rehearsal;
-    if (lt_gradient_pass_open(&rehearsal, plan->setting.model, pass, &operands.evaluation))
-        rehearse(&ctx, &rehearsal, limits, ops);
-    else
+    lt_gradient_pass *rehearsal = lt_gradient_pass_new(pass);
+    lt_gradient_batch *batch = NULL;
+    if (rehearsal)
+        store_stand_ins(&ctx, rehearsal);
+    if (rehearsal && !lt_failed(&ctx))
+        batch = lt_gradient_batch_new(plan->setting.model, &rehearsal, 1, &operands.evaluation);
+    if (batch) {
+        rehearse(&ctx, batch, limits, ops);
+        pass->tape_ops = lt_gradient_batch_tape_ops(batch);
+        if (rehearsal->failure)
+            ctx.error = *rehearsal->failure;
+    } else {
         lt_context_fail(&ctx, LT_RESOURCE_EXHAUSTED, "out of memory");
-    lt_gradient_pass_close(&rehearsal);
+    }
+    lt_gradient_batch_free(batch);
+    lt_gradient_pass_free(rehearsal);
     lt_context_free(&ctx);
     lt_arena_free(&operands.arena);
     pass->bytes = c.most_held;

@@ -1,5 +1,5 @@
 // Whether an operand reaches a scalar in the run that is differentiated, or only through others.
-#include "trace/gradient_pass.h"
+#include "trace/gradient_checks.h"
 
 // A formula, and the run that its own reads are of.
 typedef struct {

@@ -10,6 +10,7 @@
 #ifndef LT_TRACE_PLAN_H
 #define LT_TRACE_PLAN_H
 
+#include "base/map.h"
 #include "text/tokenizer.h"
 #include "trace/formula.h"
 #include "trace/names.h"
@@ -43,6 +44,7 @@ typedef struct {
     LT_LIST(lt_edit) edits;                  // by site, and at one site as they were listed
     LT_LIST(lt_capture) captures;            // and the edits' other results
     LT_LIST(struct lt_gradient_plan) passes; // one for each scalar that its captures differentiate
+    lt_map pass_of_scalar;                   // see lt_find_pass
     int64_t kept_bytes; // by its expressions, beyond the constants of earlier runs
     bool edits_logits;
     bool edits_parts;     // of a fused projection's output
