@@ -268,7 +268,14 @@ def test_a_tokenizers_padded_batch(model, expected, kind):
             model.capture({**batch, key: wrong}, STREAM)
 
 
-def test_a_table_is_no_list_of_prompts(model):
+@pytest.mark.parametrize("attribute", ["columns", "column_names"])
+def test_a_table_is_no_list_of_prompts(model, attribute):
+    table = type("Table", (), {attribute: ["text"], "__iter__": lambda _: iter(["text"])})()
+    with pytest.raises(TypeError, match="pass one column"):
+        model.capture(table, STREAM)
+
+
+def test_a_dataframe_and_its_column(model):
     pandas = pytest.importorskip("pandas", reason="pandas is not installed")
     table = pandas.DataFrame({"text": ["one two", "three"], "label": [0, 1]}, index=[7, 3])
     with pytest.raises(TypeError, match="pass one column"):

@@ -1,7 +1,6 @@
 """Files of operands, as NumPy, PyTorch and safetensors write them."""
 
 import contextlib
-import io
 import os
 import pickle
 import random
@@ -12,16 +11,12 @@ import layertap
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import STREAM, assert_close
+from support import ROOT, STREAM, assert_close
 
-DAMAGED_FILES = 300
+SAMPLES = ROOT / "tests/files/samples"
+DAMAGED_FILES = 200
 MATRIX = np.arange(12).reshape(3, 4)
 ARRAYS = {name: MATRIX.astype(name) for name in ("float64", "float16", "int64", "uint8", "bool")}
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch", reason="PyTorch is not installed")
 
 
 def assert_same(found, wanted):
@@ -51,29 +46,41 @@ def test_numpys_and_safetensors_files(model, expected, tmp_path):
     assert_same(layertap.load(file), {"": MATRIX})
 
 
-def test_what_torch_saves(torch, tmp_path):
-    file, whole = tmp_path / "saved.pt", torch.arange(24.0).reshape(2, 3, 4)
-    layer = torch.nn.Linear(2, 3)
-    tensors = {name: torch.from_numpy(array) for name, array in ARRAYS.items()}
-    tensors |= {"view": whole[1, :, ::2].T, "one": whole[1, 1, 1], "none": whole[:0]}
-    tensors |= {"wide": whole[0, 0].expand(5, 4)}
-    others = {"half": whole.bfloat16(), "state": layer.state_dict(), "list": [3, layer.bias]}
-    notes = {"step": 7, "shape": whole.shape, "device": whole.device}
-    wanted = {name: tensor.numpy() for name, tensor in tensors.items()}
-    wanted |= {f"state.{name}": tensor.numpy() for name, tensor in layer.state_dict().items()}
-    wanted |= {"half": whole.numpy(), "list.1": wanted["state.bias"]}
-    for protocol in (2, 5):
-        torch.save(tensors | others | notes, file, pickle_protocol=protocol)
-        assert_same(layertap.load(file), wanted)
-    torch.save(whole[1], file)
-    assert_same(layertap.load(file), {"": whole[1].numpy()})
+def test_each_way_that_pytorch_and_numpy_save():
+    """The command reads the same samples. tests/files/generate.py wrote what they hold."""
+    expected = layertap.load(SAMPLES / "expected.safetensors")
+    files = {name.partition(":")[0] for name in expected}
+    assert len(files) >= 11
+    found = {
+        f"{file}:{name}": array
+        for file in files
+        for name, array in layertap.load(SAMPLES / file).items()
+        if array.dtype.kind != "U"
+    }
+    assert set(found) == set(expected)
+    for name, array in expected.items():
+        np.testing.assert_array_equal(found[name].astype(array.dtype), array, name, strict=True)
 
-    torch.save(layer, file)
-    with pytest.raises(ValueError, match=r"torch\.nn\.modules\.linear\.Linear"):
-        layertap.load(file)
-    torch.save(whole, file, _use_new_zipfile_serialization=False)
-    with pytest.raises(ValueError, match="save it again"):
-        layertap.load(file)
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("module.pt", "torch.nn.modules.linear.Linear"),
+        ("namespace.pt", "argparse.Namespace"),
+        ("sparse.pt", "_rebuild_sparse_tensor"),
+        ("negated.pt", "negated"),
+        ("twice.pt", "two tensors are named 'a.b'"),
+    ],
+)
+def test_what_is_more_than_plain_tensors_is_refused(file, cause):
+    with pytest.raises(ValueError, match=f"{file}: .*{cause}"):
+        layertap.load(SAMPLES / file)
+
+
+def test_a_safetensors_file_may_begin_as_a_pickle_does(tmp_path):
+    for padding in range(0, 256, 8):
+        save_file(ARRAYS, tmp_path / "file", {"note": " " * padding})
+        assert_same(layertap.load(tmp_path / "file"), ARRAYS)
 
 
 def test_nothing_in_a_file_is_imported_or_run(tmp_path):
@@ -112,20 +119,16 @@ def damaged(data, dice):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["pt", "npz"])
-def test_a_damaged_file_is_read_or_refused(kind, tmp_path, request):
-    whole, file = io.BytesIO(), tmp_path / "damaged"
-    if kind == "pt":
-        torch = request.getfixturevalue("torch")
-        torch.save({"v": [torch.ones(2, 3).T], "state": torch.nn.Linear(2, 2).state_dict()}, whole)
-    else:
-        np.savez_compressed(whole, **ARRAYS)
-    with zipfile.ZipFile(whole) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
+@pytest.mark.parametrize("sample", ["state.pt", "protocol5.pth", "older.pt", "deflated.npz"])
+def test_a_damaged_file_is_read_or_refused(sample, tmp_path):
+    whole, file, members = (SAMPLES / sample).read_bytes(), tmp_path / "damaged", {}
+    if sample != "older.pt":
+        with zipfile.ZipFile(SAMPLES / sample) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
     dice, read = random.Random(0), 0
     for turn in range(DAMAGED_FILES):
-        if turn % 3 == 0:
-            file.write_bytes(damaged(whole.getvalue(), dice))
+        if turn % 3 == 0 or not members:
+            file.write_bytes(damaged(whole, dice))
         else:  # within the archive, where its checksums do not show it
             with zipfile.ZipFile(file, "w") as archive:
                 for number, (name, data) in enumerate(members.items()):

@@ -14,15 +14,15 @@ from typing import IO, Any
 
 import numpy as np
 
+from ._pickles import read_pickles, read_torch_archive
 from ._scaled import NDArray, format_named
 from ._tensors import Layout, from_bytes
-from ._torch_file import read_torch_file
 
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32"}
 _OTHER_TYPES = {"F64": "<f8", "I64": "<i8", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?"}
 _LENGTH_BYTES = 8
 _ZIP = b"PK\x03\x04"
-_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # its magic number, pickled
+_PICKLE = b"\x80"
 _SIGNS_OF_DAMAGE = (
     ArithmeticError,
     AttributeError,
@@ -56,9 +56,12 @@ def load(path: str | os.PathLike[str]) -> Tensors:
         try:
             if start.startswith(np.lib.format.MAGIC_PREFIX):
                 return Tensors({"": np.load(file, allow_pickle=False)})
-            if _OLD_TORCH in start:
-                raise ValueError("it has the form of PyTorch before 1.6; save it again with torch")
-            return _read_archive(file) if start.startswith(_ZIP) else _read_safetensors(file)
+            if start.startswith(_ZIP):
+                return _read_archive(file)
+            # The length of a safetensors header may begin as a pickle does.
+            if start.startswith(_PICKLE) and not start[_LENGTH_BYTES:].startswith(b"{"):
+                return Tensors(read_pickles(file.read()))
+            return _read_safetensors(file)
         except (ValueError, MemoryError, OSError) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
         except _SIGNS_OF_DAMAGE:
@@ -70,8 +73,9 @@ def load(path: str | os.PathLike[str]) -> Tensors:
 def _read_archive(file: IO[bytes]) -> Tensors:
     with zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
-            if name.partition("/")[2] == "data.pkl":
-                return Tensors(read_torch_file(archive, name))
+            folder, _, member_name = name.partition("/")
+            if member_name == "data.pkl":
+                return Tensors(read_torch_archive(archive, folder))
         tensors = Tensors()
         for name in archive.namelist():
             if not name.endswith(".npy"):
