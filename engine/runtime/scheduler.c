@@ -8,7 +8,8 @@
 #include "base/util.h"
 
 // A step stops taking a job's rows once they would have it hold this much, or half of what it may.
-#define STEP_BYTES (128 << 20)
+// A card needs many more rows than a CPU to be busy.
+enum { CPU_STEP_BYTES = 128 << 20, CUDA_STEP_BYTES = 1 << 30 };
 // Times that the rows which are left are shared out. The last time, those in front take them all.
 enum { ROUNDS = 4 };
 
@@ -197,7 +198,8 @@ static int count_hungry_callers(const lt_engine *engine) {
 // hungry.
 static void feed_caller(schedule *s, lt_caller *caller, int end) {
     const int64_t most_bytes =
-        lt_min(STEP_BYTES, lt_div_up(s->engine->info.limits.max_held_memory, 2));
+        lt_min(s->engine->backend->host_memory ? CPU_STEP_BYTES : CUDA_STEP_BYTES,
+               lt_div_up(s->engine->info.limits.max_held_memory, 2));
     for (int round = 1, hungry; round <= ROUNDS && (hungry = count_hungry_jobs(caller)); round++) {
         int share = (int)lt_max(1, (end - s->rows_taken) / (round < ROUNDS ? hungry : 1));
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {

@@ -71,8 +71,12 @@ DEVICE float *element_of(const matrices &of, const tile_corner &at, int row, int
 // A thread starts the copy of each row of each staged input.
 DEVICE void stage_inputs(const epilogue_task &task, const tile_corner &at,
                          epilogue_shared &shared) {
-    if (threadIdx.x == 0)
+    if (threadIdx.x == 0) {
         init(&shared.arrival, THREADS);
+#if __CUDA_ARCH__ >= 900 // TMA sees the barrier only after this.
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
     __syncthreads();
     const int input = threadIdx.x / TILE, row = threadIdx.x % TILE;
     if (input < task.program.inputs && task.inputs[input].staged && row < at.rows) {

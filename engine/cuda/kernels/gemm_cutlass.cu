@@ -113,7 +113,7 @@ lt_code lt_cuda_multiply_cutlass(lt_cuda_device *device, const product_task &tas
     list.dtype = task.multiply_as;
     list.b_column_major = reads_b_by_columns(task);
     list.adds = task.adds;
-    list.few_rows = rows_each < device->tuning.small_tile_rows;
+    list.few_rows = rows_each <= device->tuning.small_tile_rows;
     list.count = (int)count;
     list.a = (void **)table;
     list.b = list.a + count;

@@ -31,6 +31,7 @@ DEVICE weight weight_of(const candidates &row, int64_t i) {
 
 struct radix_search {
     unsigned low[DIGITS], high[DIGITS]; // Shared memory has native atomics for 32 bits only.
+    weight of_lane[WARP];               // the sum of each lane's digits
     rank_key prefix;
     weight wanted;
     bool exact;
@@ -43,17 +44,31 @@ DEVICE void add_weight(radix_search &search, unsigned digit, weight amount) {
         atomicAdd(&search.high[digit], high);
 }
 
-DEVICE void choose_digit(radix_search &search, int shift) {
-    int digit = DIGITS - 1;
-    weight held = 0;
-    for (; digit >= 0; digit--) {
-        held = (weight)search.high[digit] << 32 | search.low[digit];
-        if (held >= search.wanted || digit == 0)
-            break;
-        search.wanted -= held;
-    }
-    search.prefix |= (rank_key)digit << shift;
-    search.exact = held == search.wanted;
+DEVICE weight weight_at(const radix_search &search, int digit) {
+    return (weight)search.high[digit] << 32 | search.low[digit];
+}
+
+// Goes down the digits until their weights reach `wanted`, a lane's share at a time and then one
+// by one. Every lane of the first warp calls it.
+DEVICE void choose_digit(radix_search &search, rank_key prefix, weight wanted, int shift) {
+    enum { LANE_DIGITS = (int)DIGITS / (int)WARP };
+    weight own = 0;
+#pragma unroll
+    for (int i = 0; i < LANE_DIGITS; i++)
+        own += weight_at(search, threadIdx.x * LANE_DIGITS + i);
+    search.of_lane[threadIdx.x] = own;
+    __syncwarp();
+    if (threadIdx.x > 0)
+        return;
+    int lane = WARP - 1;
+    for (; lane > 0 && search.of_lane[lane] < wanted; lane--)
+        wanted -= search.of_lane[lane];
+    int digit = (lane + 1) * LANE_DIGITS - 1;
+    for (; digit > lane * LANE_DIGITS && weight_at(search, digit) < wanted; digit--)
+        wanted -= weight_at(search, digit);
+    search.prefix = prefix | (rank_key)digit << shift;
+    search.wanted = wanted;
+    search.exact = weight_at(search, digit) == wanted;
 }
 
 // A floor that keeps the fewest leading candidates whose weights reach `wanted`, which is at least
@@ -73,11 +88,8 @@ DEVICE rank_key find_floor(const candidates &row, weight wanted) {
                 add_weight(search, (unsigned)(key >> shift) % DIGITS, amount);
         }
         __syncthreads();
-        if (threadIdx.x == 0) {
-            search.prefix = prefix;
-            search.wanted = wanted;
-            choose_digit(search, shift);
-        }
+        if (threadIdx.x < WARP)
+            choose_digit(search, prefix, wanted, shift);
         __syncthreads();
         prefix = search.prefix;
         wanted = search.wanted;
@@ -136,6 +148,27 @@ __global__ void __launch_bounds__(MAX_THREADS) topk_kernel(const topk_task task)
             row_at(task.values, row)[i] = x[index];
             row_at(task.indices, row)[i] = index;
         }
+    }
+}
+
+// A block for each short row, such as a router's. A thread counts the keys above its own.
+enum { SHORT_ROW = 512 };
+
+__global__ void __launch_bounds__(SHORT_ROW) short_topk_kernel(const topk_task task) {
+    struct row_keys {
+        rank_key of[SHORT_ROW];
+    };
+    LT_SHARED(row_keys, keys);
+    const bool real = threadIdx.x < task.n;
+    const float value = real ? row_at(task.from, blockIdx.x)[threadIdx.x] : 0;
+    const rank_key own = keys.of[threadIdx.x] = key_of(value, threadIdx.x);
+    __syncthreads();
+    int rank = 0;
+    for (int i = 0; i < task.n; i++)
+        rank += keys.of[i] > own;
+    if (real && rank < task.k) {
+        row_at(task.values, blockIdx.x)[rank] = value;
+        row_at(task.indices, blockIdx.x)[rank] = (int32_t)threadIdx.x;
     }
 }
 
@@ -237,6 +270,8 @@ lt_code lt_cuda_run_TOPK(lt_cuda_device *device, const lt_call *call, lt_error *
                       ((const lt_topk_attributes *)call->attributes)->k,
                       1,
                       NULL};
+    if (task.n <= SHORT_ROW)
+        return launch(device, err, {task.rows, threads_for(task.n, 1), 0}, short_topk_kernel, task);
     while (task.padded_k < task.k)
         task.padded_k *= 2;
     int64_t block_bytes = task.padded_k * (int64_t)sizeof(rank_key);
