@@ -31,10 +31,9 @@ def print_ratio(name, ratio, goal, note=""):
     print(f"{name:64}{ratio:6.2f} of {goal:4.2f}  {verdict:6}{note}")
 
 
-def beside(name, seconds, **others):
-    """Our time, and how many times as fast that is as each peer that did the work."""
-    ratios = [f", {t[name] / seconds:.2f} x {peer}" for peer, t in others.items() if name in t]
-    return f"{1e3 * seconds:.2f} ms{''.join(ratios)}"
+def print_beside(peer, theirs, ours):
+    for name, seconds in theirs.items():
+        print(f"{name}: {seconds / ours[name]:.2f} times as fast as {peer}")
 
 
 def expected_logits(model):
@@ -52,40 +51,49 @@ def typical_error(got, want):
     return float(row_errors(got, want).median())
 
 
+def time_transformers(shape, decodings, prefills):
+    """Also writes the checkpoint, and gives a prompt with its expected logits."""
+    model = shape.model()
+    shape.checkpoint(model)
+    times = {name: peers.transformers_prefill(model, n) for name, n in prefills.items()}
+    for name, contexts in decodings.items():
+        if len(set(contexts)) == 1:  # It would pad every run to the longest.
+            times[name] = peers.transformers_step(model, len(contexts), contexts[0])
+    return times, *expected_logits(model)
+
+
+def time_taps(server, shape, contexts):
+    untapped, *tapped = w.step_seconds(*(w.decoding(server, shape, contexts, t) for t in w.TAPS))
+    sent = 4 * len(contexts) * shape.blocks * shape.hidden
+    for name, seconds in zip(list(w.TAPS)[1:], tapped, strict=True):
+        note = f"{sent / seconds / 1e9:.2f} GB/s sent" if name == "capturing every block" else ""
+        print_ratio(f"{MANY}, {name}: to untapped", untapped / seconds, 0.95, note)
+
+
 def serving(shape, decodings, prefills, goals, verdicts, with_taps=False):
     """Decoding against the memory's bandwidth, and prefill against cuBLAS's peak."""
     bandwidth, peak = peers.ceilings()
     print(f"PyTorch copies {bandwidth / 1e9:.0f} GB/s, and multiplies at {peak / 1e12:.1f} TFLOP/s")
-    model = shape.model()
-    folder, (ids, want) = shape.checkpoint(model), expected_logits(model)
-    theirs = {name: peers.transformers_prefill(model, n) for name, n in prefills.items()}
-    for name in (ONE, MANY):
-        theirs[name] = peers.transformers_step(model, len(decodings[name]), w.CONTEXT)
-    del model
+    theirs, ids, want = time_transformers(shape, decodings, prefills)
     free_card()
-    with wire.Server(folder) as server:
+    ours = {}
+    with wire.Server(shape.checkpoint()) as server:
         verdicts.note("logits", typical_error(logits_of(server, shape, ids), want), TOLERANCE)
-        ours, experts = {}, {}
-        for name, contexts in decodings.items():
-            [ours[name]] = w.step_seconds(w.decoding(server, shape, contexts))
-            experts[name] = w.experts_read(server, shape, len(contexts)) if shape.experts else 1
-        for name, length in prefills.items():
-            [ours[name]] = w.best_seconds(w.prefilling(server, shape, length))
+        for name, goal in zip([*decodings, *prefills], goals, strict=True):
+            if contexts := decodings.get(name):
+                [ours[name]] = w.step_seconds(w.decoding(server, shape, contexts))
+                experts = w.experts_read(server, shape, len(contexts)) if shape.experts else 1
+                read = shape.decoding_bytes([n + w.STEPS // 2 for n in contexts], experts)
+                ceiling, least = "the bandwidth", read / bandwidth
+            else:
+                [ours[name]] = w.best_seconds(w.prefilling(server, shape, prefills[name]))
+                ceiling, least = "cuBLAS's peak", shape.prefill_operations(prefills[name]) / peak
+            note = f"{1e3 * ours[name]:.2f} ms"
+            print_ratio(f"{name}: to {ceiling}", least / ours[name], goal, note)
+        print_beside("transformers", theirs, ours)
         if with_taps:
-            cases = [w.decoding(server, shape, decodings[MANY], taps) for taps in w.TAPS]
-            untapped, *tapped = w.step_seconds(*cases)
-            for name, seconds in zip(list(w.TAPS)[1:], tapped, strict=True):
-                print_ratio(f"{MANY}, {name}: to untapped", untapped / seconds, 0.95)
-    vllm = peers.vllm_times(folder, shape, decodings, prefills)
-    for (name, seconds), goal in zip(ours.items(), goals, strict=True):
-        if name in decodings:
-            contexts = [length + w.STEPS // 2 for length in decodings[name]]
-            share = shape.decoding_bytes(contexts, experts[name]) / seconds / bandwidth
-        else:
-            share = shape.prefill_operations(prefills[name]) / seconds / peak
-        ceiling = "the bandwidth" if name in decodings else "cuBLAS's peak"
-        note = beside(name, seconds, transformers=theirs, vLLM=vllm)
-        print_ratio(f"{name}: to {ceiling}", share, goal, note)
+            time_taps(server, shape, decodings[MANY])
+    print_beside("vLLM", peers.vllm_times(shape.checkpoint(), shape, decodings, prefills), ours)
 
 
 def dense(verdicts):

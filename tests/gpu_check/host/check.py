@@ -67,6 +67,7 @@ def run_stage(command, seconds):
     environment = dict(os.environ) if command[0] == sys.executable else programs.environment()
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         environment.update(TMPDIR=scratch, HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
+        environment["GPU_CHECK_DEADLINE"] = str(time.monotonic() + seconds)
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,

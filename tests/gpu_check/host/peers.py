@@ -1,9 +1,13 @@
 """The same work by transformers with hooks and by vLLM, and the card's own ceilings."""
 
+import contextlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
+import tempfile
+import time
 
 import programs
 import torch
@@ -87,8 +91,23 @@ def vllm_times(folder, shape, decodings, prefills):
         return {}
     cases = json.dumps({"vocab": shape.vocab, "decodings": decodings, "prefills": prefills})
     command = [sys.executable, programs.HERE / "vllm_peer.py", folder]
-    done = subprocess.run(command, input=cases, capture_output=True, text=True, check=False)
-    lines = [line for line in done.stdout.splitlines() if line.startswith("times: ")]
+    # It has what is left of the stage's time. Files, since its workers would hold pipes open.
+    seconds = float(os.environ["GPU_CHECK_DEADLINE"]) - time.monotonic() - 10
+    with tempfile.TemporaryFile("w+") as log:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(
+                command,
+                input=cases,
+                stdout=log,
+                stderr=log,
+                text=True,
+                timeout=seconds,
+                check=False,
+            )
+        log.seek(0)
+        output = log.read()
+    lines = [line for line in output.splitlines() if line.startswith("times: ")]
     if not lines:
-        print(f"vLLM failed, so it is not timed:\n{done.stderr[-1500:]}")
+        print("vLLM failed or ran out of time. Name this stage alone to give it more.")
+        print(output[-1500:])
     return json.loads(lines[0].removeprefix("times: ")) if lines else {}

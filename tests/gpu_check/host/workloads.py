@@ -21,6 +21,8 @@ EVERY_BLOCK = "layers.*.layer_output"
 TAPS = {
     "untapped": {},
     "capturing every block": {"captures": [f"{EVERY_BLOCK}[-1:]"]},
+    # Python's gRPC may not keep up with whole rows. This saves them all too, but sends little.
+    "capturing every block's norm": {"captures": [(f"{EVERY_BLOCK}[-1:]", "norm(x, dim=-1)")]},
     "steering": {"edits": [("layers.1.layer_output[-1:]", "x + v")]},
     "projecting out at every block": {
         "edits": [(f"{EVERY_BLOCK}[-1:]", "x - (x @ v)[..., None] * v")]
