@@ -193,7 +193,7 @@ Test(security, another_account_is_served_only_when_the_operator_says_so) {
         cr_skip_test("only root can be another account");
     cr_assert_eq(chmod(scratch(""), 0755), 0);
     umask(0);
-    const char *addresses[] = {"127.0.0.1:0", "localhost:0",
+    const char *addresses[] = {"127.0.0.1:0", "127.0.0.2:0",
                                lt_arena_printf(&arena, "unix:%s", scratch("socket"))};
     for (int i = 0; i < LT_COUNT(addresses); i++) {
         serve(LT_FLAGS("--listen", addresses[i], "--caller-header", "x-forwarded-for"));
