@@ -266,3 +266,23 @@ Test(batches, go_on_when_a_run_ends_in_the_middle_of_one) {
     cr_expect_eq(got->runs[0].finish.reason, LT_FINISH_ERROR);
     assert_same_run(got, 1, TRACE(engine, RUNS(sound)), 0);
 }
+
+// The scalars differ only in their tokens, so the kernels do not grow with them either.
+Test(batches, take_the_distinct_scalars_of_one_run_together) {
+    enum { FEW = 9, MANY = 10 * FEW };
+    lt_engine *engine = open_counted("llama", (lt_engine_options){.max_step_rows = 512});
+    lt_tap_spec taps[MANY];
+    for (int i = 0; i < MANY; i++)
+        taps[i] = TAP(STREAM, format("grad(logits[-1, %d])", i), format("g%d", i));
+    lt_request request = {RUNS({RANDOM_PROMPT(3, 1)}), .captures = taps, .capture_count = FEW};
+    const outcome *few = trace_counting(engine, &request);
+    const int64_t for_few = counts.calls;
+    request.capture_count = MANY;
+    const outcome *many = trace_counting(engine, &request);
+    cr_expect_leq(counts.calls, for_few * 5 / 4);
+    assert_same_run(many, 0, few, 0);
+    request.captures = &taps[MANY - 1];
+    request.capture_count = 1;
+    assert_same_run(many, 0, trace(engine, &request), 0);
+    assert_moved(result_of(many, 0, "g0"), result_of(many, 0, "g1"));
+}

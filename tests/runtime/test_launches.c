@@ -180,3 +180,13 @@ Test(launches, low_rank_edits) {
             "x + 0.1 * x @ reshape(concat([u, v]), [32, 2]) @ reshape(concat([v, u]), [2, 32])"),
         {METRIC}});
 }
+
+Test(launches, gradients) {
+    assert_flat((job){5, .captures = {METRIC, TAP(EVERY, "sum(x * grad(metric))", "effect")}});
+}
+
+Test(launches, gradients_of_each_runs_own_tokens_and_vector) {
+    assert_flat((job){3, .ragged = true, .edit = TAP("layers.1.layer_output[-1]", "x + u"),
+                      .captures = {TAP(EVERY, "sum(x * grad(logits[-1, %d]), dim=-1)", "effect"),
+                                   TAP("", "grad(logits[-1, %d], u)", "slope")}});
+}
