@@ -52,9 +52,8 @@ void lt_identify_scaled_rows(const lt_stored_rows *chunk, const lt_scaled_matrix
 }
 
 lt_code lt_identify_weights(const lt_checkpoint *checkpoint, lt_fingerprint *whole, lt_error *err) {
-    for (const lt_checkpoint *part = checkpoint; part; part = part->adapter)
-        for (int i = 0; i < part->file_count; i++)
-            LT_TRY(lt_tensor_file_check_unchanged(&part->files[i], err));
+    for (int i = 0; i < checkpoint->file_count; i++)
+        LT_TRY(lt_tensor_file_check_unchanged(&checkpoint->files[i], err));
     if (checkpoint->adapter)
         LT_TRY(lt_tensor_file_check_unchanged(checkpoint->adapter->files, err));
     for (int i = 0; i < checkpoint->source_count; i++) {
