@@ -169,8 +169,11 @@ static bool review_run(lt_job *job, lt_run_state *run) {
         done &= !capture->open;
     }
     // What has been sampled so far still goes out, but only other runs can want more.
-    if (run->error && lane->status == LT_LANE_RUNNING && !run->plan->is_read)
-        lt_lane_end(lane);
+    if (run->error && lane->status == LT_LANE_RUNNING && !run->plan->is_read) {
+        lane->stops = true;
+        if (lane->planned == lane->next)
+            lt_lane_end(lane);
+    }
     return done || run->error;
 }
 

@@ -1,4 +1,5 @@
-// The engine's thread: schedule, launch, commit, serve the captures, and again.
+// The engine's thread: schedule, launch, commit, serve the captures, and again. A card runs a step
+// while the host goes on, so there a job's captures wait until the next step has been launched.
 #include "runtime/step.h"
 
 #include "base/util.h"
@@ -135,19 +136,49 @@ static bool serve_job(lt_job *job, bool in_time) {
 }
 
 // Each caller gets one slice of time, and the job that uses it up goes last in the next.
-static bool serve_jobs(lt_engine *engine) {
+static bool serve_jobs(lt_engine *engine, bool after_launch) {
     bool busy = false;
     for (lt_caller *caller = TAILQ_FIRST(&engine->callers); caller;
          caller = TAILQ_NEXT(caller, link)) {
         double slice_ends = lt_now() + LT_SLICE_SECONDS;
         lt_job *last_served = NULL;
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {
+            if (job->serving != (after_launch ? LT_SERVE_AFTER_LAUNCH : LT_SERVE_AFTER_COMMIT))
+                continue;
             busy |= serve_job(job, !last_served);
+            job->serving =
+                after_launch && job->backlog ? LT_SERVED_THIS_TURN : LT_SERVE_AFTER_COMMIT;
             if (!last_served && lt_now() > slice_ends)
                 last_served = job;
         }
         if (last_served)
             lt_job_go_last(last_served);
+    }
+    return busy;
+}
+
+// Whether the captures of a job's last step can wait until its next is launched. Not if it has no
+// next, when its caller waits for them alone; if it has gradients, which wait for the card anyway;
+// or if the rows of two steps might pass its limit on memory.
+static bool can_be_served_late(const lt_job *job) {
+    bool goes_on = job->lanes_started < job->plan.lanes.count;
+    for (const lt_lane_state *lane = job->running; lane && !goes_on; lane = lane->next_running)
+        goes_on = lane->status == LT_LANE_RUNNING;
+    for (const lt_run_state *run = job->open; run && goes_on; run = run->next_open)
+        goes_on = run->plan->passes.count == 0;
+    return goes_on && job->bytes_held + job->plan.usual_held + 2 * lt_step_bytes(job->engine) <=
+                          job->engine->info.limits.max_held_memory;
+}
+
+static bool serve_after_commit(lt_engine *engine) {
+    for (lt_job *job = engine->jobs; job && !engine->backend->host_memory; job = job->next)
+        if (job->stepped && job->serving == LT_SERVE_AFTER_COMMIT && can_be_served_late(job))
+            job->serving = LT_SERVE_AFTER_LAUNCH;
+    const bool busy = serve_jobs(engine, false);
+    for (lt_job *job = engine->jobs; job; job = job->next) {
+        job->stepped = false;
+        if (job->serving == LT_SERVED_THIS_TURN)
+            job->serving = LT_SERVE_AFTER_COMMIT;
     }
     return busy;
 }
@@ -167,9 +198,12 @@ static bool turn(lt_engine *engine) {
     bool launched = lt_step_launch(engine->step);
     if (!engine->backend->host_memory)
         deliver(engine, fence);
+    busy |= serve_jobs(engine, true);
+    if (launched && !engine->backend->host_memory)
+        fence_outboxes(engine); // which queues their downloads now, and not between two steps
     if (launched)
         lt_step_commit(engine->step);
-    busy |= serve_jobs(engine) || launched || had_backlog;
+    busy |= serve_after_commit(engine) || launched || had_backlog;
     for (lt_job *job = engine->jobs; job; job = job->next)
         busy |= job->outbox.first || is_over(job);
     return busy;

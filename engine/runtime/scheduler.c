@@ -7,7 +7,6 @@
 
 #include "base/util.h"
 
-// A step stops taking a job's rows once they would have it hold this much, or half of what it may.
 // A card needs many more rows than a CPU to be busy.
 enum { CPU_STEP_BYTES = 128 << 20, CUDA_STEP_BYTES = 1 << 30 };
 // Times that the rows which are left are shared out. The last time, those in front take them all.
@@ -27,6 +26,11 @@ typedef struct {
     int64_t bytes; // likewise
     int blocked;   // rows of its running lanes that wait for other lanes
 } turn;
+
+int64_t lt_step_bytes(const lt_engine *engine) {
+    return lt_min(engine->backend->host_memory ? CPU_STEP_BYTES : CUDA_STEP_BYTES,
+                  lt_div_up(engine->info.limits.max_held_memory, 2));
+}
 
 static bool has_room(const turn *t) {
     return t->rows > 0 && t->bytes > 0 && t->job->caller->effort_left > 0;
@@ -197,9 +201,7 @@ static int count_hungry_callers(const lt_engine *engine) {
 // Shares out the rows up to `end` among a caller's jobs. One that uses all of its part stays
 // hungry.
 static void feed_caller(schedule *s, lt_caller *caller, int end) {
-    const int64_t most_bytes =
-        lt_min(s->engine->backend->host_memory ? CPU_STEP_BYTES : CUDA_STEP_BYTES,
-               lt_div_up(s->engine->info.limits.max_held_memory, 2));
+    const int64_t most_bytes = lt_step_bytes(s->engine);
     for (int round = 1, hungry; round <= ROUNDS && (hungry = count_hungry_jobs(caller)); round++) {
         int share = (int)lt_max(1, (end - s->rows_taken) / (round < ROUNDS ? hungry : 1));
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {

@@ -161,7 +161,8 @@ lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const 
             reader->job, lt_read_is_free(read)
                              ? from.run->plan->lane
                              : lt_lane_owner(from.through, position, lt_key_stage(&from.key)));
-        if (position < (lt_read_is_free(read) ? from.run->known : owner->planned))
+        const int computed = reader->in_step ? owner->planned : owner->next;
+        if (position < (lt_read_is_free(read) ? from.run->known : computed))
             continue;
         if (owner->status == LT_LANE_FAILED && i == begin)
             lt_context_fail(ctx, LT_OUT_OF_RANGE, "%s%s",

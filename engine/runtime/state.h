@@ -37,6 +37,7 @@ typedef struct lt_lane_state {
     int planned; // likewise, once the step at hand has
     int borrowers_left;
     char *failure;
+    bool stops; // when the step at hand is over, since nothing wants its rows any more
 
     lt_page_of_keys *pages; // from its first position's; `stage` is 0 until they are written
     lt_tensor tables;       // int32 [tables, positions]: each position's slot
@@ -99,6 +100,12 @@ struct lt_job {
     bool ending;
     bool hungry, fed; // for more rows of the step at hand; with some
     bool backlog;     // its captures have more to do with the rows there are
+    bool stepped;     // it had rows in the step that was just committed
+    enum {
+        LT_SERVE_AFTER_COMMIT,
+        LT_SERVE_AFTER_LAUNCH,
+        LT_SERVED_THIS_TURN
+    } serving; // see loop.c
     int lanes_started, runs_open, runs_finished;
     lt_lane_state *running, **running_end;
     lt_run_state *open, **open_end;
@@ -237,6 +244,7 @@ typedef struct {
     lt_job *job;
     const lt_lane *lane; // through which its own run's rows are found
     int edit;            // as in lt_capture
+    bool in_step; // it is an edit's, and may read rows of the step at hand, which can still fail
 } lt_reader;
 
 // As lt_evaluation_open, once the reader's other fields are set.

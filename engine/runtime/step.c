@@ -13,22 +13,7 @@ lt_code lt_step_open(lt_engine *engine, lt_error *err) {
     step->ctx.backend = engine->backend;
     step->site_count = lt_site(model->blocks - 1, LT_POINT_COUNT);
     step->stage_count = lt_stage(model->blocks - 1, LT_STAGE_HEAD) + 1;
-
-    // With room for any step of the usual size, one request's taps cannot fail another's rows.
-    int64_t widest =
-        lt_max(model->vocab, (int64_t)model->heads * (model->hidden + 3 * model->head_dim));
-    int64_t row_bytes =
-        lt_forward_row_bytes(engine->model) +
-        4 * (widest + 3 * (int64_t)model->hidden + (int64_t)model->heads * model->head_dim + 2);
-    int64_t rows = lt_round_up(engine->info.max_step_rows, LT_GRAPH_ROW_MULTIPLE);
-    lt_context *ctx = &engine->ctx;
-    step->ctx.workspace =
-        lt_empty(ctx, LT_BYTE, LT_SHAPE(lt_times(rows, row_bytes) / 64 * 64 + (1 << 16)));
-    *err = ctx->error;
-    return lt_failed(ctx)
-               ? lt_error_context(err, "steps of %d rows do not fit; lower --max-step-rows",
-                                  engine->info.max_step_rows)
-               : LT_OK;
+    return lt_step_open_workspace(step, err);
 }
 
 void lt_step_close(lt_step *step) {
@@ -65,8 +50,6 @@ static bool add_segment(lt_step *step, lt_lane_state *lane) {
             return false;
         *row = (lt_step_row){step->segments.count - 1, position, planned->join, planned->leave, -1};
         segment->row_count++;
-        lane->job->end.block_rows +=
-            (uint64_t)blocks_entered(row, step->engine->info.model->blocks);
     }
     return true;
 }
@@ -94,8 +77,9 @@ static void prepare(lt_step *step) {
     step->tokens = LT_NEW(arena, int32_t, 2 * (step->rows.count + LT_GRAPH_ROW_MULTIPLE));
     step->out_of_memory =
         !step->tapped || !step->entry_tapped || !step->sites || !step->stages || !step->tokens;
-    if (!step->out_of_memory) {
-        lt_step_survey(step);
+    if (!step->out_of_memory)
+        lt_step_fit(step);
+    if (!step->out_of_memory && step->rows.count > 0) {
         int64_t rows = step->shape.rows;
         for (int i = 0; i < 2; i++)
             step->streams[i] =
@@ -112,6 +96,12 @@ static void run(lt_step *step) {
     lt_backend *backend = step->engine->backend;
     lt_context *ctx = &step->ctx;
     prepare(step);
+    if (step->rows.count == 0)
+        return;
+    for (const lt_step_row *row = step->rows.items; row < step->rows.items + step->rows.count;
+         row++)
+        step->segments.items[row->segment].lane->job->end.block_rows +=
+            (uint64_t)blocks_entered(row, step->engine->info.model->blocks);
     if (!lt_failed(ctx) && step->replayable)
         lt_step_replay(step);
     else if (!lt_failed(ctx))
@@ -147,6 +137,12 @@ bool lt_step_launch(lt_step *step) {
     if (step->rows.count > 0)
         run(step);
     lt_scope_close(&step->ctx, scope);
+    step->ctx.workspace = step->workspace;
+    lt_error lost;
+    if (step->ctx.backend->fence(step->ctx.backend, &step->fence, &lost) != LT_OK) {
+        step->ctx.error = lost;
+        step->fence = 0;
+    }
     return true;
 }
 
@@ -177,16 +173,15 @@ static void commit_segment(const lt_step *step, const lt_segment *segment) {
         lane->failure = lt_state_of(lane->job, lane->plan->lenders.items[i])->failure;
     if (!lane->failure)
         lane->next = lane->planned;
-    if (lane->failure || !take_tokens(step, segment) || lane->next == lane->plan->end)
+    if (lane->failure || lane->stops || !take_tokens(step, segment) ||
+        lane->next == lane->plan->end)
         lt_lane_end(lane);
 }
 
 void lt_step_commit(lt_step *step) {
     lt_backend *backend = step->engine->backend;
     lt_error lost;
-    uint64_t fence;
-    if (backend->fence(backend, &fence, &lost) != LT_OK ||
-        backend->wait(backend, fence, &lost) != LT_OK)
+    if (step->fence && backend->wait(backend, step->fence, &lost) != LT_OK)
         step->ctx.error = lost;
     if (!lt_failed(&step->ctx))
         lt_step_check_overflows(step);
@@ -194,6 +189,7 @@ void lt_step_commit(lt_step *step) {
     for (int i = 0; i < step->segments.count; i++) {
         const lt_segment *segment = &step->segments.items[i];
         lt_job *job = segment->lane->job;
+        job->stepped = true;
         if (lt_failed(&step->ctx))
             lt_job_fail(job, &step->ctx.error);
         if (job->failure.code == LT_OK)

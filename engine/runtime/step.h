@@ -74,7 +74,8 @@ typedef struct {
 typedef struct lt_step {
     lt_pass pass;
     lt_engine *engine;
-    lt_context ctx; // has the workspace
+    lt_context ctx; // has the workspace, or for a step that needs more, a temporary one
+    lt_tensor workspace;
     int site_count, stage_count;
 
     // Of the step at hand, in `arena`.
@@ -101,6 +102,7 @@ typedef struct lt_step {
     int32_t *tokens; // on the host: the tokens sampled, then their log-probabilities
     struct lt_graph_cache *graphs;
     double began;
+    uint64_t fence;                     // after its launch
     uint64_t count, row_count, replays; // of all steps so far
 } lt_step;
 
@@ -108,6 +110,8 @@ enum { LT_GRAPH_ROWS = 256, LT_GRAPH_ROW_MULTIPLE = 8 };
 
 // scheduler.c
 
+// A step stops taking a job's rows once they would have it hold this much.
+int64_t lt_step_bytes(const lt_engine *engine);
 // Moves `planned` on in the lanes that are to run. Returns whether anything changed.
 bool lt_schedule(lt_engine *engine);
 
@@ -119,6 +123,13 @@ void lt_step_close(lt_step *step);
 bool lt_step_launch(lt_step *step);
 // Waits for a step that was launched.
 void lt_step_commit(lt_step *step);
+
+// workspace.c
+
+lt_code lt_step_open_workspace(lt_step *step, lt_error *err);
+// Surveys the step, and finds room for its tensors. If there is none, it leaves the last rows to a
+// later step, and fails only a step that cannot be made smaller.
+void lt_step_fit(lt_step *step);
 
 // layout.c
 

@@ -1,5 +1,8 @@
 // What only the CUDA back end has: graphs, 16-bit products, and memory that runs out.
 #include "cuda/loader.h"
+#include "runtime/state.h"
+
+// After the engine's headers, in which `format` is an attribute.
 #include "runtime/rig.h"
 
 #include <math.h>
@@ -215,4 +218,30 @@ Test(cuda, running_out_of_memory_fails_one_request) {
     cr_assert_eq(finish(beside)->error.code, LT_OK, "%s", beside->error.message);
     assert_same_run(beside, 0, alone, 0);
     assert_same_run(trace(engine, &bystander), 0, alone, 0);
+}
+
+// The workspace has no room for every head's contribution in each row of a full step.
+Test(cuda, wide_taps_take_temporary_memory_or_smaller_steps) {
+    need_emulator();
+    setenv("LAYERTAP_EMULATOR_MEMORY_MIB", "200", 1);
+    lt_engine *engine =
+        open_engine("llama", (lt_engine_options){.max_step_rows = 640, .prefix_cache_bytes = -1});
+    lt_run_spec runs[16];
+    for (int i = 0; i < LT_COUNT(runs); i++)
+        runs[i] = (lt_run_spec){RANDOM_PROMPT(40, (uint64_t)i + 1)};
+    const lt_request request = {
+        runs, LT_COUNT(runs), CAPTURES(TAP("layers.1.self_attn.attention_head_contributions[-1]"))};
+    const outcome *roomy = trace(engine, &request);
+    cr_assert_eq(lt_engine_read_stats(engine).steps, 1);
+
+    lt_backend *card = engine->backend; // The engine is idle.
+    const int64_t ballast_bytes = card->free_bytes(card) - (512 << 10);
+    void *ballast = card->allocate(card, ballast_bytes);
+    cr_assert_not_null(ballast);
+    const outcome *tight = trace(engine, &request);
+    card->free(card, ballast, ballast_bytes);
+    cr_assert_gt(lt_engine_read_stats(engine).steps, 2);
+    cr_assert_eq(tight->block_rows, roomy->block_rows);
+    for (int i = 0; i < LT_COUNT(runs); i++)
+        assert_same_run(tight, i, roomy, i);
 }

@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     int launches, graphs, allocations;
-    int most_before_a_graph; // of the launches between a wait and a graph
+    int between_steps; // the most launches between a wait and the next graph
 } calls;
 
 static lt_engine *open_counted(void) {
@@ -90,7 +90,7 @@ static calls read_ledger(void) {
         counted.graphs += line[0] == 'g';
         counted.allocations += line[0] == 'a';
         if (line[0] == 'g')
-            counted.most_before_a_graph = (int)lt_max(counted.most_before_a_graph, since_wait);
+            counted.between_steps = (int)lt_max(counted.between_steps, since_wait);
         since_wait = line[0] == 'l' ? since_wait + 1 : 0;
     }
     fclose(file);
@@ -189,4 +189,13 @@ Test(launches, gradients_of_each_runs_own_tokens_and_vector) {
     assert_flat((job){3, .ragged = true, .edit = TAP("layers.1.layer_output[-1]", "x + u"),
                       .captures = {TAP(EVERY, "sum(x * grad(logits[-1, %d]), dim=-1)", "effect"),
                                    TAP("", "grad(logits[-1, %d], u)", "slope")}});
+}
+
+// Between the wait for one step and the graph of the next, there is only that step's table.
+Test(launches, captures_are_served_while_the_next_step_runs) {
+    const job lens = {2, 6, .captures = {TAP(EVERY, "topk(unembed(x), 3)", "top")}};
+    const calls counted = count_calls(open_counted(), &lens, 4);
+    cr_assert_geq(counted.graphs, 5);
+    cr_assert_gt(counted.launches, 6 * 4);
+    cr_assert_leq(counted.between_steps, 1);
 }

@@ -1,5 +1,8 @@
 // Random requests give the same bits with every saving switched on, in any company and step size
 // and with too few pages, as with all of them off.
+#include "runtime/state.h"
+
+// After the engine's headers, in which `format` is an attribute.
 #include "runtime/rig.h"
 
 #include <stdio.h>
@@ -65,24 +68,36 @@ static const char *other_run(maker *m, int run) {
     return format("r%d", other == run ? (run + 1) % m->run_count : other);
 }
 
+// Of values of any shape.
+static const char *const RESCALINGS[] = {
+    "x - 0.5 * mean(x, dim=-1, keepdim=True)",
+    "x / (1 + norm(x, dim=-1)[..., None])",
+    "x * tanh(sum(x * x, dim=-1))[..., None]",
+};
+
+// Along a direction `d`. The last is for one row alone.
+static const char *const PROJECTIONS[] = {
+    "x - (x @ d)[..., None] * d",
+    "x - sum(x * d, dim=-1, keepdim=True) * d",
+    "x - (x @ d / (d @ d))[..., None] * d",
+    "x - x @ d[:, None] @ d[None]",
+    "x - relu(x @ d[:, None] + 0.5) * d",
+    "c = x @ d; x + (minimum(maximum(c, 0.01), 0.02) - c)[..., None] * d",
+    "y = x + d; y * (norm(x, dim=-1) / norm(y, dim=-1))[..., None]",
+    "y = x - (x @ d)[..., None] * d; y - relu(y @ (0.2 * v))[..., None] * v",
+    "x - (d @ x) * d",
+};
+
 // `u` is the run's own direction, and `v` the request's.
 static lt_tap_spec any_projection(maker *m, int run) {
     if (chance(m, 4))
         return TAP(format("%s%s", any_value(m), any_index(m, true)),
-                   ONE_OF(m, "x - 0.5 * mean(x, dim=-1, keepdim=True)",
-                          "x / (1 + norm(x, dim=-1)[..., None])",
-                          "x * tanh(sum(x * x, dim=-1))[..., None]"));
-    const char *d = ONE_OF(m, "u", "v");
-    return TAP(
-        format("%s%s", stream_wide_value(m), any_index(m, false)),
-        format("d = 0.3 * %s; %s", d,
-               ONE_OF(m, "x - (x @ d)[..., None] * d", "x - sum(x * d, dim=-1, keepdim=True) * d",
-                      "x - (x @ d / (d @ d))[..., None] * d", "x - x @ d[:, None] @ d[None]",
-                      "x - (d @ x) * d",
-                      "c = x @ d; x + (minimum(maximum(c, -0.1), 0.1) - c)[..., None] * d",
-                      "y = x + d; y * (norm(x, dim=-1) / norm(y, dim=-1))[..., None]",
-                      "y = x - (x @ d)[..., None] * d; y - relu(y @ (0.2 * v))[..., None] * v",
-                      format("x + (%s @ d - x @ d)[..., None] * d", other_run(m, run)))));
+                   RESCALINGS[random_below(&m->seed, LT_COUNT(RESCALINGS))]);
+    const char *expression = chance(m, 8)
+                                 ? format("x + (%s @ d - x @ d)[..., None] * d", other_run(m, run))
+                                 : PROJECTIONS[random_below(&m->seed, LT_COUNT(PROJECTIONS))];
+    return TAP(format("%s%s", stream_wide_value(m), any_index(m, false)),
+               format("d = 0.3 * %s; %s", ONE_OF(m, "u", "v"), expression));
 }
 
 static lt_tap_spec any_edit(maker *m, int run) {
@@ -274,4 +289,29 @@ Test(random_requests, experts_beside_a_dense_block) {
 
 Test(random_requests, post_norm) {
     check_random_requests("olmo2", 5);
+}
+
+// A random request drops an edit that is refused, and cannot tell how one ran. So each is also
+// tried here, where it must be row jobs and give what the ops do one by one.
+Test(random_requests, every_projection_runs_as_row_jobs) {
+    lt_engine *plain = open_engine("llama", (lt_engine_options){.no_fusing = true});
+    lt_engine *engine = open_engine("llama", (lt_engine_options){0});
+    const outcome *unedited = TRACE(plain, RUNS({RANDOM_PROMPT(5, 1), CAPTURES(TAP("logits"))}));
+    for (int i = 0; i < LT_COUNT(PROJECTIONS) + LT_COUNT(RESCALINGS); i++) {
+        const int rescaling = i - LT_COUNT(PROJECTIONS);
+        const lt_tap_spec edit =
+            rescaling >= 0
+                ? TAP("layers.1.self_attn.attention_head_outputs[1:, ::2]", RESCALINGS[rescaling])
+                : TAP(rescaling == -1 ? "layers.1.layer_output[2]" : "layers.1.layer_output",
+                      format("d = 0.3 * v; %s", PROJECTIONS[i]));
+        const lt_request request = {
+            RUNS({RANDOM_PROMPT(5, 1), EDITS(edit), CAPTURES(TAP("logits"))}),
+            OPERANDS(random_operand("v", 1, LT_SHAPE(32)))};
+        outcome *got = start(engine, &request);
+        cr_assert_not_null(got->job, "%s", got->error.message);
+        const bool has_recipe = got->job->plan.runs[0].edits.items[0].formula->recipe;
+        assert_same_run(finish(got), 0, trace(plain, &request), 0);
+        cr_expect(has_recipe, "%s", edit.expr);
+        assert_moved(result_of(got, 0, "logits"), result_of(unedited, 0, "logits"));
+    }
 }
