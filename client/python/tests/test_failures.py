@@ -1,3 +1,4 @@
+import _thread
 import os
 import signal
 import threading
@@ -7,7 +8,7 @@ import grpc
 import layertap
 import numpy as np
 import pytest
-from support import STREAM, scripted, stalling
+from support import STREAM, await_true, scripted, stalling
 
 PROMPT = {"prompt": {"ids": [1]}}
 FINISH = {"finish": {"reason": 1}}
@@ -118,6 +119,42 @@ def test_leaving_a_stream_cancels_it():
         for _ in model.stream([1]):
             break
         assert ended.acquire(timeout=20)
+
+
+def test_a_stream_reads_little_ahead_and_its_thread_ends_with_it():
+    def trace(*_):
+        yield from [PROMPT, *[{"token": {"id": 4}}] * 100, FINISH, USAGE]
+
+    with scripted(trace) as model:
+        others = set(layertap._tasks._running)
+        with model.stream([1]) as stream:
+            next(stream)
+            (task,) = set(layertap._tasks._running) - others
+            assert len(model.stream([1]).result().generated) == 100
+            assert task in layertap._tasks._running
+        await_true(lambda: task not in layertap._tasks._running)
+
+
+def test_requests_go_in_order_however_their_threads_start(monkeypatch):
+    stall, waiting = stalling()[0], []
+    start = _thread.start_new_thread
+
+    def start_the_first_last(function, arguments):
+        waiting.append(function)
+        if len(waiting) == 3:
+            monkeypatch.undo()
+            for each in reversed(waiting):
+                start(each, arguments)
+
+    def trace(request, context):
+        return stall(request, context) if request.runs[0].tokens.ids == [1] else [FINISH, USAGE]
+
+    with scripted(trace, timeout=30) as model:
+        monkeypatch.setattr(_thread, "start_new_thread", start_the_first_last)
+        results = model.each([[0], [1], [1]], batch=1)
+        next(results)
+        assert len(layertap._tasks._running) >= 2  # the later ones are still under way
+        results.close()
 
 
 def test_timeout():

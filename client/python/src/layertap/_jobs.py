@@ -42,12 +42,21 @@ def answers(
         raise ValueError("a batch is 1 run or more")
     width = _REQUESTS_PER_SERVER * connection.servers
     places = threading.Semaphore(width)
+    turn, next_first = threading.Condition(), 0
 
     def send_in_turn(first: int, some: list[Run]) -> list[Answer]:
-        with places:
+        nonlocal next_first
+        with turn:  # Threads start in any order, and the caller waits for the earliest.
+            turn.wait_for(lambda: next_first == first)
+            places.acquire()
+            next_first += len(some)
+            turn.notify_all()
+        try:
             if scope.cancelled.is_set():
                 return []
             return _send_what_fits(connection, shared, first, some, scope)
+        finally:
+            places.release()
 
     pending: deque[Task[list[Answer]]] = deque()
     with Scope() as scope:

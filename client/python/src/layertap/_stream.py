@@ -17,6 +17,9 @@ from ._request import Request
 from ._results import Result, Token
 from ._tasks import Scope, Task
 
+# Past these, a reader that pauses makes the server pause, and a closed stream spares it the rest.
+_EVENTS_AHEAD = 8
+
 
 class Stream(Iterator[Token]):
     """The tokens of one run as they come. Closing or dropping it cancels the run."""
@@ -52,9 +55,11 @@ class Stream(Iterator[Token]):
 
 def _tokens_of(connection: Connection, answer: Answer) -> Generator[Token, None, None]:
     inbox: queue.SimpleQueue[_wire.Message | None] = queue.SimpleQueue()
+    receipts: queue.SimpleQueue[None] = queue.SimpleQueue()
     with Scope() as scope:
-        task = Task(scope, _relay_events, connection, answer.request, inbox, scope)
+        task = Task(scope, _relay_events, connection, answer.request, inbox, receipts, scope)
         while (event := scope.take(inbox)) is not None:
+            receipts.put(None)
             if token := answer.add(event):
                 yield token
         task.result()
@@ -65,16 +70,19 @@ def _relay_events(
     connection: Connection,
     request: Request,
     inbox: queue.SimpleQueue[_wire.Message | None],
+    receipts: queue.SimpleQueue[None],
     scope: Scope,
 ) -> None:
-    """Puts each event in the inbox, and then None."""
+    """Puts each event in the inbox, and then None. The reader gives a receipt for each."""
 
     def attempt(replica: Replica) -> None:
         with closing(connection.events(replica, request, scope)) as events:
             first = list(itertools.islice(events, 1))
             try:
-                for event in itertools.chain(first, events):
+                for number, event in enumerate(itertools.chain(first, events)):
                     inbox.put(event)
+                    if number >= _EVENTS_AHEAD:
+                        scope.take(receipts)
             except grpc.RpcError as error:
                 # No other replica is tried now, since tokens given out cannot be recalled.
                 raise translate(error, replica) from None

@@ -47,12 +47,13 @@ class Scope:
         self._is_closed = True
 
     def take(self, inbox: queue.SimpleQueue[T]) -> T:
-        """Waits for what one of its tasks puts in the inbox."""
+        """Waits for what another thread puts in the inbox, unless the scope ends first."""
         self._check_process()
-        while True:
+        while not self._is_closed:
             # A wait with no end would miss a Ctrl-C that came just before it, or to another thread.
             with suppress(queue.Empty):
                 return inbox.get(timeout=_POLL_SECONDS)
+        raise LayertapError("the call has been cancelled", "CANCELLED")
 
     @contextmanager
     def holding(self, call: Any) -> Iterator[Any]:
