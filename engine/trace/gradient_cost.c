@@ -6,6 +6,7 @@
 #include "trace/gradient_pass.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 typedef struct {
     lt_backend backend;
@@ -96,18 +97,25 @@ static void store_stand_ins(lt_context *ctx, lt_gradient_pass *pass) {
     }
 }
 
-static void rehearse(lt_context *ctx, lt_gradient_batch *batch, const lt_limits *limits,
-                     int64_t *ops) {
+// A pass's work grows with the model, and it gives way to others as it goes. So a large model may
+// do max_expression_work for each 2^27 weights of its blocks: some 8,000 rows, by default.
+static double work_allowance(const lt_model_facts *model) {
+    return fmax(1, 12.0 * model->blocks * model->hidden * model->hidden / (1 << 27));
+}
+
+static void rehearse(lt_context *ctx, lt_gradient_batch *batch, const lt_plan *plan, int64_t *ops) {
+    const lt_limits *limits = plan->setting.limits;
+    const double allowance = work_allowance(lt_model_facts_of(plan->setting.model));
     counter *c = (counter *)ctx->backend;
     while (!lt_gradient_batch_is_done(batch) && !lt_failed(ctx)) {
         lt_gradient_batch_advance(batch, ctx);
         c->held -= c->freed;
         c->freed = 0;
-        if (ctx->work > (double)limits->max_expression_work)
-            lt_context_fail(
-                ctx, LT_RESOURCE_EXHAUSTED,
-                "it would take more operations than max_expression_work, which is %" PRId64,
-                limits->max_expression_work);
+        if (ctx->work > allowance * (double)limits->max_expression_work)
+            lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED,
+                            "it would take more operations than %.3g times max_expression_work, "
+                            "which is %" PRId64,
+                            allowance, limits->max_expression_work);
         if (++*ops > limits->max_gradient_ops)
             lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED,
                             "the request's passes go back over more operations than "
@@ -142,7 +150,7 @@ lt_code lt_gradient_pass_measure(const lt_plan *plan, lt_gradient_plan *pass, in
     if (rehearsal && !lt_failed(&ctx))
         batch = lt_gradient_batch_new(plan->setting.model, &rehearsal, 1, &operands.evaluation);
     if (batch) {
-        rehearse(&ctx, batch, limits, ops);
+        rehearse(&ctx, batch, plan, ops);
         pass->tape_ops = lt_gradient_batch_tape_ops(batch);
         if (rehearsal->failure)
             ctx.error = *rehearsal->failure;
