@@ -31,14 +31,19 @@ typedef struct {
     int between_steps; // the most launches between a wait and the next graph
 } calls;
 
-static lt_engine *open_counted(void) {
+static lt_engine *open_counted_in(lt_dtype dtype) {
     if (!lt_cuda_is_emulated())
         cr_skip_test("needs the emulator");
     close(mkstemp(ledger));
     setenv("LAYERTAP_EMULATOR_LEDGER", ledger, 1);
     setenv("LAYERTAP_CUDA_UNCACHED", "0", 1);
-    return open_engine("llama",
-                       (lt_engine_options){.max_step_rows = 512, .prefix_cache_bytes = -1});
+    return open_engine(
+        "llama",
+        (lt_engine_options){.dtype = dtype, .max_step_rows = 512, .prefix_cache_bytes = -1});
+}
+
+static lt_engine *open_counted(void) {
+    return open_counted_in(LT_F32);
 }
 
 static const char *numbered(const char *text, int number) {
@@ -198,4 +203,22 @@ Test(launches, captures_are_served_while_the_next_step_runs) {
     cr_assert_geq(counted.graphs, 5);
     cr_assert_gt(counted.launches, 6 * 4);
     cr_assert_leq(counted.between_steps, 1);
+}
+
+// A row stops at the last block that is read, so two requests differ by one block's launches.
+static void assert_block_launches(lt_dtype dtype) {
+    setenv("LAYERTAP_EMULATOR_GRAPHS", "0", 1);
+    lt_engine *engine = open_counted_in(dtype);
+    const calls two = count_calls(engine, &(job){1, .captures = {TAP("layers.1.layer_output")}}, 4);
+    const calls three =
+        count_calls(engine, &(job){1, .captures = {TAP("layers.2.layer_output")}}, 4);
+    cr_assert_eq(three.launches - two.launches, 9);
+}
+
+Test(launches, a_dense_block_takes_nine_in_bfloat16) {
+    assert_block_launches(LT_BF16);
+}
+
+Test(launches, a_dense_block_takes_nine_in_float16) {
+    assert_block_launches(LT_F16);
 }

@@ -6,18 +6,17 @@
 
 TestSuite(scaled, .fini = close_all);
 
-static outcome *capture_all(lt_engine *engine, lt_format format) {
+static outcome *capture_all(lt_engine *engine, lt_format format, const char *mask) {
     return TRACE(
         engine,
         RUNS({RANDOM_PROMPT(9, 1), GENERATE(2, .ignore_eos = true),
-              CAPTURES(
-                  TAP("logits", .format = format),
-                  TAP("layers.1.layer_output", "x.T", "turned", .format = format),
-                  TAP("layers.1.layer_output", "mean(x, dim=0)", "mean", .format = format),
-                  TAP("layers.1.layer_output", "where(x > 0, x, -inf)", "masked", .format = format),
-                  TAP("logits", "x[:, 0]", "by token", .format = format),
-                  TAP("logits", "sum(x)", "scalar", .format = format),
-                  TAP("logits", "argmax(x, dim=-1)", "ids", .format = format))}));
+              CAPTURES(TAP("logits", .format = format),
+                       TAP("layers.1.layer_output", "x.T", "turned", .format = format),
+                       TAP("layers.1.layer_output", "mean(x, dim=0)", "mean", .format = format),
+                       TAP("layers.1.layer_output", mask, "masked", .format = format),
+                       TAP("logits", "x[:, 0]", "by token", .format = format),
+                       TAP("logits", "sum(x)", "scalar", .format = format),
+                       TAP("logits", "argmax(x, dim=-1)", "ids", .format = format))}));
 }
 
 static void assert_encodes(const result *got, const result *wide, lt_format format) {
@@ -37,16 +36,30 @@ Test(scaled, a_result_is_its_floats_encoded_however_the_steps_cut_it) {
     const char *const unscaled[] = {"by token", "scalar", "ids"};
     lt_engine *cutting = open_engine("gpt2", (lt_engine_options){.max_step_rows = 4});
     // Only the CPU keeps its floats' bits from one size of step to another.
-    const outcome *wide =
-        capture_all(is_exact() ? open_engine("gpt2", (lt_engine_options){0}) : cutting, 0);
+    lt_engine *whole = is_exact() ? open_engine("gpt2", (lt_engine_options){0}) : cutting;
     const lt_format last = is_exact() ? LT_FP8_BLOCK : LT_MXFP4;
     for (lt_format format = LT_MXFP8; format <= last; format++) {
-        const outcome *got = capture_all(cutting, format);
+        const bool refuses_infinity = lt_traits_of(format).element == LT_E2M1;
+        const char *mask = refuses_infinity ? "where(x > 0, x, -9)" : "where(x > 0, x, -inf)";
+        const outcome *wide = capture_all(whole, 0, mask),
+                      *got = capture_all(cutting, format, mask);
         cr_assert_gt(result_of(got, 0, "logits")->pieces, 1);
         for (int i = 0; i < LT_COUNT(scaled); i++)
             assert_encodes(result_of(got, 0, scaled[i]), result_of(wide, 0, scaled[i]), format);
         for (int i = 0; i < LT_COUNT(unscaled); i++)
             assert_same(result_of(got, 0, unscaled[i]), result_of(wide, 0, unscaled[i]));
+    }
+}
+
+Test(scaled, four_bits_refuse_an_infinity) {
+    lt_engine *engine = open_engine("gpt2", (lt_engine_options){0});
+    for (lt_format format = LT_MXFP4; format <= LT_NVFP4; format++) {
+        const outcome *got = try_trace(
+            engine,
+            &(lt_request){RUNS({TOKENS(1, 2), CAPTURES(TAP("layers.0.self_attn.attention_scores",
+                                                           .format = format))})});
+        cr_assert_eq(got->runs[0].finish.reason, LT_FINISH_ERROR);
+        cr_expect(strstr(got->runs[0].finish.error, "not finite"));
     }
 }
 
