@@ -41,7 +41,7 @@ fixed_nvcc_options() {
     need_wheels nvcc nvidia-{cuda-{nvcc,crt,runtime,cccl},nvvm}==$fixed
     ln -sfn lib "$own/lib64"
     ln -sf libcudart.so.13 "$own/lib/libcudart.so"
-    ln -sf "$toolkit"/include/cublas*.h "$own/include"
+    cp --remove-destination "$toolkit"/include/cublas*.h "$own/include" # A link would bring its neighbours.
     echo "-DCMAKE_CUDA_COMPILER=$own/bin/nvcc"
     echo "-DCUDA_cublas_LIBRARY=$toolkit/lib64/libcublas.so"
     echo "-DCUDA_cublasLt_LIBRARY=$toolkit/lib64/libcublasLt.so"
