@@ -2,7 +2,7 @@
 
 #include "cli/formats/output.h"
 #include "cli/formats/text.h"
-#include "cli/session.h"
+#include "files/json.h"
 #include "files/safetensors.h"
 
 #include <jansson.h>
@@ -28,14 +28,18 @@ static bool holds_a_picture(const char *path) {
     return picture;
 }
 
-static bool lies_in(const char *path, const char *folder) {
-    struct stat parent, wanted;
-    return stat(dirname(LT_FORMAT("%s", path)), &parent) == 0 && stat(folder, &wanted) == 0 &&
-           parent.st_dev == wanted.st_dev && parent.st_ino == wanted.st_ino;
+// The command cannot know a running server's folder, or a hub id's, so any checkpoint is spared.
+static bool lies_in_a_checkpoint(const char *path) {
+    json_t *config = NULL;
+    (void)lt_json_read(LT_FORMAT("%s/config.json", dirname(LT_FORMAT("%s", path))), &config,
+                       &(lt_error){0});
+    bool checkpoint = json_object_get(config, "model_type");
+    json_decref(config);
+    return checkpoint;
 }
 
 lt_code lt_check_destination(const lt_args *args, const char *extensions, lt_error *err) {
-    const char *path = lt_flag_text(args, LT_FLAG_OUT, NULL), *model = lt_wanted_model(args);
+    const char *path = lt_flag_text(args, LT_FLAG_OUT, NULL);
     if (!path)
         return LT_OK;
     LT_TRY(lt_output_check(path, extensions, err));
@@ -45,8 +49,8 @@ lt_code lt_check_destination(const lt_args *args, const char *extensions, lt_err
     const char *what = NULL;
     if (lt_has_extension(path, ".safetensors") && !holds_a_result(path))
         what = "a safetensors file that no --out FILE of layertap's wrote";
-    if (lt_has_extension(path, ".json") && model && lies_in(path, model) && !holds_a_picture(path))
-        what = "a file of the model's checkpoint";
+    if (lt_has_extension(path, ".json") && lies_in_a_checkpoint(path) && !holds_a_picture(path))
+        what = "a file of a checkpoint";
     if (what)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "--out %s would replace %s; choose another name, or remove it first", path,

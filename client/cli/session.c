@@ -93,13 +93,14 @@ static const char *remote_addresses(const lt_args *args) {
     return joined;
 }
 
-const char *lt_wanted_model(const lt_args *args) {
+// What --model or LAYERTAP_MODEL names for this command, or NULL.
+static const char *wanted_model(const lt_args *args) {
     return lt_flag_text(args, LT_FLAG_MODEL,
                         lt_given(args, LT_FLAG_SERVER) ? NULL : from_environment("LAYERTAP_MODEL"));
 }
 
 static lt_code start_private(const lt_args *args, const char **address, lt_error *err) {
-    const char *model = lt_wanted_model(args);
+    const char *model = wanted_model(args);
     if (!model)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "say which model to use: --model FOLDER_OR_HUB_ID runs one here, and "
@@ -121,7 +122,7 @@ static lt_code connect_client(lt_session *session, lt_error *err) {
 
 // One server's name is enough: the client then holds every replica to that one's fingerprint.
 static lt_code insist_on_model(const lt_args *args, lt_session *session, lt_error *err) {
-    const char *wanted = lt_wanted_model(args);
+    const char *wanted = wanted_model(args);
     if (!wanted)
         return LT_OK;
     LT_TRY(lt_session_describe(session, err));

@@ -34,9 +34,6 @@ lt_code lt_session_trace(const lt_session *session, layertap_request *request,
                          const layertap_result **result, lt_error *err);
 const layertap_result *lt_keep_result(layertap_result *result);
 
-// What --model or LAYERTAP_MODEL names for this command, or NULL.
-const char *lt_wanted_model(const lt_args *args);
-
 // Takes over the outcome of a call into the library. Any thread may call it.
 lt_code lt_called(layertap_code code, lt_error *err);
 

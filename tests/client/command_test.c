@@ -248,10 +248,13 @@ Test(command, no_output_replaces_an_input_or_a_checkpoint) {
          "this command reads"},
         {"trace a -o model/model.safetensors", "a safetensors file that"},
         {"trace a -o acts/shard-00000.safetensors", "a safetensors file that"},
-        {"lens a -m model -o model/config.json", "the model's checkpoint"},
+        {"lens a -m model -o model/config.json", "a file of a checkpoint"},
+        {"lens a -o model/tokenizer.json", "a file of a checkpoint"},
     };
     for (int i = 0; i < LT_COUNT(CASES); i++)
         expect_failure(2, CASES[i][1], LT_FORMAT("layertap %s", CASES[i][0]));
     cr_expect_str_eq(succeed("cksum v.* own.* model/* acts/*"), before);
     succeed("layertap lens a -o own.safetensors && layertap trace a -c logits -o v.npy");
+    succeed("layertap lens a -o v.json && layertap lens a -o model/lens.json && "
+            "layertap lens a -o model/lens.json");
 }

@@ -99,3 +99,29 @@ Test(configs, mean_what_they_mean_to_transformers) {
     }
     json_decref(cases);
 }
+
+// The frequencies of a block that attends to everything, under YaRN with the older key `type`.
+static void yarn_frequencies(const char *family, bool truncate, float frequencies[32]) {
+    json_t *config = json_pack(
+        "{ss si si si si si si s[s] s{ss sf si sb}}", "model_type", family, "hidden_size", 256,
+        "num_attention_heads", 4, "num_key_value_heads", 4, "head_dim", 64, "num_hidden_layers", 1,
+        "rope_theta", 50000, "layer_types", "full_attention", "rope_scaling", "type", "yarn",
+        "factor", 4.0, "original_max_position_embeddings", 512, "truncate", truncate);
+    lt_error err = {0};
+    lt_description description;
+    cr_assert_eq(lt_description_read(config, NULL, &description, &err), LT_OK, "%s", err.message);
+    lt_rope_frequencies(lt_block_rope(&description.architecture, 0), 64, frequencies);
+    json_decref(config);
+}
+
+// transformers 5.17 drops both keys on these two families, and follows them on Llama.
+Test(configs, an_older_rope_type_and_truncate_mean_what_they_do_on_llama) {
+    float want[32], truncated[32], got[32];
+    yarn_frequencies("llama", false, want);
+    yarn_frequencies("llama", true, truncated);
+    cr_assert_arr_neq(want, truncated, sizeof want);
+    yarn_frequencies("gemma3_text", false, got);
+    cr_expect_arr_eq(got, want, sizeof want);
+    yarn_frequencies("olmo3", false, got);
+    cr_expect_arr_eq(got, want, sizeof want);
+}

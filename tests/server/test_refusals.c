@@ -92,6 +92,7 @@ Test(refusals, size_limits_are_quoted_and_final) {
     add_operand(request, "v", filled(300000, 1));
     outcome ending = trace(request).ending;
     ASSERT_FAILS(ending, LT_RESOURCE_EXHAUSTED, "max_request_bytes is 1048576");
+    ASSERT_FAILS(ending, LT_RESOURCE_EXHAUSTED, "--max-request-bytes");
     cr_assert_not(ending.may_retry);
 
     enum { EMPTY_RUNS = 100000 };

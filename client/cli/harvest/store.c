@@ -87,7 +87,8 @@ static lt_code check_origin(const lt_store *store, const lt_tensor_file *shard, 
             return lt_fail(err, LT_FAILED_PRECONDITION,
                            "%s holds a harvest with another %s; repeat its command, or choose "
                            "another --out. It has: %s",
-                           store->folder, pair[0], note(shard, pair[0]));
+                           store->folder, pair[0],
+                           *note(shard, pair[0]) ? note(shard, pair[0]) : "none");
     return LT_OK;
 }
 
