@@ -86,7 +86,7 @@ dev_test() {
     # Now, where sudo can be seen to ask, and not from inside the Python client's suite.
     (($#)) || need_python
     # Likewise, since the download may take longer than a suite is given.
-    if [[ -z ${LAYERTAP_TEST_PYTHON:-} && ($# == 0 || $* == plain || $* == *differential*) ]]; then
+    if [[ -z ${LAYERTAP_TEST_PYTHON:-} && ($# == 0 || $* =~ ^plain$|differential|python_torch) ]]; then
         need_torch
     fi
     if [[ ${1:-} == threads ]]; then

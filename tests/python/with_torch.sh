@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# with_torch.sh BUILD_FOLDER [PYTEST_OPTION...]: those of the Python client's tests that its own
+# suite skips for want of PyTorch or transformers.
+set -euo pipefail
+build=$(realpath "$1")
+shift
+cd "$(dirname "$0")/../.."
+
+say() { printf '%s\n' "$*" >&2; }
+die() {
+    say "$*"
+    exit 1
+}
+# shellcheck source=.ci/install.sh
+source .ci/install.sh
+
+# shellcheck disable=SC2119
+[[ -n ${LAYERTAP_TEST_PYTHON:-} ]] || need_torch
+export LAYERTAP_TEST_PYTHON=${LAYERTAP_TEST_PYTHON:-$TORCH_PYTHON}
+exec client/python/tests/run.sh "$build" -m "not gpt2" -k "loss or torch or transformers" "$@"
