@@ -57,8 +57,8 @@ static lt_row_job job_on(const lt_target *target) {
                         {(int32_t)strides[!j], (int32_t)strides[j]}};
 }
 
-static float *row_of(const lt_tensor *tensor, int64_t row) {
-    return (float *)lt_data(tensor) + row * tensor->strides[0];
+static float *row_of(lt_tensor tensor, int64_t row) {
+    return (float *)lt_data(&tensor) + row * tensor.strides[0];
 }
 
 static void add_jobs(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t begin) {
@@ -66,11 +66,12 @@ static void add_jobs(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t
     const lt_row_recipe *recipe = edit->plan->formula->recipe;
     const int32_t *places = edit->task->places + (begin - edit->task->begin);
     lt_row_job job = job_on(target_of(edit));
-    lt_tensor sums[LT_RECIPE_SUMS];
-    for (int i = 0; i < recipe->job_count - 1; i++) {
-        sums[i] = keep_for_step(step, ctx, lt_empty(ctx, LT_F32, LT_SHAPE(rows, job.shape[0], 1)));
-        sums[i].strides[2] = 0;
-    }
+    lt_tensor sums = LT_NO_TENSOR; // each job's but the last, as [rows, i, j]
+    if (recipe->job_count > 1)
+        sums = keep_for_step(
+            step, ctx,
+            lt_empty(ctx, LT_F32, LT_SHAPE(recipe->job_count - 1, rows, job.shape[0], 1)));
+    sums.strides[3] = 0;
     for (int i = 0; i < recipe->job_count && !lt_failed(ctx); i++) {
         const lt_recipe_job *how = &recipe->jobs[i];
         job.kind = (int32_t)how->kind;
@@ -78,14 +79,15 @@ static void add_jobs(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t
         for (int64_t row = 0; row < rows; row++) {
             lt_row_input inputs[LT_PROGRAM_INPUTS - 1];
             for (int n = 0; n < how->program.inputs - 1; n++) {
-                const lt_tensor *input =
-                    (how->inputs[n].is_sum ? sums : edit->loans) + how->inputs[n].index;
-                inputs[n] = (lt_row_input){
-                    row_of(input, row), {(int32_t)input->strides[1], (int32_t)input->strides[2]}};
+                const int index = how->inputs[n].index;
+                const lt_tensor input =
+                    how->inputs[n].is_sum ? lt_select(sums, 0, index) : edit->loans[index];
+                inputs[n] = (lt_row_input){row_of(input, row),
+                                           {(int32_t)input.strides[1], (int32_t)input.strides[2]}};
             }
             job.inputs =
                 lt_step_add_extra(step, inputs, (how->program.inputs - 1U) * sizeof *inputs);
-            job.memory = how->kind == LT_JOB_EDIT ? NULL : row_of(&sums[i], row);
+            job.memory = how->kind == LT_JOB_EDIT ? NULL : row_of(lt_select(sums, 0, i), row);
             lt_step_add_job(step, places[row], edit->task->turn, job);
         }
     }
