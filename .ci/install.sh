@@ -19,6 +19,12 @@ declare -A PACKAGES=(
     [python]="python3 python3-venv"
 )
 
+say() { printf '%s\n' "$*" >&2; }
+die() {
+    say "dev: $*"
+    exit 1
+}
+
 has() { command -v "$1" >/dev/null; }
 
 is_installed() {

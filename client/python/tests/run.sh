@@ -6,11 +6,6 @@ build=$(realpath "$1")
 shift
 cd "$(dirname "$0")/../../.."
 
-say() { printf '%s\n' "$*" >&2; }
-die() {
-    say "$*"
-    exit 1
-}
 # shellcheck source=.ci/install.sh
 source .ci/install.sh
 
