@@ -145,7 +145,7 @@ const lt_op_case lt_reduction_cases[] = {
     LT_CASE("topk/one", topk, LT_DENSE, 4, 33, 1, TIES),
     LT_CASE("topk/all", topk, LT_DENSE, 2, 70, 70, TIES),
     LT_QUICK_CASE("topk/long", topk, LT_DENSE, 2, 5003, 40),
-    LT_CASE("topk/long specials", topk, LT_SPACED, 3, 520, 130, SPECIALS),
+    LT_CASE("topk/long specials", topk, LT_SPACED, 6, 520, 130, SPECIALS),
     LT_CASE("topk/many ties", topk, LT_DENSE, 1, 2500, 1100, TIES),
     LT_CASE("topk/specials", topk, LT_SPACED, 6, 45, 12, SPECIALS),
     {0},
