@@ -21,6 +21,7 @@ run_suite() {
     rm -f "$tap"
     ctest --test-dir "$1" -R "^$2\$" --timeout 600 --output-on-failure &>"$log" || status=$?
     if [[ -f $tap ]]; then
+        sed -i '/# SKIP test was skipped$/d' "$tap" # which is how Criterion lists those that a filter leaves out
         read -r ok bad skip < <(awk '/^ok.*# SKIP/ { skip++; next } /^ok/ { ok++ } /^not ok/ { bad++ }
                                      END { print ok + 0, bad + 0, skip + 0 }' "$tap")
     elif grep -q '(Skipped)$' "$log"; then

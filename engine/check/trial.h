@@ -97,8 +97,8 @@ void lt_trial_ignore(lt_trial *trial, lt_tensor tensor);
 #define LT_CASE_LISTS(X) \
     X(layout)            \
     X(elementwise)       \
-    X(narrow)            \
-    X(reduction) X(gemm) X(scaled) X(norm) X(attention) X(row) X(quantise) X(routing) X(backward)
+    X(reduction)         \
+    X(gemm) X(scaled) X(narrow) X(norm) X(attention) X(row) X(quantise) X(routing) X(backward)
 #define LT_DECLARE_CASE_LIST(family) extern const lt_op_case lt_##family##_cases[];
 LT_CASE_LISTS(LT_DECLARE_CASE_LIST)
 

@@ -227,8 +227,12 @@ static void describe(const lt_request *request) {
 static void check_random_requests(const char *family, uint64_t seed) {
     const char *asked = getenv("LAYERTAP_TEST_REQUESTS");
     long count = asked ? strtol(asked, NULL, 10) : is_exact() ? 60 : 4;
-    lt_engine *plain = open_engine(
-        family, (lt_engine_options){.no_sharing = true, .no_fusing = true, .max_step_rows = 256});
+    // On a card a row job sums in its own order, which the edit alone chooses. The bits promised
+    // there are of any batch; without invariance, this holds the two orders to a tolerance.
+    const bool fusing_moves_bits = keeps_bits() && !is_exact();
+    lt_engine *plain = open_engine(family, (lt_engine_options){.no_sharing = true,
+                                                               .no_fusing = !fusing_moves_bits,
+                                                               .max_step_rows = 256});
     setenv("LAYERTAP_CUDA_UNCACHED", seed % 2 ? "0" : "1", 1);
     lt_engine *engines[] = {
         open_engine(family, (lt_engine_options){.threads = 2}),
