@@ -177,32 +177,49 @@ def patch_heads(bench: Bench) -> Trial:
     )
 
 
-@workload("attribute", f"attribution patching of the stream, at each of {LENGTH} positions")
-def attribute(bench: Bench) -> Trial:
-    pair, server, hooked = draw_pair(bench), bench.server(), bench.hooked
-    metric = "logits[-1, {}] - logits[-1, {}]".format(*pair.answers)
-    expr = f"sum((clean - x) * grad({metric}), dim=-1)"
+def attribution(bench: Bench, count: int) -> Trial:
+    """Of `count` pairs, with the first one's answers. It gives [block, pair, position]."""
+    pairs, server, hooked = [draw_pair(bench) for _ in range(count)], bench.server(), bench.hooked
+    cleans = torch.cat([pair.clean for pair in pairs])
+    corrupts = torch.cat([pair.corrupt for pair in pairs])
+    metric = "logits[-1, {}] - logits[-1, {}]".format(*pairs[0].answers)
+    captures = [
+        {"path": "layers.*.layer_output", "expr": f"sum((clean - x) * grad({metric}), dim=-1)"}
+    ]
 
     def ours() -> Tensor:
-        captures = [{"path": "layers.*.layer_output", "expr": expr}]
-        runs = [run(pair.clean[0], name="clean"), run(pair.corrupt[0], captures=captures)]
-        return torch.stack(server.trace(runs)[1].values())
+        runs = [run(ids, name=f"clean{i}") for i, ids in enumerate(cleans)] + [
+            run(ids, captures=captures, sources={"clean": f"clean{i}"})
+            for i, ids in enumerate(corrupts)
+        ]
+        return torch.stack([torch.stack(each.values()) for each in server.trace(runs)[count:]], 1)
 
     def autograd() -> Tensor:
         with recording(list(hooked.blocks)) as clean:
-            hooked.forward(pair.clean)
+            hooked.forward(cleans)
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             after(hooked.blocks[0], lambda y: y.requires_grad_()),
             recording(list(hooked.blocks)) as streams,
         ):
-            difference = two_logits(bench, pair, hooked.forward(pair.corrupt.clone()))
+            difference = two_logits(bench, pairs[0], hooked.forward(corrupts.clone())).sum()
             slopes = torch.autograd.grad(difference, streams)
-        return ((torch.cat(clean) - torch.cat(streams)) * torch.cat(slopes)).sum(-1)
+        return ((torch.stack(clean) - torch.stack(streams)) * torch.stack(slopes)).sum(-1)
 
     rows = (2 * LENGTH - FIRST_DIFFERENCE) * bench.blocks + LENGTH * (bench.blocks - 1)
-    return Trial(ours=ours, peers={"transformers, autograd": autograd}, flops=bench.flops(rows))
+    peers = {"transformers, autograd": autograd}
+    return Trial(ours=ours, peers=peers, flops=bench.flops(count * rows))
+
+
+@workload("attribute", f"attribution patching of the stream, at each of {LENGTH} positions")
+def attribute(bench: Bench) -> Trial:
+    return attribution(bench, 1)
+
+
+@workload("attribute-32", "the same for 32 pairs, which autograd takes as one batch")
+def attribute_32(bench: Bench) -> Trial:
+    return attribution(bench, 32)
 
 
 @workload("harvest", "read the middle block's output for 64 prompts of 8 to 128 tokens")
