@@ -69,8 +69,9 @@ Test(products, a_refusal_by_cublas_is_counted) {
 static void check_pieces(lt_grouping along, int64_t groups, int64_t n) {
     enum { M = 3, K = 1024 };
     float *b = calloc((size_t)(groups * K * n * 2), sizeof *b), *got = calloc(M * n, sizeof *got);
-    for (int64_t i = 0; i < groups * K * n; i++)
-        b[2 * i] = (float)(i % n % 5 + i / (K * n));
+    for (int64_t group = 0; group < groups; group++)
+        for (int64_t i = 0; i < K * n; i++)
+            b[2 * (group * K * n + i)] = (float)(i % n % 5 + group);
     const lt_tensor stored = lt_upload(&on_card, b, LT_F32, LT_SHAPE(groups, K, 2 * n));
     lt_gemm_arguments gemm = {lt_full(&on_card, 2, LT_SHAPE(M, K)), lt_slice(stored, 2, 0, n, 2),
                               .along = along};

@@ -4,11 +4,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-say() { printf '%s\n' "$*" >&2; }
-die() {
-    say "deploy-check: $*"
-    exit 1
-}
 
 # shellcheck source=.ci/install.sh
 source .ci/install.sh
