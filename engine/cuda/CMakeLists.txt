@@ -121,7 +121,8 @@ target_sources(lt_cuda PRIVATE cutlass/products.cu)
 set_source_files_properties(cutlass/products.cu PROPERTIES
                             COMPILE_OPTIONS "--expt-relaxed-constexpr;${code_flags}")
 target_include_directories(lt_cuda SYSTEM PRIVATE ${LAYERTAP_CUTLASS})
-set(cuda_flags --compiler-options=-Wall,-Wextra,-Wno-missing-field-initializers)
+# Without compression, five architectures' machine code takes 50 MB.
+set(cuda_flags -Xfatbin=-compress-all --compiler-options=-Wall,-Wextra,-Wno-missing-field-initializers)
 if(LAYERTAP_WERROR)
   list(APPEND cuda_flags --Werror=all-warnings)
 endif()
