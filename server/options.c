@@ -1,8 +1,8 @@
 #include "server/options.h"
 
 #include "base/scaled.h"
+#include "base/suggest.h"
 #include "base/util.h"
-#include "trace/suggest.h"
 
 #include <ctype.h>
 #include <inttypes.h>

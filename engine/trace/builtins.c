@@ -1,8 +1,8 @@
 // The functions that an expression can call.
 #include "trace/binder.h"
 
+#include "base/suggest.h"
 #include "base/util.h"
-#include "trace/suggest.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 // Finding what a path names, and reading it.
 #include "trace/binder.h"
 
+#include "base/suggest.h"
 #include "base/util.h"
-#include "trace/suggest.h"
 
 #include <inttypes.h>
 #include <stdio.h>

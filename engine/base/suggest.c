@@ -1,4 +1,4 @@
-#include "trace/suggest.h"
+#include "base/suggest.h"
 
 #include "base/util.h"
 

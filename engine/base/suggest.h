@@ -4,8 +4,8 @@
 //     for (...)
 //         lt_suggest_consider(&near, known);
 //     lt_fail(err, LT_INVALID_ARGUMENT, "unknown name %s%s", name, lt_suggest_text(&near));
-#ifndef LT_TRACE_SUGGEST_H
-#define LT_TRACE_SUGGEST_H
+#ifndef LT_BASE_SUGGEST_H
+#define LT_BASE_SUGGEST_H
 
 enum { LT_SUGGESTIONS = 3, LT_SUGGEST_BYTES = 96 };
 
