@@ -1,7 +1,7 @@
 #include "server/served.h"
 
 #include "base/utf8.h"
-#include "model/checkpoint.h"
+#include "model/load/checkpoint.h"
 #include "server/describe.h"
 #include "wire/model_name.h"
 

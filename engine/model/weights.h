@@ -2,7 +2,7 @@
 #ifndef LT_MODEL_WEIGHTS_H
 #define LT_MODEL_WEIGHTS_H
 
-#include "model/checkpoint.h"
+#include "model/load/checkpoint.h"
 #include "model/model.h"
 #include "ops/context.h"
 

@@ -3,7 +3,7 @@
 #ifndef LT_TRACE_TERM_H
 #define LT_TRACE_TERM_H
 
-#include "model/forward.h"
+#include "model/forward/forward.h"
 #include "trace/pick.h"
 
 enum { LT_OWN_RUN = -1, LT_WHOLE = -1, LT_NO_AXIS = -1, LT_TERM_INPUTS = 8 };

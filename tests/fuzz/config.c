@@ -1,6 +1,6 @@
 // A config is refused with a message, or gives an architecture that the loader can rely on.
 #include "files/json.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include <stdlib.h>
 

@@ -5,7 +5,7 @@
 
 #include "base/util.h"
 #include "files/json.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include <fnmatch.h>
 #include <stdio.h>

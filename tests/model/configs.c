@@ -1,6 +1,6 @@
 // What we make of a config, against the model that transformers builds from it.
 #include "files/json.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include <criterion/criterion.h>
 #include <math.h>

@@ -1,6 +1,6 @@
 // A back end that fails while a model loads, or in the middle of a pass.
 #include "cpu/cpu.h"
-#include "model/forward.h"
+#include "model/forward/forward.h"
 
 #include "base/util.h"
 

@@ -2,7 +2,7 @@
 #include "rig.h"
 
 #include "base/util.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include <criterion/parameterized.h>
 #include <glob.h>

@@ -3,7 +3,7 @@
 #ifndef LT_TESTS_MODEL_RIG_H
 #define LT_TESTS_MODEL_RIG_H
 
-#include "model/forward.h"
+#include "model/forward/forward.h"
 #include "support/fixture.h"
 
 #include <criterion/criterion.h>

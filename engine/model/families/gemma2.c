@@ -1,5 +1,5 @@
 // Gemma 2: norms around each sublayer, soft caps, and every other block sliding.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_gemma_options(config, model, 2);

@@ -1,6 +1,6 @@
 // Gemma 3: Gemma 2's block with query and key norms in place of the scores' soft cap, and five
 // sliding blocks in six, which have a rotary of their own.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     int period = 6;

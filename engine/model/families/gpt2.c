@@ -1,5 +1,5 @@
 // GPT-2: learned positions, LayerNorm, biases, and projections stored [in, out].
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_gpt2_options(config, model);

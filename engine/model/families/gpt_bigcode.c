@@ -1,5 +1,5 @@
 // GPT-BigCode (StarCoder, SantaCoder): GPT-2's block, usually with one key and value for all heads.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_gpt2_options(config, model);

@@ -1,5 +1,5 @@
 // GPT-NeoX and Pythia: parallel blocks, a partial rotary, and qkv interleaved by head.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

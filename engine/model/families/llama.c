@@ -1,5 +1,5 @@
 // Llama 1 to 3, SmolLM and SmolLM2. The other families say how they differ from it.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

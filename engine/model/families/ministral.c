@@ -1,5 +1,5 @@
 // Ministral: what transformers calls a Mistral whose config has `layer_types`.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     *model = lt_family_mistral.defaults;

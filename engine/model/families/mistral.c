@@ -1,5 +1,5 @@
 // Mistral and Ministral: Llama with a sliding window.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

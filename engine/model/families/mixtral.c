@@ -1,5 +1,5 @@
 // Mixtral: Mistral with experts, whose weights are always renormalised.
-#include "model/family.h"
+#include "model/families/family.h"
 
 // router_jitter_noise is for training alone.
 static void configure(const lt_config *config, lt_architecture *model) {

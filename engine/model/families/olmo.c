@@ -1,5 +1,5 @@
 // OLMo: LayerNorm without parameters, and queries, keys and values that may be clipped.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

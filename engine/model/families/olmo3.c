@@ -1,5 +1,5 @@
 // OLMo 3: OLMo 2's block, with three sliding blocks in four, whose rotary is never scaled.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

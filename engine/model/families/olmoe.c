@@ -1,5 +1,5 @@
 // OLMoE: Llama with experts, and norms on the queries and keys of all heads together.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

@@ -1,5 +1,5 @@
 // Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

@@ -1,5 +1,5 @@
 // Qwen3: Llama with a norm on each head's query and key.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);

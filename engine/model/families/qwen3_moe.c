@@ -1,5 +1,5 @@
 // Qwen3's mixtures: Qwen3 with experts, in all its blocks or in some.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void read_dense_blocks(const lt_config *config, lt_architecture *model) {
     int period = 1;

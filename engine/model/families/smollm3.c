@@ -1,5 +1,5 @@
 // SmolLM3: Llama with no rotary in some blocks.
-#include "model/family.h"
+#include "model/families/family.h"
 
 // Despite its name, no_rope_layers has a 1 for each block with a rotary.
 static void read_rotary_blocks(const lt_config *config, lt_architecture *model) {

@@ -1,5 +1,5 @@
 // VaultGemma: Gemma 2 without the norms after the sublayers.
-#include "model/family.h"
+#include "model/families/family.h"
 
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_gemma_options(config, model, 2);

@@ -1,7 +1,7 @@
-#include "model/narrowing.h"
+#include "model/load/narrowing.h"
 
 #include "base/util.h"
-#include "model/identity.h"
+#include "model/load/identity.h"
 #include "ops/scaled.h"
 
 #include <stdlib.h>

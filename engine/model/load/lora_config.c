@@ -1,4 +1,4 @@
-#include "model/lora_config.h"
+#include "model/load/lora_config.h"
 
 #include "base/util.h"
 

@@ -1,11 +1,11 @@
 // What goes into a model's fingerprint: each weight as the back end is given it, so after any
 // merging or quantising, and the small files beside the weights. The folder's path, the weights'
 // sharding and the number of loading threads do not.
-#ifndef LT_MODEL_IDENTITY_H
-#define LT_MODEL_IDENTITY_H
+#ifndef LT_MODEL_LOAD_IDENTITY_H
+#define LT_MODEL_LOAD_IDENTITY_H
 
 #include "base/scaled.h"
-#include "model/packing.h"
+#include "model/load/packing.h"
 
 // The loader calls one of these for every value that it loads, on any thread.
 void lt_identify_vector(lt_source *source, const float *values);

@@ -3,10 +3,10 @@
 //     (stored + left @ right) * gain
 //
 // Any number of threads may apply one.
-#ifndef LT_MODEL_MERGING_H
-#define LT_MODEL_MERGING_H
+#ifndef LT_MODEL_LOAD_MERGING_H
+#define LT_MODEL_LOAD_MERGING_H
 
-#include "model/checkpoint.h"
+#include "model/load/checkpoint.h"
 
 // A vector counts as one row.
 typedef struct lt_merge {

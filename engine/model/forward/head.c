@@ -1,6 +1,6 @@
 // The final norm and the head on their own, for expressions.
-#include "model/forward.h"
-#include "model/layers.h"
+#include "model/forward/forward.h"
+#include "model/forward/layers.h"
 
 lt_tensor lt_final_norm(lt_context *ctx, const lt_model *model, lt_tensor stream) {
     return lt_normalise(ctx, &model->description.architecture, &model->modules[LT_FINAL_NORM],

@@ -1,7 +1,7 @@
 // A family is data over the one block: where transformers keeps its modules, its config's
 // defaults, and a function that reads the options that it has. See docs/adding-a-family.md.
-#ifndef LT_MODEL_FAMILY_H
-#define LT_MODEL_FAMILY_H
+#ifndef LT_MODEL_FAMILIES_FAMILY_H
+#define LT_MODEL_FAMILIES_FAMILY_H
 
 #include "base/narrow.h"
 #include "model/architecture.h"

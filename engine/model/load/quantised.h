@@ -1,10 +1,10 @@
 // Checkpoints that were published quantised: by compressed-tensors, by NVIDIA's Model Optimizer, or
 // by the plain "fp8" method. Only their weights are taken as they are. Activations, keys and values
 // are never quantised.
-#ifndef LT_MODEL_QUANTISED_H
-#define LT_MODEL_QUANTISED_H
+#ifndef LT_MODEL_LOAD_QUANTISED_H
+#define LT_MODEL_LOAD_QUANTISED_H
 
-#include "model/checkpoint.h"
+#include "model/load/checkpoint.h"
 
 // Reads a quantization_config, if there is one. One that cannot be loaded is refused by name.
 void lt_read_quantisation(const lt_config *config, lt_quantisation *quantisation);

@@ -1,6 +1,6 @@
 // A mixture of experts: rows choose, are sorted by expert, go through two grouped products, and are
 // merged. Only kernels see the choices, so a graph can record it.
-#include "model/place.h"
+#include "model/forward/cursor.h"
 
 // Gives int32 [rows, top_k]. A tap sees them as floats, like any other rows.
 static lt_tensor choose_experts(const place *at, lt_tensor logits) {

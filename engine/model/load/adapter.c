@@ -1,9 +1,9 @@
-#include "model/adapter.h"
+#include "model/load/adapter.h"
 
 #include "base/util.h"
 #include "files/json.h"
-#include "model/lora_config.h"
-#include "model/merging.h"
+#include "model/load/lora_config.h"
+#include "model/load/merging.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 // The options that several families share.
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include "base/util.h"
 

@@ -1,6 +1,6 @@
 #include "model/weights.h"
 
-#include "model/identity.h"
+#include "model/load/identity.h"
 
 #include <stdlib.h>
 

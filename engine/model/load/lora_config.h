@@ -1,7 +1,7 @@
 // What a PEFT adapter_config.json says. PEFT 0.22 is the specification. As in config.h, the first
 // failure stays in the config's `err`. A `module` is a path such as "model.layers.3.mlp.up_proj".
-#ifndef LT_MODEL_LORA_CONFIG_H
-#define LT_MODEL_LORA_CONFIG_H
+#ifndef LT_MODEL_LOAD_LORA_CONFIG_H
+#define LT_MODEL_LOAD_LORA_CONFIG_H
 
 #include "model/config.h"
 

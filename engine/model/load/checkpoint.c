@@ -1,10 +1,10 @@
-#include "model/checkpoint.h"
+#include "model/load/checkpoint.h"
 
 #include "base/util.h"
 #include "files/file.h"
 #include "files/json.h"
-#include "model/merging.h"
-#include "model/quantised.h"
+#include "model/load/merging.h"
+#include "model/load/quantised.h"
 
 #include <dirent.h>
 #include <fnmatch.h>

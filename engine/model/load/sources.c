@@ -1,4 +1,4 @@
-#include "model/sources.h"
+#include "model/load/sources.h"
 
 #include "base/util.h"
 

@@ -1,9 +1,9 @@
 // The one block, and the pass through it. Where nothing is tapped, a step is fused with its
 // neighbour; where something is, the same steps run apart, with the same bits.
-#include "model/forward.h"
+#include "model/forward/forward.h"
 
 #include "base/util.h"
-#include "model/place.h"
+#include "model/forward/cursor.h"
 
 #include <math.h>
 

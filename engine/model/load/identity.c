@@ -1,4 +1,4 @@
-#include "model/identity.h"
+#include "model/load/identity.h"
 
 #include "base/util.h"
 #include "files/file.h"

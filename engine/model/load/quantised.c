@@ -1,6 +1,6 @@
 // The config says only whether a checkpoint can be loaded. The types and shapes of each matrix and
 // its scales say which format it has, as `targets` and `ignore` may give each another.
-#include "model/quantised.h"
+#include "model/load/quantised.h"
 
 #include "base/scaled.h"
 #include "base/util.h"

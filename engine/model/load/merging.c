@@ -1,4 +1,4 @@
-#include "model/merging.h"
+#include "model/load/merging.h"
 
 #include "base/util.h"
 

@@ -1,9 +1,9 @@
 // Moves matrices from files into a back end's packed buffers, a chunk at a time on several threads,
 // so that no second copy of them is ever in memory.
-#ifndef LT_MODEL_PACKING_H
-#define LT_MODEL_PACKING_H
+#ifndef LT_MODEL_LOAD_PACKING_H
+#define LT_MODEL_LOAD_PACKING_H
 
-#include "model/checkpoint.h"
+#include "model/load/checkpoint.h"
 #include "ops/backend.h"
 
 // Some rows of a stored matrix, and where they go.

@@ -1,10 +1,10 @@
 // Finds each module's parameters in a checkpoint, under whichever names it has, and checks them
 // against the architecture. It reads no tensor's data. Results live in the checkpoint's arena.
-#ifndef LT_MODEL_SOURCES_H
-#define LT_MODEL_SOURCES_H
+#ifndef LT_MODEL_LOAD_SOURCES_H
+#define LT_MODEL_LOAD_SOURCES_H
 
-#include "model/checkpoint.h"
-#include "model/family.h"
+#include "model/families/family.h"
+#include "model/load/checkpoint.h"
 #include "ops/tensor.h"
 
 typedef struct {

@@ -1,6 +1,6 @@
 // Norms and projections, as the blocks and the head share them.
-#ifndef LT_MODEL_LAYERS_H
-#define LT_MODEL_LAYERS_H
+#ifndef LT_MODEL_FORWARD_LAYERS_H
+#define LT_MODEL_FORWARD_LAYERS_H
 
 #include "model/weights.h"
 #include "ops/functions.h"

@@ -1,4 +1,4 @@
-#include "model/layers.h"
+#include "model/forward/layers.h"
 
 #include "base/util.h"
 

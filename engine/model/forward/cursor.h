@@ -1,9 +1,9 @@
 // What the files of the forward pass share: a place in it, and the taps and modules there.
-#ifndef LT_MODEL_PLACE_H
-#define LT_MODEL_PLACE_H
+#ifndef LT_MODEL_FORWARD_CURSOR_H
+#define LT_MODEL_FORWARD_CURSOR_H
 
-#include "model/forward.h"
-#include "model/layers.h"
+#include "model/forward/forward.h"
+#include "model/forward/layers.h"
 
 // Where the pass has got to.
 typedef struct {

@@ -1,8 +1,8 @@
 // From a config to the family that it names, and a checked architecture.
-#include "model/family.h"
+#include "model/families/family.h"
 
 #include "base/util.h"
-#include "model/quantised.h"
+#include "model/load/quantised.h"
 
 #include <math.h>
 #include <stdio.h>

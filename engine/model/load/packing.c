@@ -1,9 +1,9 @@
-#include "model/packing.h"
+#include "model/load/packing.h"
 
 #include "base/machine.h"
 #include "base/util.h"
-#include "model/identity.h"
-#include "model/narrowing.h"
+#include "model/load/identity.h"
+#include "model/load/narrowing.h"
 
 #include <math.h>
 #include <pthread.h>

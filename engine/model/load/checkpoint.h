@@ -1,12 +1,12 @@
 // A checkpoint's folder: its configs, and its tensors in one file or several.
 //
 // Any number of threads may read an open checkpoint's files.
-#ifndef LT_MODEL_CHECKPOINT_H
-#define LT_MODEL_CHECKPOINT_H
+#ifndef LT_MODEL_LOAD_CHECKPOINT_H
+#define LT_MODEL_LOAD_CHECKPOINT_H
 
 #include "files/fingerprint.h"
 #include "files/tensor_file.h"
-#include "model/family.h"
+#include "model/families/family.h"
 
 typedef struct lt_source {
     const lt_tensor_file *file;

@@ -3,8 +3,8 @@
 //
 // Failures are left in the pass's context. The pass uploads and downloads nothing, and the ops that
 // it runs depend only on the row counts and `tapped`, so that a graph can record it.
-#ifndef LT_MODEL_FORWARD_H
-#define LT_MODEL_FORWARD_H
+#ifndef LT_MODEL_FORWARD_FORWARD_H
+#define LT_MODEL_FORWARD_FORWARD_H
 
 #include "model/model.h"
 #include "ops/functions.h"

@@ -2,11 +2,11 @@
 #include "model/weights.h"
 
 #include "base/util.h"
-#include "model/adapter.h"
-#include "model/identity.h"
-#include "model/packing.h"
-#include "model/quantised.h"
-#include "model/sources.h"
+#include "model/load/adapter.h"
+#include "model/load/identity.h"
+#include "model/load/packing.h"
+#include "model/load/quantised.h"
+#include "model/load/sources.h"
 #include "ops/scaled.h"
 
 #include <inttypes.h>
