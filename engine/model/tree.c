@@ -173,8 +173,8 @@ static lt_code add_point(builder *b, lt_point point) {
 }
 
 static lt_code add_hooks(builder *b) {
-    lt_hook hook;
-    for (int i = 0; lt_hook_at(b->a, b->block, i, &hook); i++) {
+    lt_hook_name hook;
+    for (int i = 0; lt_hook_name_at(b->a, b->block, i, &hook); i++) {
         if (!hook.path)
             continue;
         const char *path = in_list(b, "layers", hook.path, "");

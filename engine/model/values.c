@@ -104,10 +104,10 @@ static const char *as_projected(const lt_architecture *model, int block, const c
     return lt_block_rope(model, block) ? prerope : final;
 }
 
-bool lt_hook_at(const lt_architecture *model, int block, int index, lt_hook *hook) {
+bool lt_hook_name_at(const lt_architecture *model, int block, int index, lt_hook_name *hook) {
     const char *queries = "self_attn.attention_queries", *keys = "self_attn.attention_keys";
     const bool rotary = lt_block_rope(model, block) != NULL;
-    const lt_hook hooks[] = {
+    const lt_hook_name hooks[] = {
         {"hook_tokens", "input_ids"},
         {"hook_embed", "token_embeddings"},
         {"hook_pos_embed", "embed_positions.output"},

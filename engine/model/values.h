@@ -20,8 +20,8 @@ bool lt_standard_value_at(const lt_architecture *model, int block, int index,
 typedef struct {
     const char *name; // of a block's hook, what follows "blocks.N"
     const char *path; // our name for it, likewise; NULL if this block has none
-} lt_hook;
+} lt_hook_name;
 
-bool lt_hook_at(const lt_architecture *model, int block, int index, lt_hook *hook);
+bool lt_hook_name_at(const lt_architecture *model, int block, int index, lt_hook_name *hook);
 
 #endif

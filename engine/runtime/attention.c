@@ -24,7 +24,7 @@ static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer
     };
 }
 
-void lt_attention_store(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries,
+void lt_attention_store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
                         lt_tensor keys, lt_tensor values) {
     lt_step *step = (lt_step *)pass;
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
@@ -136,7 +136,8 @@ static void serve_pattern(lt_step *step, const lt_attention_layer *layer, lt_ten
             recompute(step, layer, queries, &of->tasks[part][i], part == 1);
 }
 
-lt_tensor lt_attention_attend(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries) {
+lt_tensor lt_attention_attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
+                              lt_tensor queries) {
     lt_step *step = (lt_step *)pass;
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
     lt_tensor out = lt_attention(pass->ctx, &at, queries, layer->out);

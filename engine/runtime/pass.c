@@ -10,7 +10,7 @@ static void run_jobs(lt_step *step, lt_tensor value, int64_t starts) {
                 lt_step_table(step, step->jobs_at, LT_BYTE, room * (int64_t)sizeof(lt_row_job)));
 }
 
-static bool enter(lt_pass *pass, int stage, lt_tensor *beside) {
+static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
     lt_step *step = (lt_step *)pass;
     const lt_stage_layout *layout = &step->stages[stage];
     step->stage = stage;
@@ -31,7 +31,7 @@ static bool enter(lt_pass *pass, int stage, lt_tensor *beside) {
     return layout->rows > 0;
 }
 
-static void tap(lt_pass *pass, int site, lt_tensor value) {
+static void tap(lt_forward_hooks *pass, int site, lt_tensor value) {
     lt_step *step = (lt_step *)pass;
     const lt_site_layout *layout = &step->sites[site];
     for (int i = 0, count; i < layout->task_count && !lt_failed(&step->ctx); i += count) {
@@ -45,7 +45,7 @@ static void tap(lt_pass *pass, int site, lt_tensor value) {
     run_jobs(step, value, layout->jobs);
 }
 
-static bool has_lenders(lt_pass *pass, int block) {
+static bool has_lenders(lt_forward_hooks *pass, int block) {
     const lt_stage_layout *stages = ((lt_step *)pass)->stages;
     return stages[lt_stage(block, LT_STAGE_ATTEND)].rows <
            stages[lt_stage(block, LT_STAGE_KEYS)].rows;
@@ -60,14 +60,14 @@ static lt_dtype narrow_type(const lt_backend *backend) {
 
 void lt_step_forward(lt_step *step) {
     lt_context *ctx = &step->ctx;
-    step->pass = (lt_pass){ctx,
-                           step->tapped,
-                           .enter = enter,
-                           .tap = tap,
-                           .store = lt_attention_store,
-                           .attend = lt_attention_attend,
-                           .has_lenders = has_lenders,
-                           .narrow = narrow_type(ctx->backend)};
+    step->pass = (lt_forward_hooks){ctx,
+                                    step->tapped,
+                                    .enter = enter,
+                                    .tap = tap,
+                                    .store = lt_attention_store,
+                                    .attend = lt_attention_attend,
+                                    .has_lenders = has_lenders,
+                                    .narrow = narrow_type(ctx->backend)};
     lt_scope scope = lt_scope_open(ctx);
     lt_tensor logits = lt_forward(step->engine->model, &step->pass);
     if (step->sampling != LT_NOWHERE && !lt_failed(ctx)) {

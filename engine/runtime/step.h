@@ -72,7 +72,7 @@ typedef struct {
 } lt_bytes_list;
 
 typedef struct lt_step {
-    lt_pass pass;
+    lt_forward_hooks pass;
     lt_engine *engine;
     lt_context ctx; // has the workspace, or for a step that needs more, a temporary one
     lt_tensor workspace;
@@ -151,9 +151,10 @@ void lt_step_forward(lt_step *step);
 
 // attention.c
 
-void lt_attention_store(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries,
+void lt_attention_store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
                         lt_tensor keys, lt_tensor values);
-lt_tensor lt_attention_attend(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries);
+lt_tensor lt_attention_attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
+                              lt_tensor queries);
 
 // edits.c
 

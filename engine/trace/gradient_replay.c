@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 typedef struct {
-    lt_pass forward;
+    lt_forward_hooks forward;
     lt_gradient_batch *batch;
     int block;
     lt_zone zone; // whose rows the stream has
@@ -71,7 +71,7 @@ static void tap_contributions(replay *r, int site, lt_tensor value) {
     keep_inputs(r, site, value);
 }
 
-static void tap(lt_pass *forward, int site, lt_tensor value) {
+static void tap(lt_forward_hooks *forward, int site, lt_tensor value) {
     replay *r = (replay *)forward;
     lt_context *ctx = forward->ctx;
     if (site == lt_site(r->block, LT_AT_HEAD_CONTRIBUTIONS)) {
@@ -92,14 +92,14 @@ static void tap(lt_pass *forward, int site, lt_tensor value) {
     }
 }
 
-static void foresee(lt_pass *forward, int site) {
+static void foresee(lt_forward_hooks *forward, int site) {
     const lt_gradient_batch *batch = ((const replay *)forward)->batch;
     lt_tape_foretell(batch->tape, lt_batch_stored(batch, forward->ctx, site));
 }
 
 // Attention
 
-static void store(lt_pass *forward, const lt_attention_layer *layer, lt_tensor queries,
+static void store(lt_forward_hooks *forward, const lt_attention_layer *layer, lt_tensor queries,
                   lt_tensor keys, lt_tensor values) {
     replay *r = (replay *)forward;
     r->keys = keys;
@@ -176,7 +176,8 @@ static lt_tensor attend_in_bands(const replay *r, lt_sequence_attributes how, lt
     return out;
 }
 
-static lt_tensor attend(lt_pass *forward, const lt_attention_layer *layer, lt_tensor queries) {
+static lt_tensor attend(lt_forward_hooks *forward, const lt_attention_layer *layer,
+                        lt_tensor queries) {
     const replay *r = (replay *)forward;
     lt_context *ctx = forward->ctx;
     const lt_sequence_attributes how = {layer->scale, layer->soft_cap, layer->window};
@@ -199,7 +200,7 @@ static lt_pick rows_of_zone(const lt_gradient_pass *pass, int zone) {
 }
 
 // Drops the rows that a zone does not have.
-static bool enter(lt_pass *forward, int stage, lt_tensor *beside) {
+static bool enter(lt_forward_hooks *forward, int stage, lt_tensor *beside) {
     replay *r = (replay *)forward;
     lt_gradient_batch *batch = r->batch;
     const lt_zone zone = lt_zone_at(batch->plan, stage);

@@ -54,22 +54,23 @@ Test(failures, while_loading) {
 
 // A pass whose attention layer only hands the queries back.
 
-static bool enter(lt_pass *pass, int stage, lt_tensor *beside) {
+static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
     (void)pass, (void)stage, (void)beside;
     return true;
 }
 
-static void tap(lt_pass *pass, int site, lt_tensor value) {
+static void tap(lt_forward_hooks *pass, int site, lt_tensor value) {
     cr_assert(!lt_failed(pass->ctx) && value.buffer && value.rank == 2, "site %d", site);
 }
 
-static void store(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries, lt_tensor keys,
-                  lt_tensor values) {
+static void store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
+                  lt_tensor keys, lt_tensor values) {
     cr_assert(!lt_failed(pass->ctx) && queries.buffer && keys.buffer && values.buffer, "block %d",
               layer->block);
 }
 
-static lt_tensor attend(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries) {
+static lt_tensor attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
+                        lt_tensor queries) {
     cr_assert(!lt_failed(pass->ctx) && queries.buffer, "block %d", layer->block);
     return lt_clone(pass->ctx, queries, LT_F32);
 }
@@ -80,7 +81,7 @@ static lt_code run_with_allocations(const lt_model *model, lt_backend *backend, 
     lt_context ctx = {.backend = backend};
     const lt_tensor ids = lt_upload(&ctx, (int32_t[]){0, 1}, LT_I32, LT_SHAPE(2));
     const lt_tensor stream = lt_empty(&ctx, LT_F32, LT_SHAPE(2, lt_model_facts_of(model)->hidden));
-    lt_pass pass = {&ctx, tapped, ids, ids, stream, enter, tap, store, attend};
+    lt_forward_hooks pass = {&ctx, tapped, ids, ids, stream, enter, tap, store, attend};
     backend->allocate = allocate_a_few;
     allocations_left = allowed;
     const lt_tensor logits = lt_forward(model, &pass);

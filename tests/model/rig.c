@@ -32,7 +32,7 @@ static void write_floats(rig *r, lt_tensor tensor, const float *floats) {
     lt_context_free(&ctx);
 }
 
-static void tap(lt_pass *pass, int site, lt_tensor value) {
+static void tap(lt_forward_hooks *pass, int site, lt_tensor value) {
     rig *r = (rig *)pass;
     cr_assert(value.rank == 2 && value.shape[0] == r->rows && value.strides[1] == 1);
     cr_assert_null(r->seen[site], "site %d was tapped twice", site);
@@ -51,7 +51,7 @@ static void tap(lt_pass *pass, int site, lt_tensor value) {
     write_floats(r, value, floats);
 }
 
-static bool enter(lt_pass *pass, int stage, lt_tensor *beside) {
+static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
     rig *r = (rig *)pass;
     cr_assert_eq(stage, r->stages_entered++);
     cr_assert(!beside || stage > r->leave_stage || stage < r->join_stage ||
@@ -74,8 +74,8 @@ static lt_attending attending(const rig *r, const lt_attention_layer *layer) {
                            .rotary_scale = layer->rotary_scale}};
 }
 
-static void store(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries, lt_tensor keys,
-                  lt_tensor values) {
+static void store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
+                  lt_tensor keys, lt_tensor values) {
     const lt_attending at = attending((rig *)pass, layer);
     lt_cache_write(pass->ctx, &at, keys, values, layer->frequencies,
                    lt_present(&layer->frequencies) ? queries : LT_NO_TENSOR);
@@ -89,7 +89,8 @@ static void tap_pattern(rig *r, const lt_attending *at, int site, lt_tensor patt
     lt_attention_mask(&r->ctx, at, pattern, fill);
 }
 
-static lt_tensor attend(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries) {
+static lt_tensor attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
+                        lt_tensor queries) {
     rig *r = (rig *)pass;
     const lt_attending at = attending(r, layer);
     const int scores = lt_site(layer->block, LT_AT_SCORES);
@@ -103,7 +104,7 @@ static lt_tensor attend(lt_pass *pass, const lt_attention_layer *layer, lt_tenso
     return lt_attention_mix(&r->ctx, &at, pattern, LT_NO_TENSOR);
 }
 
-static bool has_lenders(lt_pass *pass, int block) {
+static bool has_lenders(lt_forward_hooks *pass, int block) {
     (void)block;
     return ((rig *)pass)->claims_lenders;
 }
@@ -124,7 +125,8 @@ rig *rig_try_open(const char *folder, lt_dtype dtype, lt_error *err) {
     r->tapped = allocate(r, r->sites, sizeof *r->tapped);
     r->seen = allocate(r, r->sites, sizeof *r->seen);
     r->leave_stage = INT_MAX;
-    r->pass = (lt_pass){&r->ctx, r->tapped, .enter = enter, tap, store, attend, has_lenders};
+    r->pass =
+        (lt_forward_hooks){&r->ctx, r->tapped, .enter = enter, tap, store, attend, has_lenders};
 
     int32_t slots[RIG_POSITIONS];
     for (int i = 0; i < RIG_POSITIONS; i++)

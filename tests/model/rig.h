@@ -18,7 +18,7 @@ typedef struct {
 } rig_edit;
 
 typedef struct {
-    lt_pass pass;
+    lt_forward_hooks pass;
     lt_backend *backend;
     lt_model *model;
     const lt_model_facts *facts;

@@ -3,7 +3,7 @@
 #include "model/forward/cursor.h"
 
 // Gives int32 [rows, top_k]. A tap sees them as floats, like any other rows.
-static lt_tensor choose_experts(const place *at, lt_tensor logits) {
+static lt_tensor choose_experts(const lt_cursor *at, lt_tensor logits) {
     lt_tensor best, chosen;
     lt_topk(at->ctx, logits, at->a->top_k, &best, &chosen);
     if (!tapped(at, LT_AT_EXPERT_INDICES))
@@ -14,7 +14,7 @@ static lt_tensor choose_experts(const place *at, lt_tensor logits) {
 }
 
 // Renormalising is a softmax over the chosen alone, which holds however unlikely a forced one is.
-static lt_tensor weigh_experts(const place *at, lt_tensor logits, lt_tensor chosen) {
+static lt_tensor weigh_experts(const lt_cursor *at, lt_tensor logits, lt_tensor chosen) {
     lt_context *ctx = at->ctx;
     const lt_softmax_attributes plain = {0};
     const lt_tensor weights =
@@ -25,8 +25,8 @@ static lt_tensor weigh_experts(const place *at, lt_tensor logits, lt_tensor chos
 }
 
 // Rows that are sorted by expert, each through its own expert's projection.
-static lt_tensor project_by_expert(const place *at, lt_module stack, lt_tensor rows, lt_tensor ends,
-                                   lt_tensor out) {
+static lt_tensor project_by_expert(const lt_cursor *at, lt_module stack, lt_tensor rows,
+                                   lt_tensor ends, lt_tensor out) {
     const lt_tensor matrices =
         lt_split_axis(parameters(at, stack)->weight, 0, lt_axis_size(at->a, facts(at, stack).out));
     return lt_gemm(at->ctx, &(lt_gemm_arguments){.a = rows,
@@ -36,7 +36,7 @@ static lt_tensor project_by_expert(const place *at, lt_module stack, lt_tensor r
                                                  .outputs = {out}});
 }
 
-lt_tensor lt_mix_experts(const place *at, lt_tensor x, lt_tensor onto) {
+lt_tensor lt_mix_experts(const lt_cursor *at, lt_tensor x, lt_tensor onto) {
     lt_context *ctx = at->ctx;
     const lt_tensor logits = project_then(at, LT_ROUTER, LT_AT_ROUTER_LOGITS,
                                           tap_branch(at, LT_AT_ROUTER_INPUT, x), &(lt_finish){0});

@@ -7,45 +7,46 @@
 
 #include <math.h>
 
-static bool enter(const place *at, lt_stage_kind kind, lt_tensor *beside) {
-    return at->pass->enter(at->pass, lt_stage(at->block, kind), beside) && !lt_failed(at->ctx);
+static bool enter(const lt_cursor *at, lt_stage_kind kind, lt_tensor *beside) {
+    return at->hooks->enter(at->hooks, lt_stage(at->block, kind), beside) && !lt_failed(at->ctx);
 }
 
 // Modules
 
 // [rows, heads * head_dim] as [rows, heads, head_dim].
-static lt_tensor by_head(const place *at, lt_tensor flat) {
+static lt_tensor by_head(const lt_cursor *at, lt_tensor flat) {
     return lt_split_axis(flat, 1, at->a->head_dim);
 }
 
 // Where to write the input of `projection`, which has the taps from `first` to `last` on its way
 // there: a 16-bit tensor if it can be one, and otherwise LT_NO_TENSOR.
-static lt_tensor narrow_input(const place *at, lt_module projection, lt_point first,
+static lt_tensor narrow_input(const lt_cursor *at, lt_module projection, lt_point first,
                               lt_point last) {
     const lt_tensor *weight = &parameters(at, projection)->weight;
-    bool narrows = at->pass->narrow != LT_NO_DTYPE &&
-                   (weight->dtype == at->pass->narrow || lt_format_of(weight) != LT_UNSCALED);
+    bool narrows = at->hooks->narrow != LT_NO_DTYPE &&
+                   (weight->dtype == at->hooks->narrow || lt_format_of(weight) != LT_UNSCALED);
     for (lt_point point = first; narrows && point <= last; point++)
         narrows = !tapped(at, point);
-    return narrows ? lt_empty(at->ctx, at->pass->narrow,
-                              LT_SHAPE(at->pass->stream.shape[0], weight->shape[1]))
+    return narrows ? lt_empty(at->ctx, at->hooks->narrow,
+                              LT_SHAPE(at->hooks->stream.shape[0], weight->shape[1]))
                    : LT_NO_TENSOR;
 }
 
 // These three pass over a norm that the family lacks.
-static lt_tensor norm_input(const place *at, lt_module norm) {
-    const lt_tensor stream = at->pass->stream;
+static lt_tensor norm_input(const lt_cursor *at, lt_module norm) {
+    const lt_tensor stream = at->hooks->stream;
     return lt_has_module(at->a, norm) ? tap_branch(at, facts(at, norm).input, stream) : stream;
 }
 
-static lt_tensor normed(const place *at, lt_module norm, lt_tensor x, lt_tensor out) {
+static lt_tensor normed(const lt_cursor *at, lt_module norm, lt_tensor x, lt_tensor out) {
     lt_norm_arguments arguments = {.x = x, .out = out};
     return lt_has_module(at->a, norm)
                ? lt_normalise(at->ctx, at->a, parameters(at, norm), &arguments)
                : x;
 }
 
-static lt_tensor sublayer_input(const place *at, lt_module norm, lt_module sublayer, lt_tensor x) {
+static lt_tensor sublayer_input(const lt_cursor *at, lt_module norm, lt_module sublayer,
+                                lt_tensor x) {
     if (lt_has_module(at->a, norm))
         tap(at, facts(at, norm).output, x);
     return tap_branch(at, facts(at, sublayer).input, x);
@@ -53,7 +54,7 @@ static lt_tensor sublayer_input(const place *at, lt_module norm, lt_module subla
 
 // A fused projection: gives its output, and in `outputs` the view of each part's. It is one product
 // unless some part's input is edited. `shift`, if present, is added to it.
-static lt_tensor project_fused(const place *at, lt_module fused, lt_tensor x, lt_tensor shift,
+static lt_tensor project_fused(const lt_cursor *at, lt_module fused, lt_tensor x, lt_tensor shift,
                                lt_tensor *outputs) {
     const lt_module_facts whole = facts(at, fused);
     const int64_t width = lt_axis_size(at->a, whole.out);
@@ -94,13 +95,13 @@ typedef struct {
 } ending;
 
 // Whether the sublayer's output goes straight into the sum, so that its last op can add it.
-static bool ends_plainly(const place *at, ending end) {
+static bool ends_plainly(const lt_cursor *at, ending end) {
     return !lt_has_module(at->a, end.post_norm) && !tapped(at, facts(at, end.sublayer).output);
 }
 
 // Takes a sublayer's output, y. Gives what it adds to the stream, or the sum if `sum` says what to
 // add.
-static lt_tensor end_sublayer(const place *at, ending end, lt_tensor y, const lt_finish *sum) {
+static lt_tensor end_sublayer(const lt_cursor *at, ending end, lt_tensor y, const lt_finish *sum) {
     tap(at, facts(at, end.sublayer).output, y);
     if (lt_has_module(at->a, end.post_norm)) {
         const lt_module_facts norm = facts(at, end.post_norm);
@@ -110,7 +111,7 @@ static lt_tensor end_sublayer(const place *at, ending end, lt_tensor y, const lt
         if (fused)
             arguments = (lt_norm_arguments){.how = {.placement = LT_NORM_THEN_ADD},
                                             .x = y,
-                                            .residual = at->pass->stream,
+                                            .residual = at->hooks->stream,
                                             .out = sum->out};
         y = lt_normalise(at->ctx, at->a, parameters(at, end.post_norm), &arguments);
         if (fused)
@@ -121,7 +122,8 @@ static lt_tensor end_sublayer(const place *at, ending end, lt_tensor y, const lt
 }
 
 // The same, from the input of the sublayer's last projection.
-static lt_tensor project_and_end(const place *at, ending end, lt_tensor x, const lt_finish *sum) {
+static lt_tensor project_and_end(const lt_cursor *at, ending end, lt_tensor x,
+                                 const lt_finish *sum) {
     const lt_point projected = facts(at, end.projection).output;
     if (ends_plainly(at, end))
         return project_then(at, end.projection, projected, x, sum);
@@ -131,7 +133,7 @@ static lt_tensor project_and_end(const place *at, ending end, lt_tensor x, const
 
 // Attention
 
-static lt_attention_layer attention_layer(const place *at) {
+static lt_attention_layer attention_layer(const lt_cursor *at) {
     const lt_architecture *a = at->a;
     double scale = a->score_scale != 0 ? a->score_scale : 1 / sqrt(a->head_dim);
     if (a->scale_by_depth)
@@ -142,7 +144,7 @@ static lt_attention_layer attention_layer(const place *at) {
                                 .window = a->sliding[at->block] ? a->window : 0};
 }
 
-static void norm_in_place(const place *at, lt_module norm, lt_tensor flat) {
+static void norm_in_place(const lt_cursor *at, lt_module norm, lt_tensor flat) {
     const lt_tensor x = at->a->qk_norm == LT_QK_EACH_HEAD ? by_head(at, flat) : flat;
     tap(at, facts(at, norm).input, flat);
     lt_normalise(at->ctx, at->a, parameters(at, norm), &(lt_norm_arguments){.x = x, .out = x});
@@ -153,13 +155,14 @@ static float rotary_scale(const lt_rope *rope) {
     return rope->scale != 0 ? (float)rope->scale : 1;
 }
 
-static void rotate_in_place(const place *at, const lt_rope *rope, lt_tensor flat) {
-    lt_rotary(at->ctx, by_head(at, flat), at->pass->positions,
+static void rotate_in_place(const lt_cursor *at, const lt_rope *rope, lt_tensor flat) {
+    lt_rotary(at->ctx, by_head(at, flat), at->hooks->positions,
               at->model->blocks[at->block].frequencies, rotary_scale(rope), by_head(at, flat));
 }
 
 // Leaves the rotation to the attention layer, unless its result is tapped.
-static void rotate(const place *at, lt_tensor queries, lt_tensor keys, lt_attention_layer *layer) {
+static void rotate(const lt_cursor *at, lt_tensor queries, lt_tensor keys,
+                   lt_attention_layer *layer) {
     const lt_rope *rope = lt_block_rope(at->a, at->block);
     if (!rope)
         return;
@@ -176,7 +179,7 @@ static void rotate(const place *at, lt_tensor queries, lt_tensor keys, lt_attent
 
 // Taps each head's own copy of the norm's input `x`, for the queries, the keys or the values. If it
 // is edited, `shift` gets what that changes in the projection: exactly 0 for an unedited head.
-static void tap_head_inputs(const place *at, int part, lt_tensor x, lt_tensor common,
+static void tap_head_inputs(const lt_cursor *at, int part, lt_tensor x, lt_tensor common,
                             lt_tensor shift) {
     lt_context *ctx = at->ctx;
     const int64_t rows = x.shape[0], hidden = at->a->hidden;
@@ -204,7 +207,7 @@ static void tap_head_inputs(const place *at, int part, lt_tensor x, lt_tensor co
 }
 
 // Gives what edits of the heads' inputs add to the fused projection, if there are any.
-static lt_tensor split_by_head(const place *at, lt_tensor x, lt_tensor common) {
+static lt_tensor split_by_head(const lt_cursor *at, lt_tensor x, lt_tensor common) {
     unsigned flags = 0;
     for (int part = 0; part < 3; part++)
         flags |= tapped(at, LT_AT_QUERY_INPUTS + part);
@@ -224,8 +227,8 @@ static lt_tensor split_by_head(const place *at, lt_tensor x, lt_tensor common) {
 }
 
 // Whether the queries wait for LT_STAGE_ATTEND, which spares the rows that only lend their keys.
-static bool defers_queries(const place *at) {
-    bool defers = at->pass->has_lenders && at->pass->has_lenders(at->pass, at->block);
+static bool defers_queries(const lt_cursor *at) {
+    bool defers = at->hooks->has_lenders && at->hooks->has_lenders(at->hooks, at->block);
     for (lt_point point = LT_AT_QUERY_INPUTS; defers && point <= LT_AT_VALUES; point++)
         defers = !tapped(at, point) || point == LT_AT_ATTENTION_NORM_OUTPUT ||
                  point == LT_AT_ATTENTION_INPUT;
@@ -233,7 +236,7 @@ static bool defers_queries(const place *at) {
 }
 
 // The queries, the keys or the values alone, as the attention layer takes them.
-static lt_tensor project_apart(const place *at, lt_module part, lt_tensor x) {
+static lt_tensor project_apart(const lt_cursor *at, lt_module part, lt_tensor x) {
     const lt_tensor y = lt_project(at->ctx, parameters(at, part), x, &(lt_finish){0});
     const lt_rope *rope = lt_block_rope(at->a, at->block);
     if (lt_failed(at->ctx))
@@ -248,8 +251,8 @@ static lt_tensor project_apart(const place *at, lt_module part, lt_tensor x) {
 }
 
 // LT_STAGE_KEYS. Gives the queries, [rows, heads * head_dim], or if they wait, their input.
-static lt_tensor store_keys(const place *at, bool deferring) {
-    tap(at, LT_AT_LAYER_INPUT, at->pass->stream);
+static lt_tensor store_keys(const lt_cursor *at, bool deferring) {
+    tap(at, LT_AT_LAYER_INPUT, at->hooks->stream);
     const lt_tensor raw = norm_input(at, LT_ATTENTION_NORM);
     const lt_tensor common =
         normed(at, LT_ATTENTION_NORM, raw,
@@ -261,7 +264,8 @@ static lt_tensor store_keys(const place *at, bool deferring) {
         const lt_tensor keys = project_apart(at, LT_K_PROJ, x),
                         values = project_apart(at, LT_V_PROJ, x);
         if (!lt_failed(at->ctx))
-            at->pass->store(at->pass, &layer, LT_NO_TENSOR, by_head(at, keys), by_head(at, values));
+            at->hooks->store(at->hooks, &layer, LT_NO_TENSOR, by_head(at, keys),
+                             by_head(at, values));
         return x;
     }
     lt_tensor parts[3] = {0};
@@ -282,13 +286,13 @@ static lt_tensor store_keys(const place *at, bool deferring) {
     tap(at, LT_AT_KEYS, keys);
     tap(at, LT_AT_VALUES, values);
     if (!lt_failed(at->ctx))
-        at->pass->store(at->pass, &layer, by_head(at, queries), by_head(at, keys),
-                        by_head(at, values));
+        at->hooks->store(at->hooks, &layer, by_head(at, queries), by_head(at, keys),
+                         by_head(at, values));
     return queries;
 }
 
 // Each head through its own columns of the output projection: a product grouped along k.
-static void tap_head_contributions(const place *at, lt_tensor heads) {
+static void tap_head_contributions(const lt_cursor *at, lt_tensor heads) {
     const int64_t rows = heads.shape[0], hidden = at->a->hidden;
     const lt_scope scope = lt_scope_open(at->ctx);
     const lt_tensor flat = lt_empty(at->ctx, LT_F32, LT_SHAPE(rows, at->a->heads * hidden));
@@ -306,28 +310,28 @@ static void tap_head_contributions(const place *at, lt_tensor heads) {
 }
 
 // LT_STAGE_ATTEND. Adds to the stream; a parallel block instead gives what it is to add.
-static lt_tensor attend(const place *at, lt_tensor carried, bool deferring) {
+static lt_tensor attend(const lt_cursor *at, lt_tensor carried, bool deferring) {
     const lt_tensor queries = deferring ? project_apart(at, LT_Q_PROJ, carried) : carried;
     if (lt_failed(at->ctx))
         return LT_NO_TENSOR;
     lt_attention_layer layer = attention_layer(at);
     const lt_tensor narrow = narrow_input(at, LT_O_PROJ, LT_AT_SCORES, LT_AT_HEAD_CONTRIBUTIONS);
     layer.out = lt_present(&narrow) ? by_head(at, narrow) : LT_NO_TENSOR;
-    lt_tensor heads = at->pass->attend(at->pass, &layer, by_head(at, queries));
+    lt_tensor heads = at->hooks->attend(at->hooks, &layer, by_head(at, queries));
     heads = lt_reshape(at->ctx, heads, 2, queries.shape);
     tap(at, LT_AT_HEAD_OUTPUTS, heads);
     tap(at, LT_AT_O_INPUT, heads);
     if (tapped(at, LT_AT_HEAD_CONTRIBUTIONS))
         tap_head_contributions(at, heads);
 
-    const lt_tensor stream = at->a->parallel ? LT_NO_TENSOR : at->pass->stream;
+    const lt_tensor stream = at->a->parallel ? LT_NO_TENSOR : at->hooks->stream;
     return project_and_end(at, (ending){LT_O_PROJ, LT_ATTENTION, LT_ATTENTION_POST_NORM}, heads,
                            &(lt_finish){.addends = {stream}, .out = stream});
 }
 
 // The MLP
 
-static lt_tensor neurons(const place *at, lt_tensor x) {
+static lt_tensor neurons(const lt_cursor *at, lt_tensor x) {
     const lt_tensor narrow = narrow_input(at, LT_DOWN_PROJ, LT_AT_UP_OUTPUT, LT_AT_NEURONS);
     if (at->a->ungated)
         return project_then(at, LT_UP_PROJ, LT_AT_UP_OUTPUT, tap_branch(at, LT_AT_UP_INPUT, x),
@@ -339,9 +343,9 @@ static lt_tensor neurons(const place *at, lt_tensor x) {
 }
 
 // LT_STAGE_MLP. `attention` is a parallel block's, which has yet to be added.
-static void feed_forward(const place *at, lt_tensor attention) {
+static void feed_forward(const lt_cursor *at, lt_tensor attention) {
     const lt_scope scope = lt_scope_open(at->ctx);
-    const lt_tensor stream = at->pass->stream;
+    const lt_tensor stream = at->hooks->stream;
     if (!at->a->parallel)
         tap(at, LT_AT_LAYER_MID, stream);
     const bool mixture = lt_is_mixture(at->a, at->block);
@@ -367,7 +371,7 @@ static void feed_forward(const place *at, lt_tensor attention) {
 
 // The pass
 
-static void run_block(const place *at) {
+static void run_block(const lt_cursor *at) {
     const bool any_keys = enter(at, LT_STAGE_KEYS, NULL);
     const lt_scope scope = lt_scope_open(at->ctx);
     const bool deferring = any_keys && defers_queries(at);
@@ -381,21 +385,21 @@ static void run_block(const place *at) {
     if (!at->a->parallel && enter(at, LT_STAGE_MLP, NULL))
         feed_forward(at, LT_NO_TENSOR);
     if (enter(at, LT_STAGE_EXIT, NULL))
-        tap(at, LT_AT_LAYER_OUTPUT, at->pass->stream);
+        tap(at, LT_AT_LAYER_OUTPUT, at->hooks->stream);
 }
 
-static void embed(const place *at) {
+static void embed(const lt_cursor *at) {
     lt_context *ctx = at->ctx;
     const lt_scope scope = lt_scope_open(ctx);
-    const lt_tensor stream = at->pass->stream;
+    const lt_tensor stream = at->hooks->stream;
     const lt_tensor tokens =
-        lt_index_select(ctx, parameters(at, LT_EMBED_TOKENS)->weight, 0, at->pass->tokens);
+        lt_index_select(ctx, parameters(at, LT_EMBED_TOKENS)->weight, 0, at->hooks->tokens);
     if (at->a->scaled_embeddings)
         lt_with_number(ctx, LT_FN_MULTIPLY, tokens, (float)sqrt(at->a->hidden), tokens);
     tap(at, LT_AT_TOKEN_EMBEDDINGS, tokens);
     if (at->a->learned_positions) {
         const lt_tensor positions = lt_index_select(ctx, parameters(at, LT_EMBED_POSITIONS)->weight,
-                                                    0, at->pass->positions);
+                                                    0, at->hooks->positions);
         tap(at, LT_AT_POSITION_EMBEDDINGS, positions);
         lt_apply(ctx, LT_FN_ADD, (lt_tensor[]){tokens, positions}, stream);
     } else {
@@ -404,8 +408,8 @@ static void embed(const place *at) {
     lt_scope_close(ctx, scope);
 }
 
-static void final_norm(const place *at) {
-    const lt_tensor stream = at->pass->stream;
+static void final_norm(const lt_cursor *at) {
+    const lt_tensor stream = at->hooks->stream;
     tap(at, LT_AT_FINAL_NORM_INPUT, stream);
     lt_normalise(at->ctx, at->a, parameters(at, LT_FINAL_NORM),
                  &(lt_norm_arguments){.x = stream, .out = stream});
@@ -413,10 +417,10 @@ static void final_norm(const place *at) {
     tap(at, LT_AT_HEAD_INPUT, stream);
 }
 
-static lt_tensor head(const place *at) {
+static lt_tensor head(const lt_cursor *at) {
     const bool apart = at->a->logit_cap != 0 && tapped(at, LT_AT_HEAD_OUTPUT);
     const float cap = (float)at->a->logit_cap;
-    const lt_tensor logits = lt_project(at->ctx, parameters(at, LT_LM_HEAD), at->pass->stream,
+    const lt_tensor logits = lt_project(at->ctx, parameters(at, LT_LM_HEAD), at->hooks->stream,
                                         &(lt_finish){.soft_cap = apart ? 0 : cap});
     if (apart) {
         tap(at, LT_AT_HEAD_OUTPUT, logits);
@@ -426,9 +430,9 @@ static lt_tensor head(const place *at) {
     return logits;
 }
 
-lt_tensor lt_forward_part(const lt_model *model, lt_pass *pass, int part) {
+lt_tensor lt_forward_part(const lt_model *model, lt_forward_hooks *hooks, int part) {
     const lt_architecture *a = &model->description.architecture;
-    const place at = {model, a, pass, pass->ctx, (int)lt_min(part, a->blocks - 1)};
+    const lt_cursor at = {model, a, hooks, hooks->ctx, (int)lt_min(part, a->blocks - 1)};
     if (part == 0 && enter(&at, LT_STAGE_EMBED, NULL))
         embed(&at);
     if (part < a->blocks) {
@@ -440,11 +444,11 @@ lt_tensor lt_forward_part(const lt_model *model, lt_pass *pass, int part) {
     return enter(&at, LT_STAGE_HEAD, NULL) ? head(&at) : LT_NO_TENSOR;
 }
 
-lt_tensor lt_forward(const lt_model *model, lt_pass *pass) {
+lt_tensor lt_forward(const lt_model *model, lt_forward_hooks *hooks) {
     const int blocks = model->description.architecture.blocks;
     for (int block = 0; block < blocks; block++)
-        lt_forward_part(model, pass, block);
-    return lt_forward_part(model, pass, blocks);
+        lt_forward_part(model, hooks, block);
+    return lt_forward_part(model, hooks, blocks);
 }
 
 int lt_block_projections(const lt_model *model, int block,

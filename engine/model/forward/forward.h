@@ -1,5 +1,5 @@
 // The forward pass over flat rows. It knows the mathematics; whoever runs it supplies the rows, the
-// taps and the attention layers, through an lt_pass.
+// taps and the attention layers, through an lt_forward_hooks.
 //
 // Failures are left in the pass's context. The pass uploads and downloads nothing, and the ops that
 // it runs depend only on the row counts and `tapped`, so that a graph can record it.
@@ -22,8 +22,8 @@ typedef struct {
     lt_tensor out; // If present, where `attend` puts its result.
 } lt_attention_layer;
 
-typedef struct lt_pass lt_pass;
-struct lt_pass {
+typedef struct lt_forward_hooks lt_forward_hooks;
+struct lt_forward_hooks {
     lt_context *ctx;
     const uint8_t *tapped; // LT_TAP_ flags, by site; may change only in `enter`
 
@@ -41,22 +41,23 @@ struct lt_pass {
     //
     // The pass opens scopes in `ctx`. A tensor that `enter` makes there lasts as long as `*beside`
     // must, but not as long as `stream`, `tokens` and `positions` must.
-    bool (*enter)(lt_pass *pass, int stage, lt_tensor *beside);
+    bool (*enter)(lt_forward_hooks *hooks, int stage, lt_tensor *beside);
 
     // Called at each tapped site, except those of tokens, positions and the pattern, with the value
     // as float32 [rows, width] with any row stride. It edits in place.
-    void (*tap)(lt_pass *pass, int site, lt_tensor value);
+    void (*tap)(lt_forward_hooks *hooks, int site, lt_tensor value);
 
     // The mounted attention layer. Tensors are [rows, heads or kv_heads, head_dim]. `store` rotates
     // the queries in place where asked to. `attend` serves the taps on scores and probabilities.
-    void (*store)(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries, lt_tensor keys,
-                  lt_tensor values);
-    lt_tensor (*attend)(lt_pass *pass, const lt_attention_layer *layer, lt_tensor queries);
+    void (*store)(lt_forward_hooks *hooks, const lt_attention_layer *layer, lt_tensor queries,
+                  lt_tensor keys, lt_tensor values);
+    lt_tensor (*attend)(lt_forward_hooks *hooks, const lt_attention_layer *layer,
+                        lt_tensor queries);
 
     // Whether some rows will leave the block once their keys are stored. It may be NULL.
-    bool (*has_lenders)(lt_pass *pass, int block);
+    bool (*has_lenders)(lt_forward_hooks *hooks, int block);
     // Optional. Called just before a product whose result, with its bias, is a tapped site's value.
-    void (*foresee)(lt_pass *pass, int site);
+    void (*foresee)(lt_forward_hooks *hooks, int site);
 
     // A 16-bit type that the back end multiplies in, or LT_NO_DTYPE. An untapped value that only a
     // projection reads is then written in it, which spares the product a pass to round it.
@@ -73,11 +74,11 @@ int lt_block_projections(const lt_model *model, int block,
                          lt_projection found[LT_BLOCK_PROJECTIONS]);
 
 // Gives the logits [rows, vocab] of the rows that entered LT_STAGE_HEAD, if any did.
-lt_tensor lt_forward(const lt_model *model, lt_pass *pass);
+lt_tensor lt_forward(const lt_model *model, lt_forward_hooks *hooks);
 
 // The same, one part at a time. Part b is block b, the first with the embeddings before it; the
 // part after the last block is the final norm and the head, and alone gives logits.
-lt_tensor lt_forward_part(const lt_model *model, lt_pass *pass, int part);
+lt_tensor lt_forward_part(const lt_model *model, lt_forward_hooks *hooks, int part);
 
 // The most workspace that a pass needs for each row: in the blocks with any taps except on the
 // heads' inputs and contributions, and so without the logits.
