@@ -2,7 +2,7 @@
 #ifndef LT_SERVER_REQUEST_H
 #define LT_SERVER_REQUEST_H
 
-#include "trace/request.h"
+#include "trace/plan/request.h"
 #include "wire/wire.h"
 
 // `request` borrows from `message`, and its lists are in `arena`. The engine checks its meaning.

@@ -1,8 +1,8 @@
 // Applies edits to a step's rows: as row jobs where it can, and otherwise op by op, as tasks.
 #include "runtime/step.h"
 
-#include "trace/row_recipe.h"
-#include "trace/target.h"
+#include "trace/expr/row_recipe.h"
+#include "trace/expr/target.h"
 
 #include <stdlib.h>
 

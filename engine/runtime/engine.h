@@ -17,8 +17,8 @@
 #include "model/model.h"
 #include "runtime/event.h"
 #include "text/tokenizer.h"
-#include "trace/limits.h"
-#include "trace/request.h"
+#include "trace/expr/limits.h"
+#include "trace/plan/request.h"
 
 #include <stdio.h>
 

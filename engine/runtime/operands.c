@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "ops/scaled.h"
 #include "runtime/kept_operand.h"
-#include "trace/inputs.h"
+#include "trace/plan/inputs.h"
 
 #include <math.h>
 #include <search.h>

@@ -7,7 +7,7 @@
 #define LT_RUNTIME_REDUCTIONS_H
 
 #include "runtime/state.h"
-#include "trace/reductions.h"
+#include "trace/plan/reductions.h"
 
 // For the thread that prepares the job.
 lt_code lt_reductions_prepare(lt_job *job, lt_error *err);

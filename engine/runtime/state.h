@@ -4,8 +4,8 @@
 
 #include "runtime/engine.h"
 #include "runtime/pages.h"
-#include "trace/evaluate.h"
-#include "trace/lanes.h"
+#include "trace/eval/evaluate.h"
+#include "trace/lanes/lanes.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -2,7 +2,7 @@
 // passes the checks must widen to numbers.
 #include "server/request.h"
 
-#include "trace/inputs.h"
+#include "trace/plan/inputs.h"
 
 #include <stdlib.h>
 

@@ -1,0 +1,378 @@
+#include "trace/plan/plan.h"
+
+#include "trace/compile/compile.h"
+#include "trace/lanes/lanes.h"
+#include "trace/lanes/order.h"
+#include "trace/plan/gradient.h"
+#include "trace/plan/inputs.h"
+#include "trace/plan/reductions.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct {
+    lt_compiler compiler;
+    const lt_request *request;
+    lt_map personal_names; // that some run gives to an operand or a source
+    bool *is_source;       // by run: another names it among its sources
+    lt_map result_names;   // the last run to use each
+} planner;
+
+lt_run_label lt_label_run(const lt_plan *plan, int run) {
+    const char *name = plan->runs[run].spec->name;
+    lt_run_label label;
+    snprintf(label.text, sizeof label.text, name[0] ? "run %d (\"%.80s\")" : "run %d", run, name);
+    return label;
+}
+
+// The request's taps, then the run's own.
+static const lt_tap_spec *tap_of(const planner *p, const lt_run_spec *run, bool edit, size_t i) {
+    size_t common = edit ? p->request->edit_count : p->request->capture_count;
+    if (i < common)
+        return &(edit ? p->request->edits : p->request->captures)[i];
+    i -= common;
+    return i < (edit ? run->edit_count : run->capture_count)
+               ? &(edit ? run->edits : run->captures)[i]
+               : NULL;
+}
+
+static const char *tap_name(const lt_tap_spec *tap) {
+    return tap->name[0] ? tap->name : tap->path[0] ? tap->path : tap->expr;
+}
+
+static lt_code add_name(planner *p, lt_names *names, lt_name name) {
+    lt_compiler *c = &p->compiler;
+    bool personal = names != &c->names;
+    LT_TRY(lt_check_name(name.text, "a name", c->plan->setting.limits, c->err));
+    LT_TRY(lt_names_add(names, personal ? &c->names : NULL, name, &c->scratch, c->err));
+    if (!personal || name.kind == LT_NAME_CAPTURE)
+        return LT_OK;
+    void **slot = lt_map_slot(&p->personal_names, &c->scratch, name.text, strlen(name.text));
+    if (!slot)
+        return lt_fail_memory(c->err);
+    *slot = p;
+    return LT_OK;
+}
+
+static lt_code name_operands(planner *p, lt_names *names, const lt_operand_spec *operands,
+                             size_t count) {
+    lt_plan *plan = p->compiler.plan;
+    for (size_t i = 0; i < count; i++) {
+        LT_TRY(lt_check_operand(&operands[i], plan->setting.limits, p->compiler.err));
+        LT_TRY(
+            add_name(p, names, (lt_name){operands[i].name, LT_NAME_OPERAND, plan->operands.count}));
+        const lt_operand_spec **listed = LT_PUSH(&plan->arena, &plan->operands);
+        if (!listed || !(*listed = lt_widen_operand(&operands[i], &plan->arena)))
+            return lt_fail_memory(p->compiler.err);
+    }
+    return LT_OK;
+}
+
+static lt_code name_captures(planner *p, lt_names *names, const lt_tap_spec *captures,
+                             size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (captures[i].name[0])
+            LT_TRY(
+                add_name(p, names, (lt_name){captures[i].name, LT_NAME_CAPTURE, 0, &captures[i]}));
+    return LT_OK;
+}
+
+static lt_code name_sources(planner *p, lt_names *names, const lt_run_spec *spec) {
+    for (size_t i = 0; i < spec->source_count; i++) {
+        const lt_source_spec *source = &spec->sources[i];
+        const lt_name *run = lt_names_find(&p->compiler.names, source->run);
+        if (!run || run->kind != LT_NAME_RUN)
+            return lt_fail(p->compiler.err, LT_INVALID_ARGUMENT,
+                           "its source \"%.80s\" is \"%.80s\", and no run has that name",
+                           source->name, source->run);
+        p->is_source[run->index] = true;
+        LT_TRY(add_name(p, names, (lt_name){source->name, LT_NAME_RUN, run->index}));
+    }
+    return LT_OK;
+}
+
+static lt_code in_tap(planner *p, bool edit, const lt_tap_spec *tap) {
+    const char *label = edit && tap->path[0] ? tap->path : tap_name(tap);
+    return lt_error_context(p->compiler.err, "%s \"%.100s%s\"", edit ? "edit" : "capture", label,
+                            strlen(label) > 100 ? "..." : "");
+}
+
+// What every run's expressions may need to know of this one.
+static lt_code introduce_run(planner *p, int index) {
+    lt_compiler *c = &p->compiler;
+    lt_run_plan *run = &c->plan->runs[index];
+    const lt_run_spec *spec = run->spec;
+    LT_TRY(lt_plan_may_go_on(c->plan, c->err));
+    LT_TRY(lt_take_tokens(c->plan, run, c->err));
+    LT_TRY(name_operands(p, &c->run_names[index], spec->operands, spec->operand_count));
+    LT_TRY(name_captures(p, &c->run_names[index], spec->captures, spec->capture_count));
+    LT_TRY(name_sources(p, &c->run_names[index], spec));
+    const lt_tap_spec *tap;
+    for (size_t i = 0; (tap = tap_of(p, spec, true, i)); i++) {
+        const lt_places *places;
+        if (lt_compile_path(c, tap->path, &places) != LT_OK)
+            return in_tap(p, true, tap);
+        const lt_node *node = places->places.items[0].node;
+        run->edits_logits |= node && !node->weight && node->point >= LT_AT_HEAD_OUTPUT;
+        run->edits_parts |= node && !node->weight && !lt_point_is_fused(node->point) &&
+                            lt_point_joined(node->point) != node->point;
+    }
+    return LT_OK;
+}
+
+static lt_code claim_result_name(planner *p, lt_run_plan *run, const char *name,
+                                 const char *suffix) {
+    lt_compiler *c = &p->compiler;
+    const char *whole = suffix[0] ? lt_arena_printf(&c->scratch, "%s%s", name, suffix) : name;
+    void **slot = whole ? lt_map_slot(&p->result_names, &c->scratch, whole, strlen(whole)) : NULL;
+    if (!slot)
+        return lt_fail_memory(c->err);
+    if (*slot == run)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT,
+                       "the run has two results named \"%.100s\": give one a name of its own",
+                       whole);
+    *slot = run;
+    return LT_OK;
+}
+
+static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const lt_place *place,
+                           int edit, bool first_place) {
+    lt_compiler *c = &p->compiler;
+    lt_run_plan *run = &c->plan->runs[index];
+    const lt_node *node = place->node;
+    lt_capture capture = {
+        .name = tap_name(tap),
+        .path = node ? node->path : "",
+        .dtype = tap->dtype == LT_NO_DTYPE ? LT_F32 : tap->dtype,
+        .format = tap->format,
+        .batch_axis =
+            p->request->batch_axis && node && !tap->expr[0] && !node->mounted && !node->weight,
+        .edit = edit,
+        .pooling = edit ? NULL : tap->pooling,
+    };
+    if (!node && !tap->expr[0])
+        return lt_fail(c->err, LT_INVALID_ARGUMENT, "a capture needs a path or an expression");
+    if (capture.dtype > LT_BF16)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT, "floats cannot travel as %s",
+                       lt_dtype_name(capture.dtype));
+    if (capture.format && capture.pooling)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT,
+                       "a reduced result cannot travel as %s; choose float32, float16 or bfloat16",
+                       lt_traits_of(capture.format).name);
+    LT_TRY(lt_compile_tap(c, index, tap, place, edit ? LT_AS_REPORT : LT_AS_CAPTURE,
+                          &capture.formula));
+    for (int i = 0; first_place && i < capture.formula->results.count; i++)
+        LT_TRY(claim_result_name(p, run, capture.name, capture.formula->results.items[i].suffix));
+    lt_capture *added = LT_PUSH(&c->plan->arena, &run->captures);
+    if (!added)
+        return lt_fail_memory(c->err);
+    *added = capture;
+    return LT_OK;
+}
+
+static int fork_stage(const lt_model_facts *facts, const lt_node *node) {
+    lt_stage_kind kind = lt_point_stage(node->point);
+    bool needs_more_than_the_stream =
+        kind == LT_STAGE_ATTEND || (kind == LT_STAGE_MLP && facts->parallel_blocks);
+    return lt_stage(node->block, needs_more_than_the_stream ? LT_STAGE_KEYS : kind);
+}
+
+static lt_code add_edit(planner *p, int index, const lt_tap_spec *tap, const lt_place *place,
+                        bool first_place) {
+    lt_compiler *c = &p->compiler;
+    lt_run_plan *run = &c->plan->runs[index];
+    const lt_formula *formula;
+    LT_TRY(lt_check_name(tap->name, "its name", c->plan->setting.limits, c->err));
+    LT_TRY(lt_compile_tap(c, index, tap, place, LT_AS_EDIT, &formula));
+    const lt_node *node = formula->target.node;
+    lt_edit *edit = LT_PUSH(&c->plan->arena, &run->edits);
+    if (!edit)
+        return lt_fail_memory(c->err);
+    // Until the edits are sorted, `from` is this one's place in the list.
+    *edit = (lt_edit){formula,
+                      tap->path,
+                      lt_site(node->block, node->point),
+                      lt_stage(node->block, lt_point_stage(node->point)),
+                      fork_stage(c->facts, node),
+                      .from = run->edits.count};
+    return formula->reports ? add_capture(p, index, tap, place, run->edits.count, first_place)
+                            : LT_OK;
+}
+
+static lt_code add_tap(planner *p, int index, const lt_tap_spec *tap, bool edit) {
+    lt_compiler *c = &p->compiler;
+    const lt_run_plan *run = &c->plan->runs[index];
+    int64_t limit = c->plan->setting.limits->max_run_taps;
+    const lt_places *places;
+    LT_TRY(lt_compile_path(c, tap->path, &places));
+    if (run->edits.count + run->captures.count + places->places.count > limit)
+        return lt_fail(c->err, LT_RESOURCE_EXHAUSTED,
+                       "the run has more edits and captures than max_run_taps, which is %" PRId64,
+                       limit);
+    for (int i = 0; i < places->places.count; i++) {
+        const lt_place *place = &places->places.items[i];
+        LT_TRY(edit ? add_edit(p, index, tap, place, i == 0)
+                    : add_capture(p, index, tap, place, 0, i == 0));
+    }
+    return LT_OK;
+}
+
+// A run that is another's source does without the request's taps that use a name which it lacks and
+// other runs have. That lets one edit patch each run of a dataset from its own source.
+static bool is_for_other_runs(const planner *p, int run) {
+    const char *name = p->compiler.unknown_name;
+    return p->is_source[run] && name && lt_map_get(&p->personal_names, name, strlen(name));
+}
+
+static lt_code add_taps(planner *p, int index, bool edit) {
+    size_t common = edit ? p->request->edit_count : p->request->capture_count;
+    const lt_tap_spec *tap;
+    for (size_t i = 0; (tap = tap_of(p, p->compiler.plan->runs[index].spec, edit, i)); i++) {
+        LT_TRY(lt_plan_may_go_on(p->compiler.plan, p->compiler.err));
+        p->compiler.unknown_name = NULL;
+        if (add_tap(p, index, tap, edit) != LT_OK && !(i < common && is_for_other_runs(p, index)))
+            return in_tap(p, edit, tap);
+    }
+    return LT_OK;
+}
+
+static int compare_edits(const void *left, const void *right) {
+    const lt_edit *a = left, *b = right;
+    return a->site != b->site ? a->site - b->site : a->from - b->from;
+}
+
+lt_code lt_check_head_inputs(const lt_run_plan *run, int block, lt_point point, lt_error *err) {
+    for (int i = 0; lt_point_is_head_input(point) && i < run->edits.count; i++) {
+        const lt_node *node = run->edits.items[i].formula->target.node;
+        if (node->block == block && lt_point_is_common_input(node->point))
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "the heads' own inputs in block %d would go round the edit of %s; edit "
+                           "those inputs or the projections' outputs instead",
+                           block, node->path);
+    }
+    return LT_OK;
+}
+
+static lt_code compile_run(planner *p, int index) {
+    lt_run_plan *run = &p->compiler.plan->runs[index];
+    LT_TRY(add_taps(p, index, true));
+    if (run->edits.count > 1)
+        qsort(run->edits.items, (size_t)run->edits.count, sizeof(lt_edit), compare_edits);
+    for (int i = 0; i < run->edits.count; i++) {
+        const lt_edit *edit = &run->edits.items[i];
+        const lt_node *node = edit->formula->target.node;
+        if (i == 0 || edit->site != edit[-1].site)
+            LT_TRY(lt_check_head_inputs(run, node->block, node->point, p->compiler.err));
+    }
+    for (int i = 0; i < run->captures.count; i++) {
+        int place = 0;
+        while (run->edits.items[place].from != run->captures.items[i].edit)
+            place++;
+        run->captures.items[i].edit = 1 + place;
+    }
+    return add_taps(p, index, false);
+}
+
+// They come first among the plan's operands, so that the indices in their names hold.
+static lt_code list_preloaded(lt_plan *plan, lt_error *err) {
+    for (int i = 0; i < plan->setting.preloaded.count; i++) {
+        const lt_operand_spec **listed = LT_PUSH(&plan->arena, &plan->operands);
+        if (!listed)
+            return lt_fail_memory(err);
+        *listed = &plan->setting.preloaded.specs[i];
+    }
+    return LT_OK;
+}
+
+static lt_code name_request(planner *p) {
+    const lt_request *request = p->request;
+    lt_names *names = &p->compiler.names;
+    LT_TRY(name_operands(p, names, request->operands, request->operand_count));
+    LT_TRY(name_captures(p, names, request->captures, request->capture_count));
+    for (int i = 0; i < (int)request->run_count; i++) {
+        p->compiler.plan->runs[i].spec = &request->runs[i];
+        if (request->runs[i].name[0])
+            LT_TRY(add_name(p, names, (lt_name){request->runs[i].name, LT_NAME_RUN, i}));
+    }
+    return LT_OK;
+}
+
+static lt_code compile_request(planner *p) {
+    lt_compiler *c = &p->compiler;
+    lt_plan *plan = c->plan;
+    const lt_limits *limits = plan->setting.limits;
+    if (p->request->run_count == 0)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT, "the request has no runs");
+    if (p->request->run_count > (uint64_t)limits->max_runs || p->request->run_count > INT32_MAX)
+        return lt_fail(c->err, LT_RESOURCE_EXHAUSTED,
+                       "the request has %zu runs, and max_runs is %" PRId64, p->request->run_count,
+                       limits->max_runs);
+    plan->run_count = (int)p->request->run_count;
+    plan->runs = LT_NEW(&plan->arena, lt_run_plan, plan->run_count);
+    c->run_names = LT_NEW(&c->scratch, lt_names, plan->run_count);
+    p->is_source = LT_NEW(&c->scratch, bool, plan->run_count);
+    if (!plan->runs || !c->run_names || !p->is_source)
+        return lt_fail_memory(c->err);
+    LT_TRY(list_preloaded(plan, c->err));
+    LT_TRY(name_request(p));
+    int64_t tokens = 0;
+    for (int i = 0; i < plan->run_count; i++) {
+        if (introduce_run(p, i) != LT_OK)
+            return lt_error_context(c->err, "%s", lt_label_run(plan, i).text);
+        tokens += plan->runs[i].prompt + plan->runs[i].new_tokens;
+        if (tokens > limits->max_request_tokens)
+            return lt_fail(c->err, LT_RESOURCE_EXHAUSTED,
+                           "the request has more tokens than max_request_tokens, which is %" PRId64,
+                           limits->max_request_tokens);
+    }
+    for (int i = 0; i < plan->run_count; i++)
+        if (compile_run(p, i) != LT_OK)
+            return lt_error_context(c->err, "%s", lt_label_run(plan, i).text);
+    LT_TRY(lt_plan_reductions(plan, &c->scratch, c->err));
+    LT_TRY(lt_plan_gradients(plan, &c->scratch, c->err));
+    return lt_order_runs(plan, &c->scratch, c->err);
+}
+
+static lt_code lay_out_lanes(lt_plan *plan, bool share, lt_error *err) {
+    lt_arena_free(&plan->lane_arena);
+    plan->lanes.count = plan->lanes.capacity = 0;
+    LT_TRY(lt_share_rows(plan, share, err));
+    LT_TRY(lt_find_needs(plan, err));
+    return lt_count_held(plan, err);
+}
+
+static lt_code build(planner *p) {
+    lt_plan *plan = p->compiler.plan;
+    LT_TRY(compile_request(p));
+    LT_TRY(lay_out_lanes(plan, !plan->setting.no_sharing, p->compiler.err));
+    // Shared keys and rows stay until their last user has run. If they would not fit, recompute
+    // them.
+    if (!plan->setting.no_sharing && (plan->least_pages > plan->setting.pages ||
+                                      plan->least_held > plan->setting.limits->max_held_memory))
+        LT_TRY(lay_out_lanes(plan, false, p->compiler.err));
+    return lt_check_demands(plan, p->compiler.err);
+}
+
+lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_setting *setting,
+                      lt_error *err) {
+    const lt_arena empty = {.limit = (size_t)setting->limits->max_plan_memory};
+    *plan = (lt_plan){*setting, empty, empty};
+    planner p = {{plan, lt_model_facts_of(setting->model), empty, .err = err}, request};
+    lt_code code = build(&p);
+    if (code != LT_OK &&
+        (plan->arena.over_limit || plan->lane_arena.over_limit || p.compiler.scratch.over_limit))
+        code = lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                       "the request's plan takes more than max_plan_memory, which is %" PRId64
+                       ": send it in parts",
+                       setting->limits->max_plan_memory);
+    lt_arena_free(&p.compiler.scratch);
+    if (code != LT_OK)
+        lt_plan_free(plan);
+    return code;
+}
+
+void lt_plan_free(lt_plan *plan) {
+    lt_arena_free(&plan->arena);
+    lt_arena_free(&plan->lane_arena);
+}

@@ -1,0 +1,318 @@
+// What only an edit's formula needs: fitting its result to its target, and the rules on what it may
+// read.
+#include "trace/compile/binder.h"
+
+#include "base/util.h"
+#include "trace/expr/row_recipe.h"
+
+#include <inttypes.h>
+
+static bool reaches_generated_rows(const lt_pick *rows, int prompt) {
+    return lt_pick_below(rows, prompt) < rows->count;
+}
+
+// Whether the term puts a run's rising rows in the order that the edit's path gives.
+static bool reorders_as_given(const lt_binder *b, const lt_term *term, const int32_t *rising) {
+    const lt_term *source = term->inputs[0], *indices = term->inputs[1];
+    int64_t count = b->given_rows.count;
+    if ((term->kind != LT_TERM_SLICE && term->kind != LT_TERM_TAKE) || term->along.axis != 0 ||
+        (source->kind != LT_TERM_READ && source->kind != LT_TERM_SELECTED) ||
+        source->token_axis != 0 || source->shape.shape[0] != count)
+        return false;
+    if (term->kind == LT_TERM_TAKE && (indices->kind != LT_TERM_DATA || indices->shape.rank != 1 ||
+                                       indices->shape.dtype != LT_I32))
+        return false;
+    lt_pick order = term->kind == LT_TERM_SLICE
+                        ? lt_pick_slice(term->along.bounds, count, count)
+                        : (lt_pick){.count = indices->shape.shape[0], .list = indices->data};
+    for (int64_t i = 0; order.count == count && i < count; i++)
+        if (lt_pick_at(&order, rising[i]) != i)
+            return false;
+    return order.count == count;
+}
+
+// What a term would be if the edit's rows rose along `axis`.
+typedef struct {
+    lt_term *term;
+    int axis;
+} risen;
+
+// Leaves `made` empty unless the term works row by row on some input that has been `raised`.
+static lt_code raise_term(lt_binder *b, const lt_term *term, const risen *raised,
+                          const int32_t *rising, risen *made) {
+    int axis = LT_NO_AXIS;
+    for (int i = 0; i < term->input_count && axis == LT_NO_AXIS; i++)
+        if (raised[term->inputs[i]->index].term)
+            axis = lt_term_follow_axis(term, i, raised[term->inputs[i]->index].axis);
+    if (axis == LT_NO_AXIS)
+        return LT_OK;
+    lt_term draft = *term;
+    for (int i = 0; i < term->input_count; i++) {
+        const risen *input = &raised[term->inputs[i]->index];
+        lt_index index = {.count = term->inputs[i]->shape.rank};
+        for (int j = 0; j < index.count; j++) {
+            bool by_row =
+                lt_term_follow_axis(term, i, j) == axis && term->inputs[i]->shape.shape[j] != 1;
+            index.items[j] = (lt_index_item){LT_ITEM_SLICE, .bounds = {.step = 1}};
+            if (by_row && input->term && input->axis == j)
+                draft.inputs[i] = input->term;
+            else if (by_row)
+                index.items[j] =
+                    (lt_index_item){LT_ITEM_LIST, .list = rising, .count = b->given_rows.count};
+        }
+        LT_TRY(lt_apply_index(b, &index, &draft.inputs[i]));
+    }
+    made->axis = axis;
+    return lt_add_term(b, 0, "", &draft, &made->term);
+}
+
+// Generated rows come in rising order, so x cannot be reordered and put back. This reorders all
+// else that goes with its rows instead. `made` is left empty where that cannot be done.
+static lt_code raise_rows(lt_binder *b, const lt_term *value, const int32_t *rising, risen *made) {
+    int count = b->formula->terms.count;
+    risen *raised = LT_NEW(b->scratch, risen, count);
+    if (!raised)
+        return lt_fail_memory(b->err);
+    for (int i = 0; i < count; i++) {
+        lt_term *term = b->formula->terms.items[i];
+        term->index = i;
+        if (reorders_as_given(b, term, rising))
+            raised[i].term = term->inputs[0];
+        else
+            LT_TRY(raise_term(b, term, raised, rising, &raised[i]));
+    }
+    *made = raised[value->index];
+    return LT_OK;
+}
+
+// The inverse of lt_selected_as_given.
+static lt_code order_as_rows(lt_binder *b, lt_term **value) {
+    const lt_pick *given = &b->given_rows, *rows = &b->formula->target.rows;
+    const lt_tensor *shape = &(*value)->shape;
+    if (lt_pick_rises(given) || shape->rank < b->selected->shape.rank || shape->shape[0] == 1)
+        return LT_OK;
+    int32_t *rising = LT_NEW(b->scratch, int32_t, given->count);
+    if (!rising)
+        return lt_fail_memory(b->err);
+    for (int64_t i = 0; i < given->count; i++)
+        rising[lt_pick_below(rows, lt_pick_at(given, i))] = (int32_t)i;
+    risen made = {0};
+    if (reaches_generated_rows(rows, b->compiler->plan->runs[b->run].prompt))
+        LT_TRY(raise_rows(b, *value, rising, &made));
+    if (!made.term || made.axis != 0)
+        return lt_add_take(b, 0, 0, rising, given->count, value);
+    *value = made.term;
+    return LT_OK;
+}
+
+// The token axis, also of rows that a plain slice or list has picked, as in `2 * clean[-1:]`.
+static int axis_of_rows(const lt_term *value) {
+    if (value->others_row_axes)
+        return __builtin_ctz(value->others_row_axes);
+    const lt_term *source = value->inputs[0];
+    bool picks_rows = (value->kind == LT_TERM_SLICE || value->kind == LT_TERM_TAKE) &&
+                      value->along.axis == source->token_axis &&
+                      value->shape.rank == source->shape.rank;
+    return picks_rows ? source->token_axis : value->token_axis;
+}
+
+static lt_code check_expert(lt_binder *b, double expert) {
+    const int experts = b->compiler->facts->experts;
+    if (expert >= 0 && expert < experts)
+        return LT_OK;
+    return lt_fail(b->err, LT_INVALID_ARGUMENT, "there is no expert %.0f: the experts are 0 to %d",
+                   expert, experts - 1);
+}
+
+// Indices that only running shows are looked up among the experts' numbers. So a bad one is this
+// edit's fault, and the step, which has other requests' rows too, never sees it.
+static lt_code as_experts(lt_binder *b, lt_term **value) {
+    const lt_term *given = *value;
+    if (!given->integral)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "expert_indices must be integers, and the result is floats");
+    if (given->kind == LT_TERM_NUMBER)
+        return check_expert(b, given->number);
+    if (given->kind == LT_TERM_DATA && given->shape.dtype == LT_F32) {
+        for (int64_t i = 0; i < lt_elements(&given->shape); i++)
+            LT_TRY(check_expert(b, ((const float *)given->data)[i]));
+        return LT_OK;
+    }
+    const int experts = b->compiler->facts->experts, rank = given->shape.rank;
+    int32_t *numbers = LT_NEW(b->scratch, int32_t, experts);
+    if (!numbers)
+        return lt_fail_memory(b->err);
+    for (int i = 0; i < experts; i++)
+        numbers[i] = i;
+    lt_term look_up = {LT_TERM_GATHER, .can_fault = true};
+    LT_TRY(lt_add_indices(b, numbers, experts, &look_up.inputs[0]));
+    LT_TRY(lt_add_along(b, 0, LT_TERM_UNSQUEEZE, rank, 0, value));
+    LT_TRY(lt_as_indices(b, &(lt_bound){LT_BOUND_TERM, .term = *value}, &look_up.inputs[1]));
+    LT_TRY(lt_add_term(b, 0, "expert_indices", &look_up, value));
+    return lt_add_along(b, 0, LT_TERM_SELECT, rank, 0, value);
+}
+
+lt_code lt_assign_edit(lt_binder *b, lt_term *value) {
+    lt_term *x = b->selected;
+    const lt_tensor given = value->shape;
+    while (value->shape.rank > x->shape.rank && value->shape.shape[0] == 1)
+        LT_TRY(lt_add_along(b, 0, LT_TERM_SELECT, 0, 0, &value));
+    lt_tensor fitted = value->shape;
+    if (!lt_try_broadcast(&fitted, x->shape.rank, x->shape.shape))
+        return lt_fail(b->err, LT_INVALID_ARGUMENT, "the result is %s, which does not fit %s of %s",
+                       lt_shape_text(&given).text, lt_shape_text(&x->shape).text,
+                       b->formula->target.node->path);
+    int rows = axis_of_rows(value), aligned = rows + x->shape.rank - value->shape.rank;
+    if (rows != LT_NO_AXIS && value->shape.shape[rows] != x->shape.shape[aligned])
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "the result is %s, and its token axis is never stretched to fit %s of %s; "
+                       "drop that axis with an integer index",
+                       lt_shape_text(&given).text, lt_shape_text(&x->shape).text,
+                       b->formula->target.node->path);
+    if (b->formula->target.node->point == LT_AT_EXPERT_INDICES)
+        LT_TRY(as_experts(b, &value));
+    LT_TRY(order_as_rows(b, &value));
+
+    // The identity of the value, with x beside it to give it x's shape and rows.
+    lt_term *root;
+    LT_TRY(lt_add_apply(b, 0, "", LT_FN_IDENTITY, &x, &root));
+    root->inputs[0] = value;
+    root->inputs[root->input_count++] = x;
+    root->may_shrink |= value->may_shrink << (x->shape.rank - value->shape.rank);
+    lt_result *result = LT_PUSH(&b->compiler->plan->arena, &b->formula->results);
+    if (!result)
+        return lt_fail_memory(b->err);
+    *result = (lt_result){"", root};
+    return LT_OK;
+}
+
+// Whether each edited row needs only its own row of this read.
+static bool is_aligned(const lt_formula *edit, const lt_term *read) {
+    return lt_pick_equal(&read->read.rows, &edit->target.rows) &&
+           (lt_follows_edited_rows(edit, read) || edit->target.rows.count == 1);
+}
+
+static lt_code review_read(lt_binder *b, const lt_term *term) {
+    lt_formula *edit = b->formula;
+    const lt_read *read = &term->read;
+    const lt_node *node = edit->target.node;
+    int prompt = b->compiler->plan->runs[b->run].prompt;
+    bool aligned = is_aligned(edit, term), generated = reaches_generated_rows(&read->rows, prompt);
+    bool prompt_is_done = lt_pick_below(&edit->target.rows, prompt) == 0 && !generated;
+    if (lt_site(read->block, read->point) >= lt_site(node->block, node->point) &&
+        !lt_read_is_free(read) && !prompt_is_done)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "it reads its own run's %s, which does not come earlier in the forward pass "
+                       "(a cycle); read it from another run",
+                       read->path);
+    if (generated && !aligned)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "it reads generated rows of %s other than the one that it edits; read "
+                       "[:prompt] instead",
+                       read->path);
+    edit->mixes_rows |= !aligned && !lt_read_is_free(read) && !prompt_is_done;
+    return LT_OK;
+}
+
+static bool is_own_read(const lt_term *term) {
+    return term->kind == LT_TERM_READ && term->read.run == LT_OWN_RUN;
+}
+
+// Whether a row job can select its x, and all else that it reads is there before the step.
+static bool suits_row_jobs(const lt_formula *edit) {
+    const lt_target *target = &edit->target;
+    bool plain = !edit->mixes_rows && !lt_point_is_pattern(target->node->point) &&
+                 !target->inner[0].list && !target->inner[1].list;
+    for (int i = 0; i < edit->terms.count; i++) {
+        const lt_term *term = edit->terms.items[i];
+        plain &= !is_own_read(term) || lt_read_is_free(&term->read);
+    }
+    return plain;
+}
+
+// Sets `identity` from all that decides what the edit makes of a row.
+static lt_code identify(lt_binder *b) {
+    lt_formula *edit = b->formula;
+    const lt_target *target = &edit->target;
+    const lt_run_plan *run = &b->compiler->plan->runs[b->run];
+    const lt_term *root = edit->results.items[0].term;
+    // Whether it treats every row alike, whichever others it selects.
+    bool uniform = !b->uses_prompt && (root->group != LT_WHOLE || target->rows.dropped) &&
+                   !target->inner[0].list && !target->inner[1].list &&
+                   !lt_point_is_pattern(target->node->point);
+    for (int i = 0; i < edit->terms.count; i++) {
+        const lt_term *term = edit->terms.items[i];
+        if (is_own_read(term) && !is_aligned(edit, term))
+            return LT_OK;
+        uniform &= term->kind != LT_TERM_READ || (is_own_read(term) && !term->read.keys);
+        for (int j = 0; j < term->input_count; j++)
+            uniform &= term->sliced[j] == LT_NO_AXIS;
+    }
+    if (edit->mixes_rows || edit->reports || b->personal)
+        return LT_OK;
+    const lt_pick *inner = target->inner;
+    const char *key =
+        uniform
+            ? lt_arena_printf(b->scratch,
+                              "%s %d %" PRId64 ":%" PRId64 ":%" PRId64 ":%d %" PRId64 ":%" PRId64
+                              ":%" PRId64 ":%d\n%s",
+                              target->node->path, target->rows.dropped, inner[0].start,
+                              inner[0].step, inner[0].count, inner[0].dropped, inner[1].start,
+                              inner[1].step, inner[1].count, inner[1].dropped, b->frame->tap->expr)
+            : lt_arena_printf(b->scratch, "%s in %d of %d by %zu %s\n%s", target->node->path,
+                              run->prompt, run->rows, strlen(b->frame->tap->path),
+                              b->frame->tap->path, b->frame->tap->expr);
+    lt_compiler *compiler = b->compiler;
+    void **slot =
+        key ? lt_map_slot(&compiler->identities, &compiler->scratch, key, strlen(key)) : NULL;
+    if (!slot)
+        return lt_fail_memory(b->err);
+    *slot = *slot ? *slot : edit;
+    edit->identity = 1 + ((const lt_formula *)*slot)->id;
+    return LT_OK;
+}
+
+// The run that a patch such as `clean` copies, where that run has these very rows.
+static int copied_run(const lt_binder *b) {
+    const lt_formula *edit = b->formula;
+    const lt_script *script;
+    if (lt_parse_once(b->compiler, b->frame->tap->expr, &script) != LT_OK ||
+        script->statements.children.count != 1 || script->results.children.count != 0)
+        return LT_OWN_RUN;
+    const lt_syntax *only = script->statements.children.items[0];
+    if (only->kind != LT_SYNTAX_NAME || only->keyword || !lt_pick_rises(&b->given_rows))
+        return LT_OWN_RUN;
+    const lt_name *name = lt_names_find(&b->compiler->run_names[b->run], only->text);
+    name = name ? name : lt_names_find(&b->compiler->names, only->text);
+    if (!name || name->kind != LT_NAME_RUN)
+        return LT_OWN_RUN;
+    // In a run of another length, the same index can pick other rows or keys.
+    const lt_run_plan *own = &b->compiler->plan->runs[b->run];
+    const lt_run_plan *source = &b->compiler->plan->runs[name->index];
+    bool same_lengths = own->prompt == source->prompt && own->rows == source->rows;
+    for (int i = 0; !same_lengths && i < edit->terms.count; i++) {
+        const lt_term *term = edit->terms.items[i];
+        if (term->kind == LT_TERM_READ && (term->read.keys || b->uses_prompt ||
+                                           !lt_pick_equal(&term->read.rows, &edit->target.rows)))
+            return LT_OWN_RUN;
+    }
+    return name->index;
+}
+
+lt_code lt_review_edit(lt_binder *b) {
+    lt_formula *edit = b->formula;
+    const lt_pick *rows = &edit->target.rows;
+    edit->mixes_rows = edit->results.items[0].term->group == LT_WHOLE && rows->count > 1;
+    if (edit->mixes_rows && reaches_generated_rows(rows, b->compiler->plan->runs[b->run].prompt))
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "it mixes or reorders rows, which it cannot do to generated ones; edit "
+                       "[:prompt] alone");
+    for (int i = 0; i < edit->terms.count; i++)
+        if (is_own_read(edit->terms.items[i]))
+            LT_TRY(review_read(b, edit->terms.items[i]));
+    if (suits_row_jobs(edit))
+        LT_TRY(lt_find_row_recipe(edit, &b->compiler->plan->arena, b->scratch, b->err));
+    edit->elementwise = edit->recipe && edit->recipe->job_count == 1;
+    edit->copies_run = copied_run(b);
+    return identify(b);
+}

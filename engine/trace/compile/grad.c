@@ -1,0 +1,312 @@
+// `grad` in an expression: its scalar becomes a formula of its own, and its result a read.
+#include "trace/compile/binder.h"
+#include "trace/plan/gradient.h"
+
+#include "base/util.h"
+
+// All that decides what a scalar computes, as a key.
+typedef struct {
+    lt_arena *arena;
+    LT_LIST(int64_t) words;
+    bool failed;
+} description;
+
+static void note_words(description *d, const int64_t *words, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t *word = LT_PUSH(d->arena, &d->words);
+        d->failed |= !word;
+        if (word)
+            *word = words[i];
+    }
+}
+#define NOTE(d, ...) note_words(d, (int64_t[]){__VA_ARGS__}, LT_COUNT(((int64_t[]){__VA_ARGS__})))
+
+// Of four bytes each.
+static void note_items(description *d, const void *items, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, (const char *)items + 4 * i, sizeof bits);
+        NOTE(d, bits);
+    }
+}
+
+static void describe(description *d, const lt_term *term);
+
+static void describe_read(description *d, const lt_read *read) {
+    const lt_pick *rows = &read->rows;
+    NOTE(d, read->run, read->block, read->point, read->first, read->width, read->keys, rows->start,
+         rows->step, rows->count, (intptr_t)(read->gradient ? read->gradient->scalar : NULL));
+    note_items(d, rows->list, rows->list ? rows->count : 0);
+    if (read->gradient)
+        describe(d, &read->gradient->target);
+}
+
+static void describe(description *d, const lt_term *term) {
+    const lt_bounds *bounds = &term->along.bounds;
+    NOTE(d, term->kind, term->input_count, term->can_fault, term->shape.dtype, term->shape.rank);
+    note_words(d, term->shape.shape, term->shape.rank);
+    for (int i = 0; i < term->input_count; i++)
+        NOTE(d, term->inputs[i]->index);
+    switch (term->kind) {
+    case LT_TERM_NUMBER:
+        note_items(d, &term->number, 1);
+        break;
+    case LT_TERM_DATA:
+        note_items(d, term->data, lt_elements(&term->shape));
+        break;
+    case LT_TERM_WEIGHT:
+        NOTE(d, (intptr_t)term->shape.buffer, term->shape.offset);
+        note_words(d, term->shape.strides, term->shape.rank);
+        break;
+    case LT_TERM_OPERAND:
+        NOTE(d, term->operand);
+        break;
+    case LT_TERM_READ:
+        describe_read(d, &term->read);
+        break;
+    case LT_TERM_SLICE:
+    case LT_TERM_SELECT:
+    case LT_TERM_UNSQUEEZE:
+    case LT_TERM_CONCAT:
+    case LT_TERM_TAKE:
+        NOTE(d, term->along.axis, bounds->start, bounds->stop, bounds->step, bounds->has_start,
+             bounds->has_stop);
+        break;
+    case LT_TERM_PERMUTE:
+        note_items(d, term->permutation, term->shape.rank);
+        break;
+    case LT_TERM_DIAGONAL:
+        NOTE(d, term->diagonal.offset, term->diagonal.axes[0], term->diagonal.axes[1]);
+        break;
+    case LT_TERM_APPLY:
+        NOTE(d, term->function);
+        break;
+    case LT_TERM_REDUCE:
+    case LT_TERM_FOLD:
+        NOTE(d, term->reducing.reduction, term->reducing.axes, term->reducing.mean_of);
+        break;
+    case LT_TERM_SOFTMAX:
+        NOTE(d, term->softmax.log);
+        break;
+    case LT_TERM_RMS_NORM:
+        NOTE(d, term->norm.axes, term->norm.gemma, term->norm.half_precision);
+        note_items(d, &term->norm.epsilon, 1);
+        break;
+    case LT_TERM_HEAD:
+        NOTE(d, term->product.first, term->product.linear);
+        break;
+    case LT_TERM_GROUPED_MATMUL:
+        NOTE(d, term->grouping);
+        break;
+    case LT_TERM_DETACH:
+        NOTE(d, term->detach.of_source, term->detach.run);
+        break;
+    case LT_TERM_RESHAPE: // Their shapes say it all.
+    case LT_TERM_CAST:
+    case LT_TERM_GATHER:
+    case LT_TERM_SCATTER:
+    case LT_TERM_TOPK:
+    case LT_TERM_MATMUL:
+    case LT_TERM_FINAL_NORM:
+        break;
+    default: // like no other
+        NOTE(d, (intptr_t)term);
+    }
+}
+
+// What is read from another run
+
+static bool is_from_source(const lt_term *term, int run) {
+    return term->kind == LT_TERM_DETACH && term->detach.of_source && term->detach.run == run;
+}
+
+// Whether a gradient through some run other than `run` could go on through a term to a target.
+static bool could_leak(const lt_term *term, int run) {
+    return term->kind == LT_TERM_WEIGHT || term->kind == LT_TERM_HEAD ||
+           term->kind == LT_TERM_FINAL_NORM ||
+           (term->kind == LT_TERM_OPERAND && term->shape.dtype != LT_I32) ||
+           (term->kind == LT_TERM_READ && term->read.run != run);
+}
+
+static lt_code detach_from_source(lt_binder *b, int run, lt_bound *value) {
+    for (int i = 0;
+         (value->kind == LT_BOUND_LIST || value->kind == LT_BOUND_RECORD) && i < value->count; i++)
+        LT_TRY(detach_from_source(b, run, &value->items[i]));
+    if (value->kind != LT_BOUND_TERM || value->term->shape.dtype == LT_I32 ||
+        is_from_source(value->term, run))
+        return LT_OK;
+    const lt_term draft = {LT_TERM_DETACH, .inputs = {value->term}, .detach = {true, run}};
+    return lt_add_term(b, value->at, "", &draft, &value->term);
+}
+
+lt_code lt_bind_as_constant(lt_binder *b, int run, int first, lt_bound *value) {
+    run = run == b->run ? LT_OWN_RUN : run;
+    for (int i = first; i < b->formula->terms.count; i++)
+        if (could_leak(b->formula->terms.items[i], run))
+            return detach_from_source(b, run, value);
+    return LT_OK;
+}
+
+bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena) {
+    bool *varies = LT_NEW(arena, bool, formula->terms.count);
+    if (!varies)
+        return NULL;
+    varies[formula->results.items[0].term->index] = true;
+    for (int i = formula->terms.count - 1; i >= 0; i--) {
+        const lt_term *term = formula->terms.items[i];
+        const bool stops =
+            term->kind == LT_TERM_DETACH && term->detach.of_source && term->detach.run != run;
+        for (int j = 0; varies[i] && !stops && j < term->input_count; j++)
+            varies[term->inputs[j]->index] = true;
+    }
+    return varies;
+}
+
+// Scalars
+
+// Fusing rewrites terms, so the scalar gets copies of those in `part`.
+static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_scalar *scalar) {
+    lt_plan *plan = b->compiler->plan;
+    lt_formula *copy = &scalar->formula;
+    lt_term *terms = LT_NEW(&plan->arena, lt_term, part->terms.count);
+    lt_result *result = LT_PUSH(&plan->arena, &copy->results);
+    if (!terms || !result)
+        return lt_fail_memory(b->err);
+    for (int i = 0; i < part->terms.count; i++) {
+        lt_term **listed = LT_PUSH(&plan->arena, &copy->terms);
+        if (!listed)
+            return lt_fail_memory(b->err);
+        terms[i] = *part->terms.items[i];
+        for (int j = 0; j < terms[i].input_count; j++)
+            terms[i].inputs[j] = &terms[terms[i].inputs[j]->index];
+        if (is_from_source(&terms[i], scalar->run)) { // The gradient goes through that run.
+            terms[i].kind = LT_TERM_CAST;
+            terms[i].cast = terms[i].shape.dtype;
+        }
+        *listed = &terms[i];
+    }
+    *result = (lt_result){"", &terms[part->terms.count - 1]};
+    LT_TRY(lt_formula_group(copy, &plan->arena, b->err));
+    LT_TRY(lt_formula_fuse(copy, false, !plan->setting.no_fusing, &plan->arena, b->err));
+    return lt_formula_measure(copy, plan->setting.model, plan->setting.limits, b->err);
+}
+
+static lt_code review_reads(lt_binder *b, int at, const lt_formula *part, int run) {
+    const bool *varies = lt_find_varying_terms(part, run, b->scratch);
+    bool reads_its_run = false, reads_others = false;
+    if (!varies)
+        return lt_fail_memory(b->err);
+    for (int i = 0; i < part->terms.count; i++) {
+        const lt_read *read = &part->terms.items[i]->read;
+        if (part->terms.items[i]->kind != LT_TERM_READ)
+            continue;
+        b->personal |= read->run != LT_OWN_RUN;
+        reads_its_run |= varies[i] && read->run == run;
+        reads_others |= !varies[i] || read->run != run;
+    }
+    if (reads_others && !reads_its_run)
+        return lt_bind_fail(b, at,
+                            "grad: the scalar reads only other runs, which are constants here; "
+                            "take its gradient in the run that it reads");
+    return LT_OK;
+}
+
+static lt_code find_scalar(lt_binder *b, int at, lt_term *term, int run, const lt_scalar **found) {
+    lt_compiler *compiler = b->compiler;
+    lt_formula part = {.terms = b->formula->terms, .results = {&(lt_result){"", term}, 1, 1}};
+    part.terms.items = (lt_term **)lt_arena_copy(b->scratch, (const void *)part.terms.items,
+                                                 (size_t)part.terms.count * sizeof(lt_term *));
+    if (!part.terms.items)
+        return lt_fail_memory(b->err);
+    lt_formula_prune(&part);
+    lt_scalar draft = {.run = run};
+    LT_TRY(review_reads(b, at, &part, run));
+
+    description key = {b->scratch};
+    NOTE(&key, run);
+    for (int i = 0; i < part.terms.count; i++)
+        describe(&key, part.terms.items[i]);
+    void **slot = key.failed ? NULL
+                             : lt_map_slot(&compiler->scalars, &compiler->scratch, key.words.items,
+                                           (size_t)key.words.count * sizeof *key.words.items);
+    if (slot && !*slot) {
+        LT_TRY(copy_formula(b, &part, &draft));
+        *slot = lt_arena_copy(&compiler->plan->arena, &draft, sizeof draft);
+    }
+    *found = slot ? *slot : NULL;
+    return *found ? LT_OK : lt_fail_memory(b->err);
+}
+
+// Gradients
+
+// The mark of another run's value counts too, since it leaves that value as it is.
+static bool is_indexing(const lt_term *term) {
+    return (term->kind == LT_TERM_DETACH && term->detach.of_source) ||
+           term->kind == LT_TERM_SLICE || term->kind == LT_TERM_SELECT ||
+           term->kind == LT_TERM_UNSQUEEZE || term->kind == LT_TERM_PERMUTE ||
+           term->kind == LT_TERM_TAKE;
+}
+
+// Indexes `*term` as `target` indexes its leaf.
+static lt_code index_alike(lt_binder *b, int at, const lt_term *target, lt_term **term) {
+    if (!is_indexing(target))
+        return LT_OK;
+    LT_TRY(index_alike(b, at, target->inputs[0], term));
+    if (target->kind == LT_TERM_DETACH)
+        return LT_OK;
+    lt_term draft = *target;
+    draft.inputs[0] = *term;
+    return lt_add_term(b, at, "grad", &draft, term);
+}
+
+static lt_code add_gradient(lt_binder *b, int at, lt_term *scalar, const lt_term *leaf,
+                            lt_term **term) {
+    lt_gradient *gradient = LT_NEW(&b->compiler->plan->arena, lt_gradient, 1);
+    if (!gradient)
+        return lt_fail_memory(b->err);
+    lt_term draft = {LT_TERM_READ, .token_axis = LT_NO_AXIS,
+                     .shape = lt_view(NULL, LT_F32, leaf->shape.rank, leaf->shape.shape),
+                     .read = {"a gradient", b->frame->run == b->run ? LT_OWN_RUN : b->frame->run,
+                              .rows = {.step = 1, .count = 1, .dropped = true}}};
+    if (leaf->kind == LT_TERM_READ)
+        draft = *leaf;
+    b->personal |= draft.read.run != LT_OWN_RUN;
+    gradient->target = *leaf;
+    draft.read.gradient = gradient;
+    LT_TRY(find_scalar(b, at, scalar, draft.read.run, &gradient->scalar));
+    return lt_add_term(b, at, "grad", &draft, term);
+}
+
+lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *name,
+                         lt_term **term) {
+    if (lt_elements(&scalar->shape) != 1 || scalar->shape.dtype != LT_F32)
+        return lt_bind_fail(b, at, "grad takes a scalar float, not %s %s; index it or sum it",
+                            lt_dtype_name(scalar->shape.dtype), lt_shape_text(&scalar->shape).text);
+    lt_bound target = *name;
+    if (target.kind == LT_BOUND_NONE)
+        LT_TRY(lt_bind_x(b, at, &target));
+    const lt_term *leaf = target.kind == LT_BOUND_TERM ? target.term : NULL;
+    while (leaf && is_indexing(leaf))
+        leaf = leaf->inputs[0];
+    const bool of_own_run =
+        leaf && leaf->kind == LT_TERM_READ ? leaf->read.run == LT_OWN_RUN : b->frame->run == b->run;
+    if (b->role != LT_AS_CAPTURE && of_own_run)
+        return lt_bind_fail(
+            b, at,
+            "an edit cannot read a gradient of its own run, which is taken once the "
+            "edits are done (a cycle); capture it as g in another run with the same "
+            "prompt, and read NAME.g");
+    bool is_value = leaf && leaf->kind == LT_TERM_READ && !leaf->read.gradient;
+    if (leaf && !b->whole_logits &&
+        (leaf->kind == LT_TERM_HEAD || (is_value && leaf->read.point >= LT_AT_HEAD_OUTPUT))) {
+        b->wants_whole_logits = true;
+        *term = target.term; // It has the shape, which is all that this round needs.
+        return LT_OK;
+    }
+    if (!leaf || !(is_value || leaf->kind == LT_TERM_OPERAND || leaf->kind == LT_TERM_WEIGHT))
+        return lt_bind_fail(b, target.at, "a gradient is taken at x, an operand or a path");
+    if (leaf->shape.dtype == LT_I32)
+        return lt_bind_fail(b, target.at, "integers are constants, and have no gradient");
+    LT_TRY(add_gradient(b, at, scalar, leaf, term));
+    return index_alike(b, at, target.term, term);
+}

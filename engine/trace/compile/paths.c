@@ -1,0 +1,384 @@
+// Finding what a path names, and reading it.
+#include "trace/compile/binder.h"
+
+#include "base/suggest.h"
+#include "base/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { PATH_BYTES = 200 };
+
+static const char *const built_in[] = {"x",   "accum", "layer", "positions", "prompt",
+                                       "inf", "True",  "False", "None"};
+
+bool lt_name_is_built_in(const lt_model *model, const char *name) {
+    const lt_tree *tree = lt_model_tree(model);
+    size_t length = strlen(name);
+    for (int i = 0; i < LT_COUNT(built_in); i++)
+        if (strcmp(name, built_in[i]) == 0)
+            return true;
+    for (const lt_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
+        for (int i = -1; i < node->alias_count; i++) {
+            const char *path = i < 0 ? node->path : node->aliases[i];
+            if (strcspn(path, ".") == length && strncmp(path, name, length) == 0)
+                return true;
+        }
+    return false;
+}
+
+static lt_code fail_unknown(lt_binder *b, const lt_syntax *head, const char *name) {
+    const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
+    lt_suggester near = {.wrong = name};
+    for (int i = 0; i < tree->count; i++) {
+        const lt_node *node = &tree->nodes[i];
+        for (int j = -1; !node->unavailable && j < node->alias_count; j++)
+            lt_suggest_consider(&near, j < 0 ? node->path : node->aliases[j]);
+    }
+    if (b->formula) {
+        const lt_names *tables[] = {&b->compiler->names, &b->compiler->run_names[b->frame->run],
+                                    &b->compiler->plan->setting.preloaded.names};
+        for (int i = 0; i < LT_COUNT(tables); i++)
+            for (int j = 0; j < tables[i]->all.count; j++)
+                lt_suggest_consider(&near, tables[i]->all.items[j]->text);
+        for (int i = 0; i < LT_COUNT(built_in); i++)
+            lt_suggest_consider(&near, built_in[i]);
+    }
+    b->compiler->unknown_name = head->text;
+    return lt_bind_fail(b, head->at, "unknown %s \"%s\"%s",
+                        strchr(name, '.') || !b->formula ? "path" : "name", name,
+                        lt_suggest_text(&near));
+}
+
+static bool names_a_block(const lt_syntax *suffix) {
+    return suffix->kind == LT_SYNTAX_INDEX || strchr("*-0123456789", suffix->text[0]);
+}
+
+// Reads `layers.3`, `layers[-1]`, `layers.*` or `layers[2:5]`.
+static lt_code find_block(lt_binder *b, const lt_syntax *suffix, const char *prefix, int at_hand,
+                          lt_found_path *found) {
+    int blocks = b->compiler->facts->blocks;
+    lt_index index = {.items = {{LT_ITEM_SLICE, suffix->at, {.step = 1}}}, .count = 1};
+    lt_index_item *item = &index.items[0];
+    if (suffix->kind == LT_SYNTAX_INDEX) {
+        LT_TRY(lt_bind_index(b, suffix, 1, &index));
+    } else if (suffix->text[0] != '*') {
+        char *end;
+        *item = (lt_index_item){LT_ITEM_INTEGER, suffix->at, {strtoll(suffix->text, &end, 10)}};
+        if (*end)
+            return lt_bind_fail(b, suffix->at, "%.40s is not a block's number", suffix->text);
+    }
+    if (index.count != 1 || item->kind == LT_ITEM_TENSOR)
+        return lt_bind_fail(b, suffix->at, "a block's number must be known before the run");
+    if (item->kind == LT_ITEM_INTEGER &&
+        (item->bounds.start < -blocks || item->bounds.start >= blocks))
+        return lt_bind_fail(b, suffix->at, "there is no %s.%" PRId64 ": the blocks are 0 to %d",
+                            prefix, item->bounds.start, blocks - 1);
+    LT_TRY(lt_resolve_item(b, item, "blocks", blocks, blocks, &found->blocks));
+    found->wildcard = !found->blocks.dropped;
+    if (found->wildcard && b->formula && suffix->kind == LT_SYNTAX_INDEX)
+        return lt_bind_fail(b, suffix->at,
+                            "an expression reads one block at a time; %s.* is the block at hand",
+                            prefix);
+    found->place.block = found->wildcard ? at_hand : (int)found->blocks.start;
+    return LT_OK;
+}
+
+lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found) {
+    const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
+    char name[PATH_BYTES];
+    snprintf(name, sizeof name, "%s", path.head->text);
+    *found = (lt_found_path){.place = {.block = -1, .source = b->frame->source}};
+    for (int *used = &found->suffixes_used;; ++*used) {
+        const lt_syntax *next = *used < path.count ? path.suffixes[*used] : NULL;
+        size_t length = strlen(name);
+        found->place.node = lt_tree_find(tree, name, length);
+        if (!next ||
+            (found->place.node && (next->kind == LT_SYNTAX_INDEX || strcmp(next->text, "T") == 0)))
+            break;
+        if (found->place.block < 0 && names_a_block(next) &&
+            (*used + 1 < path.count || next->kind == LT_SYNTAX_MEMBER)) {
+            LT_TRY(find_block(b, next, name, block, found));
+            if (found->place.block < 0)
+                return LT_OK;
+            snprintf(name + length, sizeof name - length, ".%d", found->place.block);
+        } else if (next->kind == LT_SYNTAX_MEMBER) {
+            snprintf(name + length, sizeof name - length, ".%s", next->text);
+        } else {
+            break;
+        }
+    }
+    if (!found->place.node)
+        return fail_unknown(b, path.head, name);
+    if (found->place.node->unavailable)
+        return lt_bind_fail(b, path.head->at, "%s is not available: %s", name,
+                            found->place.node->unavailable);
+    if (found->suffixes_used < path.count &&
+        path.suffixes[found->suffixes_used]->kind == LT_SYNTAX_INDEX)
+        found->place.index = path.suffixes[found->suffixes_used++];
+    return LT_OK;
+}
+
+// A place's index, resolved against a run.
+typedef struct {
+    lt_index index;
+    lt_index_item *items[LT_NODE_RANK]; // of each axis, within `index`
+    lt_pick picks[LT_NODE_RANK];        // everything, where the item is a tensor
+    int64_t sizes[LT_NODE_RANK];
+} selection;
+
+static lt_code follow_order(lt_binder *b, const int32_t *order, lt_pick *pick) {
+    int32_t *list = LT_NEW(&b->compiler->plan->arena, int32_t, pick->count);
+    if (!list)
+        return lt_fail_memory(b->err);
+    for (int64_t i = 0; i < pick->count; i++)
+        list[i] = order[lt_pick_at(pick, i)];
+    bool dropped = pick->dropped;
+    *pick = lt_pick_list(list, pick->count);
+    pick->dropped = dropped;
+    return LT_OK;
+}
+
+static lt_code resolve_axes(lt_binder *b, const lt_place *place, const lt_run_plan *run,
+                            selection *s) {
+    const lt_node *node = place->node;
+    LT_TRY(lt_bind_index(b, place->index, node->rank, &s->index));
+    for (int i = 0, axis = 0; i < s->index.count; i++) {
+        lt_index_item *item = &s->index.items[i];
+        if (item->kind == LT_ITEM_NEW_AXIS)
+            continue;
+        bool by_position = node->shape[axis] < 0,
+             reordered = node->order && node->order_axis == axis;
+        int64_t size = by_position ? run->rows : node->shape[axis];
+        s->items[axis] = item;
+        s->sizes[axis] = size;
+        s->picks[axis] = (lt_pick){.step = 1, .count = size};
+        if (by_position)
+            LT_TRY(lt_check_is_position(b, item));
+        if (item->kind == LT_ITEM_TENSOR && (by_position || reordered))
+            return lt_bind_fail(b, item->at,
+                                "an index on this path's %s axis must be known before the run",
+                                node->axes[axis]);
+        if (item->kind != LT_ITEM_TENSOR)
+            LT_TRY(lt_resolve_item(b, item, node->axes[axis], size,
+                                   by_position ? run->prompt : size, &s->picks[axis]));
+        if (reordered)
+            LT_TRY(follow_order(b, node->order, &s->picks[axis]));
+        axis++;
+    }
+    return LT_OK;
+}
+
+static lt_code resolve_place(lt_binder *b, const lt_place *place, int run, selection *s) {
+    lt_frame *frame = b->frame;
+    const char *source = frame->source;
+    int indexed_run = frame->indexed_run;
+    *s = (selection){0};
+    if (place == frame->place && source == place->source)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT, "a path's index cannot use what it selects");
+    frame->source = place->source;
+    frame->indexed_run = run;
+    lt_code code = resolve_axes(b, place, &b->compiler->plan->runs[run], s);
+    frame->source = source;
+    frame->indexed_run = indexed_run;
+    return code;
+}
+
+static int compare_positions(const void *a, const void *b) {
+    int32_t x = *(const int32_t *)a, y = *(const int32_t *)b;
+    return (x > y) - (x < y);
+}
+
+// The same indices, each once, rising.
+static lt_code sort_pick(lt_binder *b, const lt_pick *pick, lt_pick *sorted) {
+    *sorted = *pick;
+    if (lt_pick_rises(pick))
+        return LT_OK;
+    int32_t *list = LT_NEW(&b->compiler->plan->arena, int32_t, pick->count);
+    if (!list)
+        return lt_fail_memory(b->err);
+    for (int64_t i = 0; i < pick->count; i++)
+        list[i] = (int32_t)lt_pick_at(pick, i);
+    qsort(list, (size_t)pick->count, sizeof *list, compare_positions);
+    int64_t kept = 0;
+    for (int64_t i = 0; i < pick->count; i++)
+        if (kept == 0 || list[i] != list[kept - 1])
+            list[kept++] = list[i];
+    *sorted = lt_pick_list(list, kept);
+    return LT_OK;
+}
+
+// Puts the rising rows of `term` in the order that `given` lists them.
+static lt_code order_as_given(lt_binder *b, const lt_pick *given, const lt_pick *sorted,
+                              lt_term **term) {
+    if (lt_pick_rises(given))
+        return LT_OK;
+    lt_term order = {LT_TERM_SLICE, .inputs = {*term}, .along = {0, {.step = -1}}};
+    if (!(order.reordered_rows = lt_arena_copy(&b->compiler->plan->arena, given, sizeof *given)))
+        return lt_fail_memory(b->err);
+    if (given->list) {
+        int32_t *list = LT_NEW(b->scratch, int32_t, given->count);
+        if (!list)
+            return lt_fail_memory(b->err);
+        for (int64_t i = 0; i < given->count; i++)
+            list[i] = (int32_t)lt_pick_below(sorted, given->list[i]);
+        order.kind = LT_TERM_TAKE;
+        order.can_fault = true; // A run that stops early may lack one of the rows.
+        LT_TRY(lt_add_indices(b, list, given->count, &order.inputs[1]));
+    }
+    return lt_add_term(b, 0, "indexing", &order, term);
+}
+
+// `row` is the shape of one row of the read, whose other fields are set.
+static lt_code add_read(lt_binder *b, lt_read read, int run, const lt_pick *rows, lt_tensor row,
+                        lt_term **term) {
+    read.run = run == b->run ? LT_OWN_RUN : run;
+    LT_TRY(sort_pick(b, rows, &read.rows));
+    if (!rows->dropped) {
+        row = lt_unsqueeze(row, 0);
+        row.shape[0] = read.rows.count;
+    }
+    lt_term draft = {LT_TERM_READ, .shape = lt_view(NULL, row.dtype, row.rank, row.shape),
+                     .token_axis = rows->dropped ? LT_NO_AXIS : 0,
+                     .position_axes = read.keys ? (1U << row.rank) >> 1 : 0, .read = read};
+    LT_TRY(lt_add_term(b, 0, "", &draft, term));
+    return order_as_given(b, rows, &read.rows, term);
+}
+
+// Narrows a pick's axis to the stretch that it touches, and gives where that starts.
+static lt_code crop(lt_binder *b, lt_pick *pick, int64_t *size, int64_t *first) {
+    int64_t low = pick->count ? *size : 0, high = 0;
+    for (int64_t i = 0; i < pick->count; i = pick->list ? i + 1 : lt_max(i + 1, pick->count - 1)) {
+        low = lt_min(low, lt_pick_at(pick, i));
+        high = lt_max(high, lt_pick_at(pick, i) + 1);
+    }
+    pick->start -= pick->list ? 0 : low;
+    if (pick->list) {
+        int32_t *list = LT_NEW(b->scratch, int32_t, pick->count);
+        if (!list)
+            return lt_fail_memory(b->err);
+        for (int64_t i = 0; i < pick->count; i++)
+            list[i] = pick->list[i] - (int32_t)low;
+        pick->list = list;
+    }
+    *first = low;
+    *size = lt_max(1, high - low);
+    return LT_OK;
+}
+
+// A fused output shows the edits of the views into it, except to those edits themselves.
+static lt_point point_to_read(const lt_binder *b, const lt_node *node, int run) {
+    if (!lt_point_is_fused(node->point) || !b->compiler->plan->runs[run].edits_parts)
+        return node->point;
+    const lt_frame *tap = b->frame;
+    while (tap->outer)
+        tap = tap->outer;
+    const lt_node *target = b->role != LT_AS_CAPTURE && run == b->run ? tap->place->node : NULL;
+    lt_point joined = lt_point_joined(node->point);
+    bool within =
+        target && target->block == node->block && lt_point_joined(target->point) == joined;
+    return within ? node->point : joined;
+}
+
+static lt_code read_value(lt_binder *b, const lt_node *node, int run, bool before_edit,
+                          selection *s, lt_term **term) {
+    const lt_model_facts *facts = b->compiler->facts;
+    lt_read read = {node->path, .block = node->block, .point = point_to_read(b, node, run),
+                    .before_edit = before_edit};
+    if (node->point == LT_AT_LOGITS && !b->whole_logits &&
+        !b->compiler->plan->runs[run].edits_logits && s->picks[1].count <= facts->vocab / 8) {
+        read.point = LT_AT_HEAD_INPUT; // and indexing the head then narrows it
+        read.width = facts->hidden;
+        LT_TRY(add_read(b, read, run, &s->picks[0], lt_view(NULL, LT_F32, LT_SHAPE(facts->hidden)),
+                        term));
+        return lt_add_head(b, 0, false, term);
+    }
+    int64_t first = 0, inner = node->rank > 2 ? s->sizes[2] : 1;
+    if (node->rank > 1)
+        LT_TRY(crop(b, &s->picks[1], &s->sizes[1], &first));
+    lt_tensor row = lt_view(NULL, node->dtype, node->rank - 1, &s->sizes[1]);
+    if (lt_times(first, inner) + lt_elements(&row) > INT32_MAX)
+        return lt_fail(b->err, LT_RESOURCE_EXHAUSTED, "a row of %s has more than %d elements",
+                       node->path, INT32_MAX);
+    read.first = (int32_t)(first * inner);
+    read.width = (int32_t)lt_elements(&row);
+    read.keys = lt_point_is_pattern(node->point) ? (int32_t)inner : 0;
+    return add_read(b, read, run, &s->picks[0], row, term);
+}
+
+lt_code lt_read_place(lt_binder *b, const lt_place *place, int run, bool before_edit,
+                      lt_term **term) {
+    const lt_node *node = place->node;
+    selection s;
+    LT_TRY(resolve_place(b, place, run, &s));
+    if (node->weight)
+        LT_TRY(lt_add_term(b, 0, "", &(lt_term){LT_TERM_WEIGHT, .shape = node->tensor}, term));
+    else
+        LT_TRY(read_value(b, node, run, before_edit, &s, term));
+    for (int axis = 0; axis < node->rank; axis++)
+        if (s.items[axis]->kind != LT_ITEM_TENSOR)
+            *s.items[axis] = lt_item_of_pick(&s.picks[axis], s.items[axis]->at);
+    if (!node->weight) { // The read has taken its rows already.
+        lt_index_item *rows = s.items[0], *end = &s.index.items[s.index.count];
+        *rows = (lt_index_item){LT_ITEM_SLICE, .bounds = {.step = 1}};
+        if (s.picks[0].dropped) {
+            memmove(rows, rows + 1, (size_t)(end - rows - 1) * sizeof *rows);
+            s.index.count--;
+        }
+    }
+    return lt_apply_index(b, &s.index, term);
+}
+
+lt_code lt_read_positions(lt_binder *b, const lt_place *place, int run, int at, lt_term **term) {
+    selection s = {.picks = {{.step = 1, .count = b->compiler->plan->runs[run].rows}}};
+    if (place->node && place->node->weight)
+        return lt_bind_fail(b, at, "a weight has no positions");
+    if (place->node)
+        LT_TRY(resolve_place(b, place, run, &s));
+    lt_read read = {"positions", .point = LT_AT_POSITION_IDS, .width = 1};
+    return add_read(b, read, run, &s.picks[0], (lt_tensor){.dtype = LT_I32}, term);
+}
+
+lt_code lt_select_place(lt_binder *b, const lt_place *place) {
+    const lt_node *node = place->node;
+    lt_target *target = &b->formula->target;
+    selection s;
+    LT_TRY(resolve_place(b, place, b->run, &s));
+    b->uses_prompt = false; // The target says all that came of it.
+    *target = (lt_target){node, .inner = {[1] = {.step = 1, .count = 1, .dropped = true}},
+                          .inner_size = {1, 1}};
+    int64_t shape[LT_NODE_RANK] = {0};
+    int rank = 0;
+    unsigned position_axes = 0;
+    for (int axis = 0; axis < node->rank; axis++) {
+        lt_pick sorted;
+        LT_TRY(sort_pick(b, &s.picks[axis], &sorted));
+        if (s.items[axis]->kind == LT_ITEM_TENSOR || s.index.count != node->rank)
+            return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                           "an edit's index takes integers, slices and one list");
+        if (sorted.count != s.picks[axis].count)
+            return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                           "its index names a place on the %s axis twice", node->axes[axis]);
+        if (axis == 0) {
+            target->rows = sorted;
+        } else {
+            target->inner[axis - 1] = s.picks[axis];
+            target->inner_size[axis - 1] = s.sizes[axis];
+        }
+        if (sorted.dropped)
+            continue;
+        position_axes |= (unsigned)(node->shape[axis] < 0) << rank;
+        shape[rank++] = sorted.count;
+    }
+    b->given_rows = s.picks[0];
+    lt_term x = {LT_TERM_SELECTED, .shape = lt_view(NULL, LT_F32, rank, shape),
+                 .token_axis = s.picks[0].dropped ? LT_NO_AXIS : 0,
+                 .integral = node->dtype == LT_I32, .position_axes = position_axes};
+    return lt_add_term(b, 0, "", &x, &b->selected);
+}
+
+lt_code lt_selected_as_given(lt_binder *b, lt_term **term) {
+    *term = b->selected;
+    return order_as_given(b, &b->given_rows, &b->formula->target.rows, term);
+}

@@ -1,0 +1,77 @@
+// A checked expression, ready to run. It lives in its plan's arena, never changes, and may serve
+// many runs.
+//
+// A term that works on each token row alone belongs to a *group*: terms whose rows go together, and
+// that are evaluated for some of the rows at a time, as the steps produce them. Every other term is
+// *whole*, and is evaluated once, when all that it needs is there.
+#ifndef LT_TRACE_EXPR_FORMULA_H
+#define LT_TRACE_EXPR_FORMULA_H
+
+#include "base/arena.h"
+#include "trace/expr/limits.h"
+#include "trace/expr/term.h"
+
+typedef struct {
+    const char *suffix; // of its name: "", or as in ".values"
+    lt_term *term;
+} lt_result;
+
+typedef struct {
+    int64_t rows;       // if no run stops early
+    int64_t sweep_rows; // that are evaluated together, to bound the memory and the time
+    int64_t taped_rows; // the same on a tape, where they decide a sum's order: no limit moves it
+    bool needs_others_rows; // all of them, so it cannot end where its own run stops
+} lt_group;
+
+// What an edit replaces.
+typedef struct {
+    const lt_node *node;
+    lt_pick rows;                    // rising positions
+    lt_pick inner[LT_NODE_RANK - 1]; // on the node's other axes; a lone axis has a one after it
+    int64_t inner_size[LT_NODE_RANK - 1];
+} lt_target;
+
+typedef LT_LIST(lt_term *) lt_term_list;
+
+typedef struct {
+    int id;             // among the plan's formulas
+    lt_term_list terms; // each after its inputs
+    LT_LIST(lt_result) results;
+    LT_LIST(lt_group) groups;
+    bool can_fault;
+    bool unfused; // each term runs alone, as the plainest way to check the others against
+    int64_t kept_bytes, constant_bytes; // that an evaluation keeps: its own, and the shared
+    double constant_effort, burst;      // the latter is the limit max_burst_work
+
+    // The rest is an edit's. Its one result is a map whose first input is x.
+    lt_target target;
+    double row_effort, other_effort;    // for each edited row; and once for a run, constants aside
+    bool mixes_rows;                    // the prompt must pass in one step
+    const struct lt_row_recipe *recipe; // if row jobs can run it
+    bool elementwise;                   // and they sum nothing
+    bool reports;                       // its expression returns more than the new value
+    int copies_run; // the run whose value, at the same place, it is; or LT_OWN_RUN
+    // Edits that are given equal rows make equal rows of them, if they have the same identity.
+    // 0: like no other.
+    int identity;
+} lt_formula;
+
+// Whether an edit's term is evaluated for just the rows that are edited.
+static inline bool lt_follows_edited_rows(const lt_formula *edit, const lt_term *term) {
+    return term->group != LT_WHOLE && term->group == edit->results.items[0].term->group;
+}
+
+// The passes that finish a formula, in this order.
+
+// Drops the terms that no result needs, and counts the uses of the rest.
+void lt_formula_prune(lt_formula *formula);
+// Puts each term in a group, or leaves it whole.
+lt_code lt_formula_group(lt_formula *formula, lt_arena *arena, lt_error *err);
+// Merges elementwise terms into maps and epilogues, and a topk into its product. With `edit`, the
+// result stays a map, whose first input is the last one that it has now.
+lt_code lt_formula_fuse(lt_formula *formula, bool edit, bool fuse, lt_arena *arena, lt_error *err);
+// Works out what evaluating needs to know, and holds the cost against the limits.
+lt_code lt_formula_measure(lt_formula *formula, const lt_model *model, const lt_limits *limits,
+                           lt_error *err);
+
+#endif

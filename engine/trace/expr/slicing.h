@@ -1,0 +1,17 @@
+// Cuts a long operation into pieces along one axis of its result, so that other requests can have
+// their turns in between.
+#ifndef LT_TRACE_EXPR_SLICING_H
+#define LT_TRACE_EXPR_SLICING_H
+
+#include "trace/expr/term.h"
+
+// Sets the term's `piece_axis` and `piece_length`, if `effort` is much more than `wanted` and the
+// term can be cut. Gives the effort of one piece.
+double lt_term_plan_pieces(lt_term *term, double effort, double wanted);
+
+// The length that these inputs give the result along the term's `piece_axis`.
+int64_t lt_pieces_length(const lt_term *term, const lt_tensor *inputs);
+// Narrows the inputs to those of the piece that has `count` places from `first`.
+void lt_piece_inputs(const lt_term *term, int64_t first, int64_t count, lt_tensor *inputs);
+
+#endif

@@ -1,0 +1,99 @@
+// Which passes can be one batch. A batch taps every site that any of its passes does, so passes go
+// together only if that changes no bit of theirs.
+#include "trace/gradient/checks.h"
+
+#include <stdlib.h>
+
+enum { EDITED = 1, READ = 2, WATCHED = 4, STORED = 8 };
+
+// Whether a tap there leaves the block's arithmetic as it is, forward and back.
+static bool is_plain(lt_point point) {
+    switch (point) {
+    case LT_AT_TOKEN_EMBEDDINGS:
+    case LT_AT_POSITION_EMBEDDINGS:
+    case LT_AT_LAYER_INPUT:
+    case LT_AT_HEAD_OUTPUTS:
+    case LT_AT_O_INPUT:
+    case LT_AT_ATTENTION_OUTPUT:
+    case LT_AT_LAYER_MID:
+    case LT_AT_NEURONS:
+    case LT_AT_MLP_OUTPUT:
+    case LT_AT_LAYER_OUTPUT:
+    case LT_AT_FINAL_NORM_INPUT:
+    case LT_AT_FINAL_NORM_OUTPUT:
+    case LT_AT_HEAD_INPUT:
+    case LT_AT_LOGITS:
+        return true;
+    default:
+        return false;
+    }
+}
+
+typedef struct {
+    bool alone;
+    int first_part, end_part, last_stage;
+    uint8_t sites[];
+} outline;
+
+static void note_tap(outline *o, int block, lt_point point, uint8_t flag) {
+    o->alone |= lt_point_is_pattern(point); // A pattern is one sequence's.
+    if (!is_plain(point) || flag == WATCHED || flag == STORED)
+        o->sites[lt_site(block, point)] |= flag;
+}
+
+static bool uses_a_target(const lt_gradient_plan *pass, const lt_formula *formula) {
+    for (int i = 0; i < formula->terms.count; i++) {
+        const lt_term *term = formula->terms.items[i];
+        if (term->kind == LT_TERM_OPERAND && lt_find_operand_gradient(pass, term->operand) >= 0)
+            return true;
+    }
+    return false;
+}
+
+// A tape records only what follows from its targets, and runs some ops otherwise once it does. So
+// where it starts to matters, in the first part.
+static void draw(outline *o, const lt_gradient_plan *pass) {
+    for (int i = 0; i < pass->gradients.count; i++) {
+        const lt_term *target = &pass->gradients.items[i]->target;
+        o->alone |= target->kind == LT_TERM_WEIGHT; // Its gradient would be the batch's sum.
+        if (target->kind == LT_TERM_READ)
+            note_tap(o, target->read.block, target->read.point,
+                     lt_part_of(&target->read) == pass->first_part ? WATCHED : EDITED);
+    }
+    for (int i = pass->first_edit; i < pass->end_edit; i++) {
+        const lt_formula *edit = pass->replayed->edits.items[i].formula;
+        const lt_node *node = edit->target.node;
+        note_tap(o, node->block, node->point, EDITED);
+        if (lt_part_of_edit(&pass->replayed->edits.items[i]) == pass->first_part &&
+            uses_a_target(pass, edit))
+            note_tap(o, node->block, node->point, WATCHED);
+    }
+    for (int i = 0; i < pass->inputs.count; i++) {
+        const lt_pass_input *input = &pass->inputs.items[i];
+        if (!input->asked || input->varies)
+            note_tap(o, input->read.block, input->read.point, input->asked ? READ : STORED);
+    }
+}
+
+lt_code lt_find_company(lt_map *known, lt_arena *scratch, const lt_model *model,
+                        lt_gradient_plan *pass, lt_error *err) {
+    const size_t bytes =
+        sizeof(outline) + (size_t)lt_site(lt_model_facts_of(model)->blocks - 1, LT_POINT_COUNT);
+    outline *o = calloc(1, bytes);
+    if (!o)
+        return lt_fail_memory(err);
+    o->alone = lt_pass_is_nested(pass) || pass->has_late;
+    o->first_part = pass->first_part;
+    o->end_part = pass->end_part;
+    o->last_stage = pass->last_stage;
+    draw(o, pass);
+    const bool alone = o->alone;
+    void **slot = alone ? NULL : lt_map_slot(known, scratch, o, bytes);
+    free(o);
+    if (slot && !*slot)
+        *slot = lt_arena_copy(scratch, &(int){(int)known->count}, sizeof(int));
+    if (!alone && !(slot && *slot))
+        return lt_fail_memory(err);
+    pass->company = alone ? 0 : *(const int *)*slot;
+    return LT_OK;
+}

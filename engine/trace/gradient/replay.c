@@ -1,0 +1,271 @@
+// One part of the model over a batch's flat rows, on a tape: the forward pass's own block, with the
+// runs' edits, and with keys and values as ordinary tensors.
+#include "trace/gradient/batch.h"
+
+#include "base/util.h"
+#include "ops/patterns.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    lt_forward_hooks forward;
+    lt_gradient_batch *batch;
+    int block;
+    lt_zone zone; // whose rows the stream has
+    lt_tensor keys, values;
+    lt_tensor nudge; // zeros that stand for a change in each head's contribution
+} replay;
+
+// Taps
+
+static void apply_edits(const replay *r, int site, lt_tensor value, const lt_pattern *pattern) {
+    for (int i = 0; i < r->batch->cohorts.count; i++) {
+        lt_cohort *cohort = &r->batch->cohorts.items[i];
+        const lt_gradient_plan *plan = cohort->plan;
+        for (int j = plan->first_edit; j < plan->end_edit; j++) {
+            if (plan->replayed->edits.items[j].site != site)
+                continue;
+            lt_cohort_edit(r->batch, cohort, r->forward.ctx, j - plan->first_edit, value);
+            if (pattern)
+                lt_pattern_mask(r->forward.ctx, pattern);
+        }
+    }
+}
+
+// Whether the replay is to keep an input: for a formula on this tape, or to seed it.
+static bool is_kept(const lt_gradient_batch *batch, const lt_cohort *cohort, int index) {
+    const lt_pass_input *input = &cohort->plan->inputs.items[index];
+    if (!input->varies || input->part != batch->part ||
+        (input->late && !lt_batch_makes_late(batch)))
+        return false;
+    return !input->stored || lt_pass_is_nested(cohort->plan) ||
+           lt_present(&cohort->inputs[index].seed);
+}
+
+static lt_pick rows_of_input(const lt_gradient_pass *pass, int index) {
+    return pass->plan->inputs.items[index].read.rows;
+}
+
+static void keep_inputs(const replay *r, int site, lt_tensor value) {
+    lt_context *ctx = r->forward.ctx;
+    for (int i = 0; i < r->batch->cohorts.count; i++) {
+        lt_cohort *cohort = &r->batch->cohorts.items[i];
+        for (int j = 0; j < cohort->plan->inputs.count; j++) {
+            const lt_read *read = &cohort->plan->inputs.items[j].read;
+            if (!is_kept(r->batch, cohort, j) || lt_site_of(read) != site)
+                continue;
+            const lt_flat_rows rows =
+                lt_find_flat_rows(ctx, cohort->passes, cohort->count, r->zone, rows_of_input, j);
+            lt_keep(&cohort->inputs[j].taped,
+                    lt_take_flat_rows(ctx, lt_slice(value, 1, read->first, read->width, 1), &rows));
+        }
+    }
+}
+
+// The block does not go on from the heads' contributions, so their gradient is that of a nudge
+// which is added both to them and to the projection's output.
+static void tap_contributions(replay *r, int site, lt_tensor value) {
+    lt_context *ctx = r->forward.ctx;
+    lt_batch_watch(r->batch, ctx, site, r->nudge);
+    lt_apply(ctx, LT_FN_ADD, (lt_tensor[3]){value, r->nudge}, value);
+    keep_inputs(r, site, value);
+}
+
+static void tap(lt_forward_hooks *forward, int site, lt_tensor value) {
+    replay *r = (replay *)forward;
+    lt_context *ctx = forward->ctx;
+    if (site == lt_site(r->block, LT_AT_HEAD_CONTRIBUTIONS)) {
+        tap_contributions(r, site, value);
+        return;
+    }
+    if (site == lt_site(r->block, LT_AT_O_OUTPUT) && lt_present(&r->nudge)) {
+        lt_tensor sum = lt_reduce(ctx, LT_SUM, lt_split_axis(r->nudge, 1, value.shape[1]), 1U << 1);
+        lt_apply(ctx, LT_FN_ADD, (lt_tensor[3]){value, lt_select(sum, 1, 0)}, value);
+    }
+    if (site == lt_site(r->block, LT_AT_EXPERT_INDICES)) // As the steps had them, edits included.
+        lt_batch_load(r->batch, ctx, site, value);
+    else
+        apply_edits(r, site, value, NULL);
+    if (site != lt_site(r->block, LT_AT_LAYER_OUTPUT)) { // That is the next part's.
+        lt_batch_watch(r->batch, ctx, site, value);
+        keep_inputs(r, site, value);
+    }
+}
+
+static void foresee(lt_forward_hooks *forward, int site) {
+    const lt_gradient_batch *batch = ((const replay *)forward)->batch;
+    lt_tape_foretell(batch->tape, lt_batch_stored(batch, forward->ctx, site));
+}
+
+// Attention
+
+static void store(lt_forward_hooks *forward, const lt_attention_layer *layer, lt_tensor queries,
+                  lt_tensor keys, lt_tensor values) {
+    replay *r = (replay *)forward;
+    r->keys = keys;
+    r->values = values;
+    if (!lt_present(&layer->frequencies))
+        return;
+    lt_rotary(forward->ctx, queries, forward->positions, layer->frequencies, layer->rotary_scale,
+              queries);
+    r->keys = lt_rotary(forward->ctx, keys, forward->positions, layer->frequencies,
+                        layer->rotary_scale, LT_NO_TENSOR);
+}
+
+static void tap_pattern(const replay *r, lt_point point, const lt_pattern *pattern) {
+    const int site = lt_site(r->block, point);
+    const int64_t *shape = pattern->values.shape;
+    if (!r->forward.tapped[site] || lt_failed(r->forward.ctx))
+        return;
+    lt_tensor flat =
+        lt_reshape(r->forward.ctx, pattern->values, LT_SHAPE(shape[0], shape[1] * shape[2]));
+    apply_edits(r, site, flat, pattern);
+    lt_batch_watch(r->batch, r->forward.ctx, site, flat);
+    lt_pattern_mask(r->forward.ctx, pattern);
+    keep_inputs(r, site, flat);
+}
+
+static void attend_part(const replay *r, lt_sequence_attributes how, lt_sequence part,
+                        lt_tensor queries, lt_tensor out) {
+    lt_sequence_attention(r->forward.ctx, how, lt_slice(queries, 0, part.first_row, part.rows, 1),
+                          lt_slice(r->keys, 0, part.first_key, part.keys, 1),
+                          lt_slice(r->values, 0, part.first_key, part.keys, 1),
+                          lt_slice(out, 0, part.first_row, part.rows, 1));
+}
+
+static lt_sequence sequence_of(const replay *r, int index) {
+    const lt_gradient_pass *pass = r->batch->passes[index];
+    return (lt_sequence){pass->starts[r->zone], lt_pass_rows(pass, r->zone),
+                         pass->starts[LT_ZONE_BODY], pass->end_row};
+}
+
+// No op is to take much longer than a step's does. So a long sequence goes a band of queries at a
+// time, and adjacent short ones all at once.
+static lt_tensor attend_in_bands(const replay *r, lt_sequence_attributes how, lt_tensor queries) {
+    enum { HOST_BAND = 192, DEVICE_BAND = 2048 };
+    lt_context *ctx = r->forward.ctx;
+    const int count = r->batch->count, band = ctx->backend->host_memory ? HOST_BAND : DEVICE_BAND;
+    const lt_tensor out = lt_empty(ctx, LT_F32, queries.rank, queries.shape);
+    lt_sequence_end *ends = LT_NEW(&r->batch->arena, lt_sequence_end, count);
+    if (!ends)
+        return lt_context_fail_memory(ctx);
+    for (int first = 0, end = 0; first < count && !lt_failed(ctx); first = end) {
+        const lt_sequence its = sequence_of(r, first);
+        lt_sequence all = {its.first_row, 0, its.first_key, 0};
+        for (; end < count && sequence_of(r, end).rows <= band; end++) {
+            all.rows += sequence_of(r, end).rows;
+            all.keys += sequence_of(r, end).keys;
+            ends[end] = (lt_sequence_end){(int32_t)all.rows, (int32_t)all.keys};
+        }
+        if (end > first) {
+            attend_part(r,
+                        (lt_sequence_attributes){how.scale, how.soft_cap, how.window, end - first,
+                                                 ends + first},
+                        all, queries, out);
+            continue;
+        }
+        for (int64_t done = 0; done < its.rows; done += band) {
+            const int64_t rows = lt_min(band, its.rows - done);
+            attend_part(r, how,
+                        (lt_sequence){its.first_row + done, rows, its.first_key,
+                                      its.keys - its.rows + done + rows},
+                        queries, out);
+        }
+        end++;
+    }
+    return out;
+}
+
+static lt_tensor attend(lt_forward_hooks *forward, const lt_attention_layer *layer,
+                        lt_tensor queries) {
+    const replay *r = (replay *)forward;
+    lt_context *ctx = forward->ctx;
+    const lt_sequence_attributes how = {layer->scale, layer->soft_cap, layer->window};
+    if (!forward->tapped[lt_site(r->block, LT_AT_SCORES)] &&
+        !forward->tapped[lt_site(r->block, LT_AT_PROBABILITIES)])
+        return attend_in_bands(r, how, queries);
+    // A pass that taps a pattern is alone.
+    lt_pattern pattern =
+        lt_pattern_scores(ctx, how, queries, r->keys, r->batch->plan->replayed->rows);
+    tap_pattern(r, LT_AT_SCORES, &pattern);
+    lt_pattern_normalise(ctx, &pattern);
+    tap_pattern(r, LT_AT_PROBABILITIES, &pattern);
+    return lt_pattern_mix(ctx, &pattern, r->values);
+}
+
+// The part
+
+static lt_pick rows_of_zone(const lt_gradient_pass *pass, int zone) {
+    return (lt_pick){pass->plan->first_rows[zone], 1, lt_pass_rows(pass, (lt_zone)zone)};
+}
+
+// Drops the rows that a zone does not have.
+static bool enter(lt_forward_hooks *forward, int stage, lt_tensor *beside) {
+    replay *r = (replay *)forward;
+    lt_gradient_batch *batch = r->batch;
+    const lt_zone zone = lt_zone_at(batch->plan, stage);
+    if (stage > batch->plan->last_stage)
+        return false;
+    if (batch->rows[zone] < batch->rows[r->zone]) {
+        const lt_flat_rows kept = lt_find_flat_rows(forward->ctx, batch->passes, batch->count,
+                                                    r->zone, rows_of_zone, (int)zone);
+        lt_keep(&batch->stream, lt_take_flat_rows(forward->ctx, batch->stream, &kept));
+        forward->stream = batch->stream;
+        if (beside)
+            *beside = lt_take_flat_rows(forward->ctx, *beside, &kept);
+    }
+    r->zone = zone;
+    return true;
+}
+
+// A target counts as edited, so that one branch's input is a tensor of its own.
+static void flag_sites(const lt_gradient_batch *batch, const lt_cohort *cohort, uint8_t *tapped) {
+    const lt_gradient_plan *plan = cohort->plan;
+    for (int i = plan->first_edit; i < plan->end_edit; i++)
+        tapped[plan->replayed->edits.items[i].site] |= LT_TAP_EDITS;
+    for (int i = 0; i < plan->inputs.count; i++)
+        if (is_kept(batch, cohort, i) || plan->inputs.items[i].recalled)
+            tapped[lt_site_of(&plan->inputs.items[i].read)] |= LT_TAP_READS;
+    for (int i = 0; i < cohort->count; i++) {
+        for (int j = 0; j < plan->gradients.count; j++) {
+            const lt_term *target = &cohort->passes[i]->plan->gradients.items[j]->target;
+            if (target->kind == LT_TERM_READ)
+                tapped[lt_site_of(&target->read)] |= LT_TAP_EDITS;
+        }
+    }
+}
+
+void lt_replay_part(lt_gradient_batch *batch, lt_context *ctx) {
+    const lt_model_facts *facts = lt_model_facts_of(batch->model);
+    const int part = batch->part, before = lt_site(part - 1, LT_AT_LAYER_OUTPUT);
+    uint8_t *tapped = calloc((size_t)batch->site_count, 1);
+    if (!tapped) {
+        lt_context_fail_memory(ctx);
+        return;
+    }
+    for (int i = 0; i < batch->cohorts.count; i++)
+        flag_sites(batch, &batch->cohorts.items[i], tapped);
+    replay r = {{ctx, tapped, .stream = batch->stream, .enter = enter, .tap = tap, .store = store,
+                 .attend = attend, .foresee = foresee},
+                batch,
+                (int)lt_min(part, facts->blocks - 1),
+                part == 0 ? LT_ZONE_BODY
+                          : lt_zone_at(batch->plan, lt_stage(part - 1, LT_STAGE_EXIT))};
+    r.forward.positions = lt_batch_positions(batch, ctx, r.zone);
+    if (part == 0)
+        r.forward.tokens =
+            lt_select(lt_batch_stored(batch, ctx, lt_site(0, LT_AT_INPUT_IDS)), 1, 0);
+    if (part == r.block && tapped[lt_site(r.block, LT_AT_HEAD_CONTRIBUTIONS)]) {
+        const int64_t rows =
+            batch->rows[lt_zone_at(batch->plan, lt_stage(r.block, LT_STAGE_ATTEND))];
+        r.nudge = lt_full(ctx, 0, LT_SHAPE(rows, (int64_t)facts->heads * facts->hidden));
+        tapped[lt_site(r.block, LT_AT_O_OUTPUT)] |= LT_TAP_READS;
+    }
+    tapped[lt_site(r.block, LT_AT_EXPERT_INDICES)] |= LT_TAP_EDITS;
+    if (part > 0) {
+        lt_batch_watch(batch, ctx, before, batch->stream);
+        keep_inputs(&r, before, batch->stream);
+    }
+    lt_forward_part(batch->model, &r.forward, part);
+    free(tapped);
+}

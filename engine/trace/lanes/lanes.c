@@ -1,0 +1,77 @@
+#include "trace/lanes/lanes.h"
+
+#include "base/util.h"
+
+lt_lane *lt_lane_owner(const lt_lane *lane, int position, int stage) {
+    while (position < lane->first)
+        lane = position < lane->jump->first ? lane->jump : lane->parent;
+    while (lt_lane_row(lane, position)->join > stage)
+        lane = lt_lane_row(lane, position)->twin;
+    return (lt_lane *)lane;
+}
+
+bool lt_row_writes_keys(const lt_row *row, int blocks) {
+    int block = (int)lt_div_up(row->join - LT_STAGE_KEYS, LT_BLOCK_STAGES);
+    return block < blocks && lt_stage(block, LT_STAGE_KEYS) < row->leave;
+}
+
+bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position) {
+    const lt_row *row = lt_lane_row(lane, position);
+    return position >= edit->from && edit->fork < row->edited && row->join <= edit->stage &&
+           edit->stage < row->leave;
+}
+
+lt_store_key lt_entry_key(const lt_plan *plan, int stage) {
+    return (lt_store_key){stage, LT_STAGE_ENTRY,
+                          .width = lt_model_facts_of(plan->setting.model)->hidden};
+}
+
+bool lt_run_edits_site(const lt_run_plan *run, int site) {
+    int low = 0, high = run->edits.count;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (run->edits.items[middle].site < site)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < run->edits.count && run->edits.items[low].site == site;
+}
+
+lt_store_key lt_read_key(const lt_plan *plan, int run, const lt_read *read, int edit) {
+    lt_store_key key = {lt_stage(read->block, lt_point_stage(read->point)),
+                        lt_site(read->block, read->point),
+                        read->before_edit ? edit : 0,
+                        read->first,
+                        read->width,
+                        read->keys};
+    // These are the stream as their stage finds it, so that stage need not run.
+    bool opens_stage = read->point == LT_AT_LAYER_INPUT || read->point == LT_AT_LAYER_MID ||
+                       read->point == LT_AT_FINAL_NORM_INPUT;
+    if (opens_stage && !lt_run_edits_site(&plan->runs[run], key.site))
+        key.site = LT_STAGE_ENTRY;
+    return key;
+}
+
+int lt_compare_keys(const lt_store_key *a, const lt_store_key *b) {
+    const int32_t left[] = {a->stage, a->site, a->before, a->first, a->width, a->keys};
+    const int32_t right[] = {b->stage, b->site, b->before, b->first, b->width, b->keys};
+    for (int i = 0; i < LT_COUNT(left); i++)
+        if (left[i] != right[i])
+            return left[i] < right[i] ? -1 : 1;
+    return 0;
+}
+
+const lt_store *lt_lane_store(const lt_lane *lane, const lt_store_key *key) {
+    for (int low = 0, high = lane->stores.count; low < high;) {
+        int middle = (low + high) / 2,
+            order = lt_compare_keys(&lane->stores.items[middle]->key, key);
+        if (order == 0)
+            return lane->stores.items[middle];
+        if (order < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return NULL;
+}

@@ -1,0 +1,103 @@
+// Which rows a request computes. A row is one position of a run, on its way through the stages.
+//
+// Rows that several runs would compute alike are computed once, in a *lane* that belongs to all of
+// them. Each run also has a lane of its own, maybe empty, for the rest. A lane's row can start at a
+// later stage from its *twin's* stream, and it stops after the last stage that anything needs. The
+// keys of the positions before a lane are its *parent's*.
+//
+// What an expression reads of a lane's rows passes through a *store*.
+#ifndef LT_TRACE_LANES_LANES_H
+#define LT_TRACE_LANES_LANES_H
+
+#include "trace/plan/plan.h"
+
+typedef struct lt_lane lt_lane;
+
+typedef struct {
+    lt_lane *twin;       // has this position's stages before `join`
+    int16_t join, leave; // it runs the stages from one up to the other
+    int16_t edited;      // it takes the edits of the lane's run that fork before this stage
+    int16_t lends;       // later lanes need the keys of it and all before it, up to this stage
+    bool read;           // it is needed for more than its keys
+    float bytes;         // that a step holds because of it
+    float effort;        // of its edits, constants aside; as in lt_term
+} lt_row;
+
+enum { LT_STAGE_ENTRY = -1 };
+
+typedef struct {
+    int32_t stage;
+    int32_t site;   // or LT_STAGE_ENTRY: the stream as the stage before left it
+    int32_t before; // 1 + the index of the edit that it is taken before; 0: after them all
+    int32_t first, width, keys; // as in lt_read
+} lt_store_key;
+
+typedef struct {
+    lt_store_key key;
+    int id;
+    int low, high;  // the positions that `uses` covers
+    uint32_t *uses; // how often each is read
+    int readers;    // the lists of claims that it is in
+    const void *last_reader;
+} lt_store;
+
+typedef LT_LIST(lt_lane *) lt_lane_list;
+typedef LT_LIST(lt_store *) lt_store_list;
+
+struct lt_lane {
+    int index;
+    int run; // whose tokens and edits it has; the first of its users
+    int users;
+    int first, end; // positions
+    lt_row *rows;
+    lt_lane *parent;
+    lt_lane *jump; // a further ancestor, to find one in logarithmic time
+    int depth;
+
+    lt_lane_list lenders; // its parent and its twins
+    lt_lane_list sources; // that must finish before it starts, since its edits read them
+    int borrowers;        // lanes that it is a lender of
+    lt_store_list stores; // by key
+    lt_store_list claims, capture_claims; // that it, and its run's captures, read
+
+    int pages;
+    uint64_t new_table; // bit (block % 64) is set if that block's keys may be in other slots
+    bool single_step;   // its prompt rows must pass together
+};
+
+static inline lt_row *lt_lane_row(const lt_lane *lane, int position) {
+    return &lane->rows[position - lane->first];
+}
+
+// The lane that computes a stage of a position, for the users of `lane`.
+lt_lane *lt_lane_owner(const lt_lane *lane, int position, int stage);
+bool lt_row_writes_keys(const lt_row *row, int blocks);
+// Whether the lane applies an edit of its run to a row that the edit selects.
+bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position);
+
+bool lt_run_edits_site(const lt_run_plan *run, int site);
+// Where a run's read is stored. `edit` is as in lt_capture.
+lt_store_key lt_read_key(const lt_plan *plan, int run, const lt_read *read, int edit);
+lt_store_key lt_entry_key(const lt_plan *plan, int stage);
+// The last stage that a row must run to be stored under a key.
+static inline int lt_key_stage(const lt_store_key *key) {
+    return key->stage - (key->site == LT_STAGE_ENTRY);
+}
+int lt_compare_keys(const lt_store_key *a, const lt_store_key *b);
+const lt_store *lt_lane_store(const lt_lane *lane, const lt_store_key *key);
+
+static inline uint32_t lt_store_uses(const lt_store *store, int position) {
+    return position >= store->low && position < store->high ? store->uses[position - store->low]
+                                                            : 0;
+}
+
+// Makes the plan's lanes, in its lane arena, with every row's `join`.
+lt_code lt_share_rows(lt_plan *plan, bool share, lt_error *err);
+// Then works out the rest, from what is read.
+lt_code lt_find_needs(lt_plan *plan, lt_error *err);
+// And then the memory that they hold.
+lt_code lt_count_held(lt_plan *plan, lt_error *err);
+// Refuses lanes that would hold too much, or whose edits would hold up a step.
+lt_code lt_check_demands(const lt_plan *plan, lt_error *err);
+
+#endif

@@ -1,0 +1,374 @@
+// Works back from what is read to the stages that each row must run.
+#include "trace/lanes/lanes.h"
+
+#include "base/map.h"
+#include "base/util.h"
+#include "trace/plan/gradient.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+typedef struct {
+    lt_plan *plan;
+    const lt_model_facts *facts;
+    lt_arena scratch;
+    lt_map stores, links;
+    int64_t rows_read;
+    lt_error *err;
+
+    // The store last used, which the next row is likely to want too.
+    const lt_lane *last_lane;
+    lt_store *last_store;
+} needs;
+
+static void need_stage(lt_lane *lane, int position, int stage) {
+    lt_row *row = lt_lane_row(lane, position);
+    row->leave = (int16_t)lt_max(row->leave, stage + 1);
+}
+
+static lt_code find_store(needs *n, lt_lane *lane, const lt_store_key *key, lt_store **store) {
+    if (!n->last_store || n->last_lane != lane || lt_compare_keys(&n->last_store->key, key) != 0) {
+        const struct {
+            int32_t lane;
+            lt_store_key key;
+        } place = {lane->index, *key};
+        void **slot = lt_map_slot(&n->stores, &n->scratch, &place, sizeof place);
+        if (slot && !*slot) {
+            lt_store made = {*key, .id = n->plan->store_count++};
+            lt_store **listed = LT_PUSH(&n->plan->lane_arena, &lane->stores);
+            if (listed)
+                *slot = *listed = lt_arena_copy(&n->plan->lane_arena, &made, sizeof made);
+        }
+        if (!slot || !*slot)
+            return lt_fail_memory(n->err);
+        n->last_lane = lane;
+        n->last_store = *slot;
+    }
+    *store = n->last_store;
+    return LT_OK;
+}
+
+// Makes `uses` cover a position. Most stores are of one row, and most others of all.
+static lt_code cover(needs *n, const lt_lane *lane, lt_store *store, int position) {
+    if (position >= store->low && position < store->high)
+        return LT_OK;
+    int low = store->uses ? lane->first : position, high = store->uses ? lane->end : position + 1;
+    uint32_t *uses = LT_NEW(&n->plan->lane_arena, uint32_t, high - low);
+    if (!uses)
+        return lt_fail_memory(n->err);
+    if (store->uses)
+        uses[store->low - low] = store->uses[0];
+    store->uses = uses;
+    store->low = low;
+    store->high = high;
+    return LT_OK;
+}
+
+static lt_code count_rows(needs *n, int64_t rows) {
+    const int64_t limit = n->plan->setting.limits->max_read_rows;
+    n->rows_read += rows;
+    if (n->rows_read > limit)
+        return lt_fail(n->err, LT_RESOURCE_EXHAUSTED,
+                       "the request reads more rows than max_read_rows, which is %" PRId64, limit);
+    return lt_plan_may_go_on(n->plan, n->err);
+}
+
+// Finds a lane's store for whoever holds `claims`.
+static lt_code claim_store(needs *n, lt_lane *owner, const lt_store_key *key, lt_store_list *claims,
+                           lt_store **store) {
+    LT_TRY(find_store(n, owner, key, store));
+    if ((*store)->last_reader == claims)
+        return LT_OK;
+    lt_store **claim = LT_PUSH(&n->plan->lane_arena, claims);
+    if (!claim)
+        return lt_fail_memory(n->err);
+    *claim = *store;
+    (*store)->last_reader = claims;
+    (*store)->readers++;
+    return LT_OK;
+}
+
+// Has a row stored for one more use.
+static lt_code need_stored(needs *n, lt_lane *owner, lt_store *store, int position) {
+    LT_TRY(cover(n, owner, store, position));
+    if (store->uses[position - store->low]++ > 0)
+        return LT_OK;
+    lt_row *row = lt_lane_row(owner, position);
+    row->bytes += 4 * (float)store->key.width;
+    row->read = true;
+    need_stage(owner, position, lt_key_stage(&store->key));
+    return LT_OK;
+}
+
+// Adds a lane to a list of another's, once.
+static lt_code link_lane(needs *n, lt_lane_list *list, lt_lane *lane) {
+    if (list->count && list->items[list->count - 1] == lane)
+        return LT_OK;
+    const void *pair[] = {list, lane};
+    void **slot = lt_map_slot(&n->links, &n->scratch, (const void *)pair, sizeof pair);
+    if (slot && *slot)
+        return LT_OK;
+    lt_lane **listed = slot ? LT_PUSH(&n->plan->lane_arena, list) : NULL;
+    if (!listed)
+        return lt_fail_memory(n->err);
+    *slot = *listed = lane;
+    return LT_OK;
+}
+
+typedef struct {
+    lt_lane *lane; // through which the reader's own rows are found
+    lt_store_list *claims;
+    int edit;   // as in lt_capture
+    bool waits; // the lane cannot start until the rows are there
+} reader;
+
+// Needs the read's rows from index `begin` up to `end`.
+static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_t begin,
+                         int64_t end) {
+    int run = read->run == LT_OWN_RUN ? by->lane->run : read->run;
+    lt_lane *through = read->run == LT_OWN_RUN ? by->lane : n->plan->runs[run].lane;
+    if (lt_read_is_free(read))
+        return by->waits && through != by->lane && n->plan->runs[run].new_tokens > 1
+                   ? link_lane(n, &by->lane->sources, through)
+                   : LT_OK;
+    LT_TRY(lt_plan_may_go_on(n->plan, n->err));
+    lt_store_key key = lt_read_key(n->plan, run, read, by->edit);
+    const lt_lane *previous = NULL;
+    lt_store *store = NULL;
+    for (int64_t i = begin; i < end; i++) {
+        int position = (int)lt_pick_at(&read->rows, i);
+        lt_lane *owner = lt_lane_owner(through, position, lt_key_stage(&key));
+        if (!store || owner != previous) {
+            LT_TRY(claim_store(n, owner, &key, by->claims, &store));
+            if (by->waits && owner != by->lane)
+                LT_TRY(link_lane(n, &by->lane->sources, owner));
+        }
+        LT_TRY(need_stored(n, owner, store, position));
+        previous = owner;
+    }
+    return LT_OK;
+}
+
+static int64_t stored_rows(const lt_read *read) {
+    return read->gradient || lt_read_is_free(read) ? 0 : read->rows.count;
+}
+
+// Known without visiting a row, so that a request which reads too many is refused at once.
+static int64_t rows_of_captures(const lt_run_plan *run) {
+    int64_t rows = 0;
+    for (int i = 0; i < run->captures.count; i++) {
+        const lt_formula *formula = run->captures.items[i].formula;
+        for (int j = 0; j < formula->terms.count; j++)
+            if (formula->terms.items[j]->kind == LT_TERM_READ)
+                rows += stored_rows(&formula->terms.items[j]->read);
+    }
+    for (int i = 0; i < run->passes.count; i++)
+        for (int j = 0; j < run->passes.items[i].inputs.count; j++) {
+            const lt_pass_input *input = &run->passes.items[i].inputs.items[j];
+            if (input->stored && !input->recalled) // Nobody asked for those.
+                rows += stored_rows(&input->read);
+        }
+    return rows;
+}
+
+static lt_code need_captures(needs *n, const lt_run_plan *run) {
+    for (int i = 0; i < run->captures.count; i++) {
+        const lt_capture *capture = &run->captures.items[i];
+        reader by = {run->lane, &run->lane->capture_claims, capture->edit};
+        for (int j = 0; j < capture->formula->terms.count; j++) {
+            const lt_term *term = capture->formula->terms.items[j];
+            if (term->kind == LT_TERM_READ && !term->read.gradient)
+                LT_TRY(need_read(n, &by, &term->read, 0, term->read.rows.count));
+        }
+    }
+    for (int i = 0; i < run->passes.count; i++) {
+        reader by = {run->lane, &run->lane->capture_claims};
+        for (int j = 0; j < run->passes.items[i].inputs.count; j++) {
+            const lt_pass_input *input = &run->passes.items[i].inputs.items[j];
+            if (input->stored && !input->read.gradient)
+                LT_TRY(need_read(n, &by, &input->read, 0, input->read.rows.count));
+        }
+    }
+    for (int p = run->prompt - 1; run->new_tokens > 0 && p < run->rows; p++) {
+        need_stage(run->lane, p, lt_stage(n->facts->blocks - 1, LT_STAGE_HEAD));
+        lt_lane_row(run->lane, p)->read = true;
+    }
+    return LT_OK;
+}
+
+// An edit that reads other rows of its lane adds to what they must run, so this comes first.
+static void need_mixed_rows(const needs *n, lt_lane *lane, const lt_edit *edit) {
+    const lt_formula *formula = edit->formula;
+    const lt_pick *rows = &formula->target.rows;
+    if (lane->users > 1 || formula->identity || rows->count == 0)
+        return;
+    lane->single_step |= formula->mixes_rows;
+    for (int64_t i = 0; formula->mixes_rows && i < rows->count; i++)
+        need_stage(lane, (int)lt_pick_at(rows, i), edit->stage);
+    for (int j = 0; j < formula->terms.count; j++) {
+        const lt_term *term = formula->terms.items[j];
+        if (term->kind != LT_TERM_READ || term->read.run != LT_OWN_RUN ||
+            lt_read_is_free(&term->read) ||
+            (!formula->mixes_rows && lt_pick_equal(&term->read.rows, rows)))
+            continue;
+        lt_store_key key = lt_read_key(n->plan, lane->run, &term->read, 0);
+        for (int64_t i = 0; i < term->read.rows.count; i++) {
+            int position = (int)lt_pick_at(&term->read.rows, i), stage = lt_key_stage(&key);
+            need_stage(lt_lane_owner(lane, position, stage), position, stage);
+        }
+    }
+}
+
+// The stage up to which a row needs the keys of the positions before it, or 0.
+static int keys_needed(const lt_row *row, int blocks) {
+    if (row->leave <= LT_STAGE_ATTEND)
+        return 0;
+    int block = (int)lt_min(blocks - 1, (row->leave - 1 - LT_STAGE_ATTEND) / LT_BLOCK_STAGES);
+    int attends = lt_stage(block, LT_STAGE_ATTEND);
+    return attends >= row->join ? attends : 0;
+}
+
+static lt_code need_keys_and_twins(needs *n, lt_lane *lane) {
+    int lends = 0;
+    for (int p = lane->end - 1; p >= lane->first; p--) {
+        lt_row *row = lt_lane_row(lane, p);
+        lends = (int)lt_max(lends, lt_max(row->lends, keys_needed(row, n->facts->blocks)));
+        if (lends > 0)
+            need_stage(lt_lane_owner(lane, p, lends - 1), p, lends - 1);
+        if (row->join == 0)
+            continue;
+        LT_TRY(link_lane(n, &lane->lenders, row->twin));
+        lane->new_table |= (uint64_t)1
+                           << lt_div_up(row->join - LT_STAGE_KEYS, LT_BLOCK_STAGES) % 64;
+        if (row->leave <= row->join)
+            continue;
+        lt_store_key entry = lt_entry_key(n->plan, row->join);
+        lt_lane *owner = lt_lane_owner(lane, p, row->join - 1);
+        lt_store *store;
+        LT_TRY(count_rows(n, 1));
+        LT_TRY(claim_store(n, owner, &entry, &lane->claims, &store));
+        LT_TRY(need_stored(n, owner, store, p));
+    }
+    if (!lane->parent)
+        return LT_OK;
+    lt_row *before = lt_lane_row(lane->parent, lane->first - 1);
+    before->lends = (int16_t)lt_max(before->lends, lends);
+    return link_lane(n, &lane->lenders, lane->parent);
+}
+
+static lt_code need_edit(needs *n, lt_lane *lane, const lt_edit *edit) {
+    const lt_formula *formula = edit->formula;
+    const lt_target *target = &formula->target;
+    int64_t begin = lt_pick_below(&target->rows, lane->first);
+    int64_t end = lt_pick_below(&target->rows, lane->end);
+    int lowest = lane->end, highest = -1, applied = 0;
+    LT_TRY(lt_plan_may_go_on(n->plan, n->err));
+    for (int64_t i = begin; i < end; i++) {
+        int position = (int)lt_pick_at(&target->rows, i);
+        if (lt_lane_applies(lane, edit, position)) {
+            lt_lane_row(lane, position)->effort +=
+                (float)(formula->row_effort + (highest < 0 ? formula->other_effort : 0));
+            lowest = (int)lt_min(lowest, position);
+            highest = position;
+            applied++;
+        }
+    }
+    for (int p = lowest; lt_point_is_pattern(target->node->point) && p <= highest; p++)
+        lt_lane_row(lane, p)->bytes += 8 * (float)(target->inner_size[0] * target->inner_size[1]);
+
+    for (int j = 0; highest >= 0 && j < formula->terms.count; j++) {
+        const lt_term *term = formula->terms.items[j];
+        if (term->kind != LT_TERM_READ || term->read.gradient)
+            continue;
+        reader by = {lane, &lane->claims, .waits = true};
+        const bool follows = lt_follows_edited_rows(formula, term);
+        LT_TRY(count_rows(n, lt_min(stored_rows(&term->read), follows ? applied : INT64_MAX)));
+        if (!follows) {
+            LT_TRY(need_read(n, &by, &term->read, 0, term->read.rows.count));
+            continue;
+        }
+        // The lanes that have a row's earlier stages are never behind it.
+        by.waits = term->read.run != LT_OWN_RUN || !lt_pick_equal(&term->read.rows, &target->rows);
+        for (int64_t i = begin; i < end; i++)
+            if (lt_lane_applies(lane, edit, (int)lt_pick_at(&target->rows, i)))
+                LT_TRY(need_read(n, &by, &term->read, i, i + 1));
+    }
+    return LT_OK;
+}
+
+static int compare_stores(const void *a, const void *b) {
+    return lt_compare_keys(&(*(lt_store *const *)a)->key, &(*(lt_store *const *)b)->key);
+}
+
+static void finish_lane(const needs *n, lt_lane *lane) {
+    if (lane->stores.count > 1)
+        qsort((void *)lane->stores.items, (size_t)lane->stores.count, sizeof(lt_store *),
+              compare_stores);
+    for (int i = 0; i < lane->lenders.count; i++) {
+        lane->lenders.items[i]->borrowers++;
+        lane->new_table |= lane->lenders.items[i]->new_table;
+    }
+    for (int p = lane->first, last_page = -1; p < lane->end; p++) {
+        if (p / LT_PAGE_SLOTS != last_page &&
+            lt_row_writes_keys(lt_lane_row(lane, p), n->facts->blocks)) {
+            last_page = p / LT_PAGE_SLOTS;
+            lane->pages++;
+        }
+    }
+}
+
+// A lane keeps its pages until it and all that borrow from it, however indirectly, have run.
+static lt_code count_least_pages(needs *n) {
+    const lt_plan *plan = n->plan;
+    int *last_needed = LT_NEW(&n->scratch, int, plan->lanes.count);
+    int64_t *freed = LT_NEW(&n->scratch, int64_t, plan->lanes.count), live = 0;
+    if (!last_needed || !freed)
+        return lt_fail_memory(n->err);
+    for (int i = plan->lanes.count - 1; i >= 0; i--) {
+        const lt_lane *lane = plan->lanes.items[i];
+        int last = (int)lt_max(last_needed[i], i);
+        freed[last] += lane->pages;
+        for (int j = 0; j < lane->lenders.count; j++) {
+            int *theirs = &last_needed[lane->lenders.items[j]->index];
+            *theirs = (int)lt_max(*theirs, last);
+        }
+    }
+    for (int i = 0; i < plan->lanes.count; live -= freed[i++]) {
+        live += plan->lanes.items[i]->pages;
+        n->plan->least_pages = lt_max(plan->least_pages, live);
+    }
+    return LT_OK;
+}
+
+static lt_code find_all(needs *n) {
+    const lt_plan *plan = n->plan;
+    for (int i = 0; i < plan->run_count; i++)
+        LT_TRY(count_rows(n, rows_of_captures(&plan->runs[i])));
+    for (int i = 0; i < plan->run_count; i++)
+        LT_TRY(need_captures(n, &plan->runs[i]));
+    for (int i = plan->lanes.count - 1; i >= 0; i--) {
+        lt_lane *lane = plan->lanes.items[i];
+        const lt_run_plan *run = &plan->runs[lane->run];
+        for (int j = 0; j < run->edits.count; j++)
+            need_mixed_rows(n, lane, &run->edits.items[j]);
+        LT_TRY(need_keys_and_twins(n, lane));
+        for (int j = 0; j < run->edits.count; j++)
+            LT_TRY(need_edit(n, lane, &run->edits.items[j]));
+    }
+    for (int i = 0; i < plan->lanes.count; i++)
+        finish_lane(n, plan->lanes.items[i]);
+    return count_least_pages(n);
+}
+
+lt_code lt_find_needs(lt_plan *plan, lt_error *err) {
+    needs n = {plan,
+               lt_model_facts_of(plan->setting.model),
+               {.limit = plan->lane_arena.limit},
+               .err = err};
+    plan->store_count = 0;
+    plan->least_pages = 0;
+    lt_code code = find_all(&n);
+    plan->lane_arena.over_limit |= n.scratch.over_limit;
+    lt_arena_free(&n.scratch);
+    return code;
+}

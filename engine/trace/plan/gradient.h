@@ -1,0 +1,111 @@
+// What `grad` asks for, and the plan for working it out.
+//
+// To a capture, a gradient is one more thing to read. Behind that is a *pass* for each scalar that
+// a run differentiates: once the steps have run, it replays the model on a tape, from rows that the
+// steps stored, and goes back over that. It takes the model in *parts*. Part b is block b, the
+// first with the embeddings before it, and the last part is the final norm and the head. A block's
+// output, as edited, is what the next part starts with, so it counts as that part's.
+//
+// A gradient through another run is a constant, to a scalar as to an edit. The run that needs it
+// has a pass for it, whose results are among the inputs of the passes that read them.
+#ifndef LT_TRACE_PLAN_GRADIENT_H
+#define LT_TRACE_PLAN_GRADIENT_H
+
+#include "trace/plan/plan.h"
+
+// Equal scalars of a request are one.
+typedef struct {
+    lt_formula formula;
+    int run; // that it is differentiated through, or LT_OWN_RUN
+} lt_scalar;
+
+typedef struct lt_gradient {
+    const lt_scalar *scalar;
+    lt_term target; // a read, an operand or a weight
+} lt_gradient;
+
+// Rows that a pass works from.
+typedef struct {
+    const lt_read *asked; // by a scalar or an edit; NULL for the replay's own
+    lt_read read;         // as the run that has the pass would read it
+    int part;
+    bool varies; // it is of the replayed run and parts, so the gradient goes on through it
+    bool stored; // it comes from the steps, and not from the replay
+    // It varies, and an edit of generated rows reads it from the prompt, though it does not come
+    // earlier in the forward pass.
+    bool late;
+    bool recalled; // a projection's output, kept so that the replay need not multiply again
+} lt_pass_input;
+
+// A pass leaves out the rows that its scalar does not depend on. Those after the last that it reads
+// never start. Others are needed only for their keys, so they leave before the last attention that
+// is replayed, or else before the head. A *zone* is a stretch of stages that has the same rows.
+typedef enum { LT_ZONE_BODY, LT_ZONE_TAIL, LT_ZONE_HEAD, LT_ZONES } lt_zone;
+
+typedef struct lt_gradient_plan {
+    const lt_run_plan *replayed;
+    LT_LIST(const lt_scalar *) scalars; // each after those that it reads; the last is the pass's
+    LT_LIST(const lt_gradient *) gradients;
+    // The tokens, then the stream that each replayed tape starts with, then each mixture's choice
+    // of experts, then the rest.
+    LT_LIST(lt_pass_input) inputs;
+    lt_map places; // see lt_find_gradient and the like
+    int first_part, end_part;
+    int first_edit, end_edit;          // of the replayed run's, that it applies
+    int last_stage;                    // that a scalar reads, or a late input
+    int zone_stages[LT_ZONES];         // the first of each
+    int first_rows[LT_ZONES], end_row; // as positions
+    bool has_late;                     // inputs
+    bool before_rows;                  // its run's edits wait for it
+    // Passes with the same number go through the same ops, so they can be one batch. 0: like no
+    // other.
+    int company;
+    int64_t bytes;    // the most that it holds at once
+    int64_t tape_ops; // the most that one of its tapes has
+} lt_gradient_plan;
+
+// These give an index, or -1. Among the run's passes, of the one whose scalar that is:
+int lt_find_pass(const lt_run_plan *run, const lt_scalar *scalar);
+// among the pass's gradients:
+int lt_find_gradient(const lt_gradient_plan *pass, const lt_gradient *gradient);
+// likewise, of the first that is taken at an operand:
+int lt_find_operand_gradient(const lt_gradient_plan *pass, int operand);
+// and among its inputs, of the one that a formula's read is.
+int lt_find_pass_input(const lt_gradient_plan *pass, const lt_read *asked);
+
+static inline int lt_stage_of(const lt_read *read) {
+    return lt_stage(read->block, lt_point_stage(read->point));
+}
+
+static inline lt_zone lt_zone_at(const lt_gradient_plan *pass, int stage) {
+    return stage >= pass->zone_stages[LT_ZONE_HEAD]   ? LT_ZONE_HEAD
+           : stage >= pass->zone_stages[LT_ZONE_TAIL] ? LT_ZONE_TAIL
+                                                      : LT_ZONE_BODY;
+}
+
+static inline const lt_scalar *lt_pass_scalar(const lt_gradient_plan *pass) {
+    return pass->scalars.items[pass->scalars.count - 1];
+}
+
+// A first-order pass has one part on its tape at a time, the last first. A nested one has them all.
+static inline bool lt_pass_is_nested(const lt_gradient_plan *pass) {
+    return pass->scalars.count > 1;
+}
+
+static inline int lt_part_of(const lt_read *read) {
+    return read->block + (read->point >= LT_AT_LAYER_OUTPUT);
+}
+
+static inline int lt_part_of_edit(const lt_edit *edit) {
+    const lt_node *node = edit->formula->target.node;
+    return node->block + (node->point > LT_AT_LAYER_OUTPUT);
+}
+
+// A flag for each term of a scalar or an edit: whether the result has it other than through what is
+// read from a run that is not `run`. NULL if memory runs out.
+bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena);
+
+// Gives each run its passes, once all are compiled, and holds their cost against the limits.
+lt_code lt_plan_gradients(lt_plan *plan, lt_arena *scratch, lt_error *err);
+
+#endif

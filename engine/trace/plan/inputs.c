@@ -1,0 +1,238 @@
+#include "trace/plan/inputs.h"
+
+#include "base/util.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+// No token is longer, so a longer text has too many and need not be tokenised to show it.
+enum { LONGEST_TOKEN_BYTES = 1024 };
+
+lt_code lt_check_name(const char *name, const char *what, const lt_limits *limits, lt_error *err) {
+    if ((int64_t)strlen(name) > limits->max_name_bytes)
+        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                       "%s is longer than max_name_bytes, which is %" PRId64, what,
+                       limits->max_name_bytes);
+    return LT_OK;
+}
+
+// The index of the first NaN, or -1.
+static int64_t find_nan(const lt_operand_spec *operand, int64_t count) {
+    const char *data = operand->data;
+    if (operand->dtype == LT_F32) {
+        for (int64_t i = 0; i < count; i++) {
+            float value;
+            memcpy(&value, data + 4 * i, sizeof value);
+            if (isnan(value))
+                return i;
+        }
+    } else if (operand->dtype != LT_I32) {
+        int infinity = operand->dtype == LT_F16 ? 0x7c00 : 0x7f80;
+        for (int64_t i = 0; i < count; i++) {
+            uint16_t bits;
+            memcpy(&bits, data + 2 * i, sizeof bits);
+            if ((bits & 0x7fff) > infinity)
+                return i;
+        }
+    }
+    return -1;
+}
+
+lt_encoding lt_operand_encoding(const lt_operand_spec *operand) {
+    return lt_encoding_of(operand->format, operand->layout, operand->rank, operand->shape);
+}
+
+int64_t lt_operand_bytes(const lt_operand_spec *operand) {
+    const lt_encoding how = lt_operand_encoding(operand);
+    return operand->format
+               ? lt_encoded_bytes(&how)
+               : lt_times(lt_times(how.rows, how.columns), lt_dtype_bytes(operand->dtype));
+}
+
+const char *lt_operand_type(const lt_operand_spec *operand) {
+    return operand->format ? lt_traits_of(operand->format).name : lt_dtype_name(operand->dtype);
+}
+
+lt_code lt_check_operand_shape(const lt_operand_spec *operand, lt_tensor *shape, lt_error *err) {
+    if (operand->dtype == LT_NO_DTYPE || operand->dtype > LT_I32)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it has no dtype");
+    if (operand->rank > LT_MAX_RANK)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it has %zu axes, and a tensor has at most %d",
+                       operand->rank, LT_MAX_RANK);
+    lt_tensor tensor = {.dtype = operand->dtype, .rank = (int)operand->rank};
+    for (int axis = 0; axis < tensor.rank; axis++) {
+        tensor.shape[axis] = operand->shape[axis];
+        if (operand->shape[axis] < 0 || operand->shape[axis] > INT32_MAX)
+            return lt_fail(err, LT_INVALID_ARGUMENT, "its axis %d has the length %" PRId64, axis,
+                           operand->shape[axis]);
+    }
+    if (!operand->format && operand->layout)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it has a scale layout, but %s has no scales",
+                       lt_operand_type(operand));
+    const lt_encoding how = lt_operand_encoding(operand);
+    if (operand->format)
+        LT_TRY(lt_encoding_check(&how, err));
+    *shape = tensor;
+    return LT_OK;
+}
+
+lt_code lt_check_operand_data(const lt_operand_spec *operand, lt_error *err) {
+    lt_tensor tensor;
+    LT_TRY(lt_check_operand_shape(operand, &tensor, err));
+    if ((uint64_t)lt_operand_bytes(operand) != operand->bytes)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "%s of %s takes %" PRId64 " bytes, but it has %zu",
+                       lt_shape_text(&tensor).text, lt_operand_type(operand),
+                       lt_operand_bytes(operand), operand->bytes);
+    const lt_encoding how = lt_operand_encoding(operand);
+    if (operand->format)
+        return lt_encoded_check(&how, operand->data, err);
+    int64_t nan = find_nan(operand, lt_elements(&tensor));
+    return nan < 0 ? LT_OK
+                   : lt_fail(err, LT_INVALID_ARGUMENT, "its element %" PRId64 " is NaN", nan);
+}
+
+lt_code lt_check_operand(const lt_operand_spec *operand, const lt_limits *limits, lt_error *err) {
+    if (!operand->name[0])
+        return lt_fail(err, LT_INVALID_ARGUMENT, "an operand has an empty name");
+    LT_TRY(lt_check_name(operand->name, "an operand's name", limits, err));
+    if (!operand->kept && lt_check_operand_data(operand, err) != LT_OK)
+        return lt_error_context(err, "operand \"%.80s\"", operand->name);
+    return LT_OK;
+}
+
+const lt_operand_spec *lt_widen_operand(const lt_operand_spec *operand, lt_arena *arena) {
+    if (!operand->format || operand->kept)
+        return operand;
+    const lt_encoding how = lt_operand_encoding(operand);
+    const size_t count = (size_t)(how.rows * how.columns);
+    lt_operand_spec *wide = LT_NEW(arena, lt_operand_spec, 1);
+    float *values = LT_NEW(arena, float, count);
+    if (!wide || !values)
+        return NULL;
+    lt_decode_elements(&how, operand->data, 0, (int64_t)count, values);
+    *wide = (lt_operand_spec){operand->name,  LT_F32, operand->rank,
+                              operand->shape, values, count * sizeof *values};
+    return wide;
+}
+
+static lt_code check_generation(const lt_generation_spec *generation,
+                                const lt_plan_setting *setting, lt_error *err) {
+    if (!(generation->temperature >= 0) || isinf(generation->temperature))
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "temperature is %g; it must be 0 or more, and finite",
+                       generation->temperature);
+    if (!(generation->top_p >= 0 && generation->top_p <= 1))
+        return lt_fail(err, LT_INVALID_ARGUMENT, "top_p is %g; it must be from 0 to 1",
+                       generation->top_p);
+    const bool filters_by_p = generation->top_p > 0 && generation->top_p < 1;
+    if (generation->temperature == 0 && (filters_by_p || generation->top_k > 1))
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "%s would do nothing, since a temperature of 0 takes the likeliest token; "
+                       "give a temperature, such as 1, or leave it out",
+                       filters_by_p ? "top_p" : "top_k");
+    if ((int64_t)generation->stop_count > setting->limits->max_stop_strings)
+        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                       "it has more stop strings than max_stop_strings, which is %" PRId64,
+                       setting->limits->max_stop_strings);
+    for (size_t i = 0; i < generation->stop_count; i++) {
+        if (!generation->stop[i][0])
+            return lt_fail(err, LT_INVALID_ARGUMENT, "a stop string is empty");
+        if (!setting->tokenizer)
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "this model has no tokenizer, so it cannot watch for a stop string");
+        LT_TRY(lt_check_name(generation->stop[i], "a stop string", setting->limits, err));
+    }
+    return LT_OK;
+}
+
+static lt_code fail_too_long(const lt_plan_setting *setting, const char *how_many, lt_error *err) {
+    return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                   "it has %s tokens, prompt and generated together, and max_tokens is %d",
+                   how_many, setting->max_tokens);
+}
+
+// Given as `text` if that is not NULL. The caller frees `encoded`.
+typedef struct {
+    const char *text;
+    const int32_t *ids;
+    size_t count;
+    int32_t *encoded;
+} token_source;
+
+static lt_code find_ids(const lt_plan_setting *setting, token_source *source, lt_text_role role,
+                        lt_error *err) {
+    if (source->text) {
+        size_t bytes = strlen(source->text);
+        lt_token_ids ids;
+        if (!setting->tokenizer)
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "this model has no tokenizer: send token ids in place of text");
+        if (bytes / LONGEST_TOKEN_BYTES > (size_t)setting->max_tokens)
+            return fail_too_long(setting, "too many", err);
+        LT_TRY(lt_tokenizer_encode(setting->tokenizer, source->text, bytes, role, &ids, err));
+        source->ids = source->encoded = ids.ids;
+        source->count = ids.count;
+    }
+    int vocab = lt_model_facts_of(setting->model)->vocab;
+    for (size_t i = 0; i < source->count; i++)
+        if (source->ids[i] < 0 || source->ids[i] >= vocab)
+            return lt_fail(err, LT_INVALID_ARGUMENT,
+                           "token %zu has the id %d, and the model's are 0 to %d", i,
+                           source->ids[i], vocab - 1);
+    return LT_OK;
+}
+
+static lt_code join_tokens(lt_plan *plan, lt_run_plan *run, token_source *prompt,
+                           token_source *forced, lt_error *err) {
+    const lt_generation_spec *generation = run->spec->generation;
+    const bool goes_on =
+        generation && (generation->max_new_tokens > 0 || forced->text || forced->count > 0);
+    const lt_text_role role = run->spec->no_special_tokens ? LT_TEXT_BARE
+                              : goes_on                    ? LT_TEXT_OPENING
+                                                           : LT_TEXT_WHOLE;
+    LT_TRY(find_ids(&plan->setting, prompt, role, err));
+    if (prompt->count == 0)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "its prompt is empty");
+    if (find_ids(&plan->setting, forced, LT_TEXT_CONTINUATION, err) != LT_OK)
+        return lt_error_context(err, "its forced continuation");
+    int64_t new_tokens =
+        generation ? lt_max(generation->max_new_tokens, (int64_t)forced->count) : 0;
+    const char *headless = lt_model_facts_of(plan->setting.model)->headless;
+    if (new_tokens > 0 && headless)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it cannot generate or score tokens: %s",
+                       headless);
+    int64_t total = (int64_t)prompt->count + new_tokens;
+    if (total > plan->setting.max_tokens) {
+        char how_many[24];
+        snprintf(how_many, sizeof how_many, "%" PRId64, total);
+        return fail_too_long(&plan->setting, how_many, err);
+    }
+    run->prompt = (int)prompt->count;
+    run->forced = (int)forced->count;
+    run->new_tokens = (int)new_tokens;
+    run->rows = (int)total - (new_tokens > 0);
+    if (!(run->tokens = LT_NEW(&plan->arena, int32_t, run->prompt + run->forced)))
+        return lt_fail_memory(err);
+    memcpy(run->tokens, prompt->ids, prompt->count * sizeof *run->tokens);
+    if (forced->count)
+        memcpy(run->tokens + run->prompt, forced->ids, forced->count * sizeof *run->tokens);
+    return LT_OK;
+}
+
+lt_code lt_take_tokens(lt_plan *plan, lt_run_plan *run, lt_error *err) {
+    const lt_run_spec *spec = run->spec;
+    const lt_generation_spec *generation = spec->generation;
+    token_source prompt = {spec->text, spec->tokens, spec->token_count}, forced = {0};
+    if (generation) {
+        LT_TRY(check_generation(generation, &plan->setting, err));
+        bool as_text = generation->forced_text && generation->forced_text[0];
+        forced = (token_source){as_text ? generation->forced_text : NULL, generation->forced_tokens,
+                                generation->forced_count};
+    }
+    lt_code code = join_tokens(plan, run, &prompt, &forced, err);
+    free(prompt.encoded);
+    free(forced.encoded);
+    return code;
+}

@@ -1,0 +1,30 @@
+// The names that a request gives, to operands, runs and captures.
+#ifndef LT_TRACE_PLAN_NAMES_H
+#define LT_TRACE_PLAN_NAMES_H
+
+#include "base/map.h"
+#include "trace/plan/request.h"
+
+typedef enum { LT_NAME_OPERAND, LT_NAME_RUN, LT_NAME_CAPTURE } lt_name_kind;
+
+typedef struct {
+    const char *text;
+    lt_name_kind kind;
+    int index; // among the plan's operands or runs
+    const lt_tap_spec *capture;
+} lt_name;
+
+// Starts zeroed.
+typedef struct {
+    lt_map by_text;
+    LT_LIST(const lt_name *) all;
+} lt_names;
+
+// Refuses a name that `names` or `outer` has. `outer` may be NULL.
+lt_code lt_names_add(lt_names *names, const lt_names *outer, lt_name name, lt_arena *arena,
+                     lt_error *err);
+const lt_name *lt_names_find(const lt_names *names, const char *text);
+// "an operand"
+const char *lt_name_kind_text(lt_name_kind kind);
+
+#endif

@@ -1,0 +1,116 @@
+// A request, checked and turned into what the runtime executes.
+//
+//     lt_plan plan;
+//     LT_TRY(lt_plan_build(&plan, &request, &setting, err));
+//     ...
+//     lt_plan_free(&plan);
+//
+// Any thread may build a plan, which never changes afterwards. It borrows the request and the
+// model.
+#ifndef LT_TRACE_PLAN_PLAN_H
+#define LT_TRACE_PLAN_PLAN_H
+
+#include "base/map.h"
+#include "text/tokenizer.h"
+#include "trace/expr/formula.h"
+#include "trace/plan/names.h"
+#include "trace/plan/request.h"
+
+typedef struct {
+    const lt_formula *formula;
+    const char *label; // for messages
+    int site, stage;
+    int fork; // the latest stage, up to its own, at which a row can join
+    // Its rows before this position would be replaced with what they hold already.
+    int from;
+} lt_edit;
+
+typedef struct {
+    const lt_formula *formula;
+    const char *name, *path;
+    lt_dtype dtype;   // of floats on the wire
+    lt_format format; // in its place, for those that have rows
+    bool batch_axis;
+    int edit; // 1 + the index of the edit whose other results these are, or 0
+    const lt_pooling_spec *pooling;
+    const struct lt_contribution *contributions; // if it is reduced: one for each result
+} lt_capture;
+
+typedef struct {
+    const lt_run_spec *spec;
+    int32_t *tokens; // the prompt, then the forced continuation
+    int prompt, forced, new_tokens;
+    int rows;                                // prompt and generated, if it does not stop early
+    LT_LIST(lt_edit) edits;                  // by site, and at one site as they were listed
+    LT_LIST(lt_capture) captures;            // and the edits' other results
+    LT_LIST(struct lt_gradient_plan) passes; // one for each scalar that its captures differentiate
+    lt_map pass_of_scalar;                   // see lt_find_pass
+    int64_t kept_bytes; // by its expressions, beyond the constants of earlier runs
+    bool edits_logits;
+    bool edits_parts;     // of a fused projection's output
+    bool is_read;         // by another run
+    struct lt_lane *lane; // its own, through which all its rows are found
+} lt_run_plan;
+
+// Operands that every request can name, unless it has a use of its own for the name.
+typedef struct {
+    const lt_operand_spec *specs;
+    int count;
+    lt_names names; // whose indices are into `specs`
+} lt_preloaded;
+
+typedef struct {
+    const lt_model *model;
+    const lt_tokenizer *tokenizer; // may be NULL
+    const lt_limits *limits;
+    int max_tokens; // of a run
+    int64_t pages;  // that the cache has
+    bool no_sharing, no_fusing;
+    lt_preloaded preloaded;
+    const atomic_bool *abandoned; // as in lt_request
+} lt_plan_setting;
+
+typedef struct {
+    lt_plan_setting setting;
+    lt_arena arena, lane_arena;
+    lt_run_plan *runs;
+    int run_count;
+    int *order; // of the runs: each comes after those that its edits read
+    LT_LIST(const lt_operand_spec *) operands;
+    LT_LIST(struct lt_pool *) pools; // see reductions.h
+    int formula_count, constant_count;
+    int64_t pooled_bytes; // that the reductions hold
+
+    LT_LIST(struct lt_lane *) lanes; // each after those that it needs
+    int store_count;
+    int64_t least_pages; // with which the lanes can run, one after another
+    // Bytes of values between steps, when they do: no less than this, and likely no more than that.
+    int64_t least_held, usual_held;
+} lt_plan;
+
+// On failure there is nothing to free.
+lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_setting *setting,
+                      lt_error *err);
+void lt_plan_free(lt_plan *plan);
+
+// LT_CANCELLED once the request has been abandoned. Every long loop of planning asks.
+static inline lt_code lt_plan_may_go_on(const lt_plan *plan, lt_error *err) {
+    if (plan->setting.abandoned && *plan->setting.abandoned)
+        return lt_fail(err, LT_CANCELLED, "the request was cancelled");
+    return LT_OK;
+}
+
+// Refuses to edit or differentiate a point that is the heads' own inputs, if the run edits the
+// block's common input: they go round it, so the result would quietly miss that edit.
+lt_code lt_check_head_inputs(const lt_run_plan *run, int block, lt_point point, lt_error *err);
+
+// Whether a name means something in any expression: `x`, say, or the start of a path.
+bool lt_name_is_built_in(const lt_model *model, const char *name);
+
+// `run 3`, or `run 3 ("clean")`, for a message.
+typedef struct {
+    char text[112];
+} lt_run_label;
+lt_run_label lt_label_run(const lt_plan *plan, int run);
+
+#endif

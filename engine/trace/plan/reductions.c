@@ -1,0 +1,241 @@
+#include "trace/plan/reductions.h"
+
+#include "base/map.h"
+#include "base/util.h"
+#include "trace/plan/gradient.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+// The positions of a term's rows.
+typedef struct {
+    const lt_pick *positions; // NULL if it has none
+    int run;                  // whose they are, or LT_OWN_RUN
+} row_origin;
+
+typedef struct {
+    lt_plan *plan;
+    lt_arena *scratch;
+    lt_map pools;        // by name and path
+    lt_map sent_names;   // likewise
+    row_origin *origins; // by term
+    int origin_capacity;
+    lt_error *err;
+} pooler;
+
+lt_tensor lt_row_shape(const lt_tensor *result, int token_axis) {
+    lt_tensor row = token_axis == LT_NO_AXIS ? *result : lt_select(*result, token_axis, 0);
+    return lt_view(NULL, LT_F32, row.rank, row.shape);
+}
+
+static lt_code check_spec(const lt_pooling_spec *how, lt_error *err) {
+    if (how->kind < LT_POOL_SUM || how->kind > LT_POOL_TOP_K)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "its reduction has no kind: choose a sum, a mean or top-k");
+    if (how->kind == LT_POOL_TOP_K && how->k == 0)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "its top-k reduction needs a k of 1 or more");
+    if (how->kind != LT_POOL_TOP_K && how->k != 0)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "its reduction has a k, which is for top-k alone");
+    return LT_OK;
+}
+
+// Given a choice, a term's rows are its own run's.
+static row_origin origin_of(const pooler *p, const lt_term *term) {
+    row_origin found = {0};
+    if (term->token_axis == LT_NO_AXIS)
+        return found;
+    if (term->kind == LT_TERM_READ)
+        return (row_origin){&term->read.rows, term->read.run};
+    if (term->reordered_rows)
+        return (row_origin){term->reordered_rows, p->origins[term->inputs[0]->index].run};
+    for (int i = 0; i < term->input_count; i++) {
+        const lt_term *input = term->inputs[i];
+        row_origin origin = p->origins[input->index];
+        if (origin.positions &&
+            lt_term_follow_axis(term, i, input->token_axis) == term->token_axis &&
+            (!found.positions || (found.run != LT_OWN_RUN && origin.run == LT_OWN_RUN)))
+            found = origin;
+    }
+    return found;
+}
+
+static lt_code find_origins(pooler *p, const lt_formula *formula) {
+    if (formula->terms.count > p->origin_capacity) {
+        p->origin_capacity = 2 * formula->terms.count;
+        if (!(p->origins = LT_NEW(p->scratch, row_origin, p->origin_capacity)))
+            return lt_fail_memory(p->err);
+    }
+    for (int i = 0; i < formula->terms.count; i++)
+        p->origins[i] = origin_of(p, formula->terms.items[i]);
+    return LT_OK;
+}
+
+// The one position of its own run that a formula reads, or NULL.
+static const lt_pick *only_position(const lt_formula *formula) {
+    const lt_pick *only = NULL;
+    for (int i = 0; i < formula->terms.count; i++) {
+        const lt_term *term = formula->terms.items[i];
+        if (term->kind != LT_TERM_READ || term->read.run != LT_OWN_RUN)
+            continue;
+        if (term->read.gradient && term->read.gradient->target.kind != LT_TERM_READ)
+            continue; // An operand's or a weight's is at no position.
+        const lt_pick *rows = &term->read.rows;
+        if (rows->count != 1 || (only && lt_pick_at(only, 0) != lt_pick_at(rows, 0)))
+            return NULL;
+        only = rows;
+    }
+    return only;
+}
+
+static void place_rows(const pooler *p, int run, const lt_formula *formula, const lt_term *result,
+                       lt_contribution *contribution) {
+    row_origin origin = p->origins[result->index];
+    contribution->positions =
+        result->token_axis == LT_NO_AXIS ? only_position(formula) : origin.positions;
+    if (!origin.positions || origin.positions->list || origin.positions->step > 0)
+        return;
+    // A run that stops early lacks the first rows of a falling slice. How many shows only in a
+    // result that comes whole.
+    const lt_run_plan *source = &p->plan->runs[origin.run == LT_OWN_RUN ? run : origin.run];
+    if (result->group == LT_WHOLE)
+        contribution->lacks_first_rows = true;
+    else if (origin.positions->start >= source->prompt)
+        contribution->positions = NULL;
+}
+
+// A path has no newline, so the two parts of the key cannot run together.
+static void **slot_of(pooler *p, lt_map *map, const char *name, const char *suffix,
+                      const char *path) {
+    lt_arena arena = {0};
+    const char *key = lt_arena_printf(&arena, "%s\n%s%s", path, name, suffix);
+    void **slot = key ? lt_map_slot(map, p->scratch, key, strlen(key)) : NULL;
+    lt_arena_free(&arena);
+    return slot;
+}
+
+static lt_code claim_name(pooler *p, lt_pool *pool, const char *name) {
+    void **slot = name ? slot_of(p, &p->sent_names, name, "", pool->path) : NULL;
+    if (!slot)
+        return lt_fail_memory(p->err);
+    if (*slot)
+        return lt_fail(p->err, LT_INVALID_ARGUMENT,
+                       "two reduced results are named \"%.100s\": rename one", name);
+    *slot = pool;
+    return LT_OK;
+}
+
+static lt_code add_pool(pooler *p, const lt_capture *capture, const lt_result *result,
+                        lt_pool **added) {
+    static const char *const hit_suffixes[LT_HIT_PARTS] = {".values", ".runs", ".positions"};
+    lt_arena *arena = &p->plan->arena;
+    lt_pool *pool = LT_NEW(arena, lt_pool, 1), **listed = LT_PUSH(arena, &p->plan->pools);
+    const char *name = lt_arena_printf(arena, "%s%s", capture->name, result->suffix);
+    if (!pool || !listed || !name)
+        return lt_fail_memory(p->err);
+    *pool = (lt_pool){p->plan->pools.count - 1,
+                      capture->path,
+                      name,
+                      .how = *capture->pooling,
+                      .dtype = capture->dtype,
+                      .row = lt_row_shape(&result->term->shape, result->term->token_axis)};
+    *added = *listed = pool;
+    if (pool->how.kind != LT_POOL_TOP_K)
+        return claim_name(p, pool, name);
+    for (int i = 0; i < LT_HIT_PARTS; i++) {
+        pool->hit_names[i] = lt_arena_printf(arena, "%s%s", name, hit_suffixes[i]);
+        LT_TRY(claim_name(p, pool, pool->hit_names[i]));
+    }
+    return LT_OK;
+}
+
+static lt_code check_agrees(const pooler *p, const lt_pool *pool, const lt_capture *capture,
+                            const lt_term *result) {
+    lt_tensor row = lt_row_shape(&result->shape, result->token_axis);
+    if (pool->how.kind != capture->pooling->kind || pool->how.k != capture->pooling->k ||
+        pool->dtype != capture->dtype)
+        return lt_fail(p->err, LT_INVALID_ARGUMENT,
+                       "%s has one of that name with another reduction or dtype: make them alike, "
+                       "or rename one",
+                       lt_label_run(p->plan, pool->runs.items[0]).text);
+    if (!lt_same_shape(&row, &pool->row))
+        return lt_fail(p->err, LT_INVALID_ARGUMENT,
+                       "its rows have the shape %s, and those of %s have %s: a reduction needs one "
+                       "shape in all its runs",
+                       lt_shape_text(&row).text, lt_label_run(p->plan, pool->runs.items[0]).text,
+                       lt_shape_text(&pool->row).text);
+    return LT_OK;
+}
+
+static lt_code add_result(pooler *p, int run, const lt_capture *capture, const lt_result *result,
+                          lt_contribution *contribution) {
+    const lt_term *term = result->term;
+    void **slot = slot_of(p, &p->pools, capture->name, result->suffix, capture->path);
+    if (!slot)
+        return lt_fail_memory(p->err);
+    lt_pool *pool = *slot;
+    LT_TRY(pool ? check_agrees(p, pool, capture, term) : add_pool(p, capture, result, &pool));
+    *slot = pool;
+    *contribution = (lt_contribution){pool, pool->runs.count};
+    place_rows(p, run, capture->formula, term, contribution);
+    int *listed = LT_PUSH(&p->plan->arena, &pool->runs);
+    if (!listed)
+        return lt_fail_memory(p->err);
+    *listed = run;
+    pool->most_rows += term->token_axis == LT_NO_AXIS ? 1 : term->shape.shape[term->token_axis];
+    return LT_OK;
+}
+
+static lt_code add_capture(pooler *p, int run, lt_capture *capture) {
+    const lt_formula *formula = capture->formula;
+    LT_TRY(check_spec(capture->pooling, p->err));
+    if (capture->pooling->kind == LT_POOL_TOP_K && run >= LT_LARGEST_FLOAT_INDEX)
+        return lt_fail(p->err, LT_RESOURCE_EXHAUSTED, "top-k tells at most %d runs apart",
+                       LT_LARGEST_FLOAT_INDEX);
+    LT_TRY(find_origins(p, formula));
+    lt_contribution *all = LT_NEW(&p->plan->arena, lt_contribution, formula->results.count);
+    if (!all)
+        return lt_fail_memory(p->err);
+    capture->contributions = all;
+    for (int i = 0; i < formula->results.count; i++)
+        LT_TRY(add_result(p, run, capture, &formula->results.items[i], &all[i]));
+    return LT_OK;
+}
+
+// Runs that end in order leave at most one partial result for each bit of their number.
+static lt_code check_memory(lt_plan *plan, lt_error *err) {
+    const lt_limits *limits = plan->setting.limits;
+    double held = 0;
+    for (int i = 0; i < plan->pools.count; i++) {
+        const lt_pool *pool = plan->pools.items[i];
+        double row = (double)lt_bytes(&pool->row), partials = 1 + floor(log2(pool->runs.count));
+        bool top = pool->how.kind == LT_POOL_TOP_K;
+        double one = top ? row * LT_HIT_PARTS * (double)lt_min(pool->how.k, pool->most_rows) : row;
+        held += top ? fmin(one * partials, row * LT_HIT_PARTS * (double)pool->most_rows)
+                    : one * partials;
+        // Two partial results, the two joined, and what they come to.
+        if (5 * one > (double)limits->max_expression_memory)
+            return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                           "reducing \"%.100s\" would hold %.3g bytes, and max_expression_memory "
+                           "is %" PRId64,
+                           pool->name, 5 * one, limits->max_expression_memory);
+    }
+    if (held > (double)limits->max_held_memory)
+        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                       "the reductions would hold %.3g bytes, and max_held_memory is %" PRId64,
+                       held, limits->max_held_memory);
+    plan->pooled_bytes = (int64_t)held;
+    return LT_OK;
+}
+
+lt_code lt_plan_reductions(lt_plan *plan, lt_arena *scratch, lt_error *err) {
+    pooler p = {plan, scratch, .err = err};
+    for (int run = 0; run < plan->run_count; run++)
+        for (int i = 0; i < plan->runs[run].captures.count; i++) {
+            LT_TRY(lt_plan_may_go_on(plan, err));
+            lt_capture *capture = &plan->runs[run].captures.items[i];
+            if (capture->pooling && add_capture(&p, run, capture) != LT_OK)
+                return lt_error_context(err, "%s: capture \"%.100s\"", lt_label_run(plan, run).text,
+                                        capture->name);
+        }
+    return check_memory(plan, err);
+}

@@ -1,0 +1,96 @@
+// A trace request as plain data; docs/tracing.md gives its meaning. Everything here is borrowed.
+// Strings are valid UTF-8 and never NULL: one that is not set is empty.
+#ifndef LT_TRACE_PLAN_REQUEST_H
+#define LT_TRACE_PLAN_REQUEST_H
+
+#include "base/encoded.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+// A row-major tensor in host memory, as the client gave it: not yet checked, and of any alignment.
+typedef struct {
+    const char *name;
+    lt_dtype dtype;
+    size_t rank;
+    const int64_t *shape;
+    const void *data;
+    size_t bytes;
+    // If set, it is checked and on the device, and has `data` only if it is int32 of rank 0 or 1.
+    const struct lt_kept_operand *kept;
+    // If it is scaled, `dtype` is float32 and `data` is as base/encoded.h has it.
+    lt_format format;
+    lt_scale_layout layout;
+} lt_operand_spec;
+
+// How a capture is reduced over the runs that have it.
+typedef enum {
+    LT_POOL_SUM = 1,
+    LT_POOL_MEAN_OVER_TOKENS,
+    LT_POOL_MEAN_OVER_RUNS,
+    LT_POOL_TOP_K,
+} lt_pooling_kind;
+
+typedef struct {
+    lt_pooling_kind kind;
+    uint32_t k;
+} lt_pooling_spec;
+
+typedef struct {
+    const char *path, *expr, *name;
+    lt_dtype dtype;                 // of a capture's floats on the wire; LT_NO_DTYPE for float32
+    const lt_pooling_spec *pooling; // of a capture; NULL if each run sends its own
+    lt_format format;               // a scaled type for a capture's floats, in place of `dtype`
+} lt_tap_spec;
+
+// Makes `name`, in this run's expressions, stand for the run named `run`.
+typedef struct {
+    const char *name, *run;
+} lt_source_spec;
+
+typedef struct {
+    uint32_t max_new_tokens;
+    float temperature, top_p;
+    uint32_t top_k;
+    bool seeded, ignore_eos;
+    uint64_t seed;
+    const char *const *stop;
+    size_t stop_count;
+    // Taken in place of the first sampled tokens: as text if `forced_text` is not empty.
+    const char *forced_text;
+    const int32_t *forced_tokens;
+    size_t forced_count;
+} lt_generation_spec;
+
+typedef struct {
+    const char *name;
+    const char *text; // NULL when the prompt is `tokens`
+    const int32_t *tokens;
+    size_t token_count;
+    bool no_special_tokens;
+    const lt_tap_spec *edits, *captures;
+    size_t edit_count, capture_count;
+    const lt_operand_spec *operands; // this run's own
+    size_t operand_count;
+    const lt_source_spec *sources;
+    size_t source_count;
+    const lt_generation_spec *generation; // NULL: the prompt alone
+} lt_run_spec;
+
+typedef struct {
+    const lt_run_spec *runs;
+    size_t run_count;
+    const lt_tap_spec *edits, *captures;
+    size_t edit_count, capture_count;
+    const lt_operand_spec *operands;
+    size_t operand_count;
+    // Requests of one caller share one turn and their cached prefixes. NULL: a turn of its own, and
+    // the prefixes of other such requests.
+    const char *caller;
+    bool batch_axis;
+    bool dry_run; // each result comes once, with the shape that it would reach and no data
+    const atomic_bool *abandoned; // any thread may set it, to stop the planning; may be NULL
+} lt_request;
+
+#endif
