@@ -14,7 +14,7 @@ enum { QKV_HEADS = HEADS + 2 * KV_HEADS, WORKSPACE_BYTES = 1 << 16 };
 typedef struct {
     float stream[ROWS][HIDDEN], vectors[ROWS][HIDDEN], captured[ROWS][HIDDEN];
     lt_key_row rows[ROWS];
-    lt_row_job jobs[2 * ROWS];
+    lt_row_op ops[2 * ROWS];
     lt_row_input inputs[ROWS];
     lt_program add;
     int32_t slots[ROWS][STEPS], starts[ROWS + 1];
@@ -61,7 +61,7 @@ static void open_model(tiny_model *model, lt_backend *backend, lt_dtype dtype) {
 static void plan_step(step_plan *plan, step_plan *there, int step) {
     *plan = (step_plan){.add = {.inputs = 2, .outputs = 1}};
     plan->add.results[0] = (uint8_t)lt_program_apply(&plan->add, LT_FN_ADD, 0, 1, 0);
-    int jobs = 0;
+    int ops = 0;
     for (int row = 0; row < ROWS; row++) {
         fill_noise(plan->stream[row], HIDDEN, (uint64_t)(1000 + step * ROWS + row), 1);
         fill_noise(plan->vectors[row], HIDDEN, (uint64_t)(2000 + step * ROWS + row), 2);
@@ -69,14 +69,14 @@ static void plan_step(step_plan *plan, step_plan *there, int step) {
             plan->slots[row][position] = (ROWS - 1 - row) * LT_PAGE_SLOTS + position;
         plan->rows[row] = (lt_key_row){there->slots[row], step < row ? -1 : step - row};
         plan->inputs[row] = (lt_row_input){there->vectors[row], {0, 1}};
-        lt_row_job job = {LT_JOB_EDIT,          0,           {1, HIDDEN},        {0, 1},
-                          there->captured[row], &there->add, &there->inputs[row]};
+        lt_row_op op = {LT_ROW_EDIT,          0,           {1, HIDDEN},        {0, 1},
+                        there->captured[row], &there->add, &there->inputs[row]};
         if ((step + row) % 2 == 0)
-            plan->jobs[jobs++] = job;
-        job.kind = LT_JOB_SAVE;
+            plan->ops[ops++] = op;
+        op.kind = LT_ROW_SAVE;
         if ((step + row) % 3 != 0)
-            plan->jobs[jobs++] = job;
-        plan->starts[row + 1] = jobs;
+            plan->ops[ops++] = op;
+        plan->starts[row + 1] = ops;
     }
 }
 
@@ -93,7 +93,7 @@ static void run_step(tiny_model *model) {
     lt_context *ctx = &model->ctx;
     lt_scope scope = lt_scope_open(ctx);
     lt_tensor stream = lt_split_axis(PLAN_PART(model, stream, LT_F32), 0, HIDDEN);
-    lt_row_jobs(ctx, stream, PLAN_PART(model, starts, LT_I32), PLAN_PART(model, jobs, LT_BYTE));
+    lt_row_ops(ctx, stream, PLAN_PART(model, starts, LT_I32), PLAN_PART(model, ops, LT_BYTE));
     lt_tensor normed = lt_rms_norm(ctx, &(lt_norm_arguments){{1e-5F, 1}, stream});
     lt_tensor heads =
         lt_reshape(ctx, lt_matmul(ctx, normed, model->qkv), LT_SHAPE(ROWS, QKV_HEADS, HEAD_DIM));

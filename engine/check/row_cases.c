@@ -1,4 +1,4 @@
-// Row jobs and sampling.
+// Row ops and sampling.
 #include "check/trial.h"
 
 // x * v + w, then an activation.
@@ -19,25 +19,25 @@ static lt_row_input row_input(const lt_tensor *matrix) {
                           {(int32_t)matrix->strides[0], (int32_t)matrix->strides[1]}};
 }
 
-// A job on a [i, j] view of `row`.
-static lt_row_job job_on(lt_row_job_kind kind, const lt_tensor *row, lt_tensor view,
-                         const lt_tensor *memory) {
-    return (lt_row_job){kind,
-                        (int32_t)(view.offset - row->offset),
-                        {(int32_t)view.shape[0], (int32_t)view.shape[1]},
-                        {(int32_t)view.strides[0], (int32_t)view.strides[1]},
-                        memory ? lt_data(memory) : NULL};
+// An op on a [i, j] view of `row`.
+static lt_row_op op_on(lt_row_op_kind kind, const lt_tensor *row, lt_tensor view,
+                       const lt_tensor *memory) {
+    return (lt_row_op){kind,
+                       (int32_t)(view.offset - row->offset),
+                       {(int32_t)view.shape[0], (int32_t)view.shape[1]},
+                       {(int32_t)view.strides[0], (int32_t)view.strides[1]},
+                       memory ? lt_data(memory) : NULL};
 }
 
 typedef struct {
     lt_layout layout;
     int64_t heads, head_dim;
-} jobs_setup;
+} ops_setup;
 
-// Row 0 has no jobs. Row 1 is saved, edited and saved again. Row 2 loads some of its heads
+// Row 0 has no ops. Row 1 is saved, edited and saved again. Row 2 loads some of its heads
 // backward, and then saves what that left in every other column. Row 3 becomes a constant.
-static void jobs(lt_trial *trial, const void *setup) {
-    const jobs_setup *s = setup;
+static void ops(lt_trial *trial, const void *setup) {
+    const ops_setup *s = setup;
     lt_tensor value =
         lt_trial_random(trial, LT_F32, s->layout, LT_SHAPE(4, s->heads * s->head_dim));
     lt_tensor row = lt_split_axis(lt_select(value, 0, 1), 0, s->head_dim);
@@ -56,10 +56,10 @@ static void jobs(lt_trial *trial, const void *setup) {
     lt_tensor mapped = LT_NO_TENSOR;
     lt_run_program(&trial->ctx, &program, inputs, &mapped);
 
-    lt_row_job list[] = {
-        job_on(LT_JOB_SAVE, &row, row, &before),    job_on(LT_JOB_EDIT, &row, row, NULL),
-        job_on(LT_JOB_SAVE, &row, row, &after),     job_on(LT_JOB_LOAD, &row, some, &loaded),
-        job_on(LT_JOB_SAVE, &row, columns, &saved), job_on(LT_JOB_EDIT, &row, columns, NULL),
+    lt_row_op list[] = {
+        op_on(LT_ROW_SAVE, &row, row, &before),    op_on(LT_ROW_EDIT, &row, row, NULL),
+        op_on(LT_ROW_SAVE, &row, row, &after),     op_on(LT_ROW_LOAD, &row, some, &loaded),
+        op_on(LT_ROW_SAVE, &row, columns, &saved), op_on(LT_ROW_EDIT, &row, columns, NULL),
     };
     lt_row_input further[] = {row_input(&inputs[1]), row_input(&inputs[2])};
     list[1].program = table_address(trial, &program, sizeof program);
@@ -67,7 +67,7 @@ static void jobs(lt_trial *trial, const void *setup) {
     list[5].program = table_address(trial, &constant, sizeof constant);
     lt_tensor starts =
         lt_trial_tensor(trial, (double[]){0, 0, 3, 5, 6}, LT_I32, LT_DENSE, LT_SHAPE(5));
-    lt_row_jobs(&trial->ctx, value, starts, lt_trial_table(trial, list, sizeof list));
+    lt_row_ops(&trial->ctx, value, starts, lt_trial_table(trial, list, sizeof list));
     lt_trial_expect(trial, "the value", value, (lt_tolerance){2e-6});
     lt_trial_expect(trial, "the row before its edit", before, LT_EXACT);
     lt_trial_expect(trial, "what a load left", saved, LT_EXACT);
@@ -75,11 +75,11 @@ static void jobs(lt_trial *trial, const void *setup) {
     lt_trial_same(trial, "the edited row", row, mapped);
 }
 
-typedef jobs_setup projections_setup;
+typedef ops_setup projections_setup;
 
 // Each head of rows 1 and 2 loses its part along v, found by a dot product and by a sum.
 static void projections(lt_trial *trial, const void *setup) {
-    const jobs_setup *s = setup;
+    const ops_setup *s = setup;
     lt_context *ctx = &trial->ctx;
     lt_tensor value =
         lt_trial_random(trial, LT_F32, s->layout, LT_SHAPE(3, s->heads * s->head_dim));
@@ -97,20 +97,20 @@ static void projections(lt_trial *trial, const void *setup) {
     int along = lt_program_apply(&removal, LT_FN_MULTIPLY, 2, 1, 0);
     removal.results[0] = (uint8_t)lt_program_apply(&removal, LT_FN_SUBTRACT, 0, along, 0);
 
-    lt_row_job list[2][2];
+    lt_row_op list[2][2];
     for (int i = 0; i < 2; i++) {
         lt_tensor own = lt_select(parts, 0, i);
         lt_row_input inputs[] = {{lt_data(&v), {0, (int32_t)v.strides[0]}},
                                  {lt_data(&own), {1, 0}}};
-        list[i][0] = job_on(i ? LT_JOB_SUM : LT_JOB_DOT, &row, row, &own);
-        list[i][1] = job_on(LT_JOB_EDIT, &row, row, NULL);
+        list[i][0] = op_on(i ? LT_ROW_SUM : LT_ROW_DOT, &row, row, &own);
+        list[i][1] = op_on(LT_ROW_EDIT, &row, row, NULL);
         list[i][0].program = table_address(trial, &summed[i], sizeof summed[i]);
         list[i][1].program = table_address(trial, &removal, sizeof removal);
         list[i][0].inputs = list[i][1].inputs = table_address(trial, inputs, sizeof inputs);
     }
     lt_tensor starts =
         lt_trial_tensor(trial, (double[]){0, 0, 2, 4}, LT_I32, LT_DENSE, LT_SHAPE(4));
-    lt_row_jobs(ctx, value, starts, lt_trial_table(trial, list, sizeof list));
+    lt_row_ops(ctx, value, starts, lt_trial_table(trial, list, sizeof list));
     lt_trial_expect(trial, "the sums", parts, (lt_tolerance){1e-5});
     lt_trial_expect(trial, "the value", value, (lt_tolerance){1e-5});
     if (!ctx->backend->host_memory)
@@ -195,12 +195,12 @@ static void sample_edges(lt_trial *trial, const void *setup) {
 }
 
 const lt_op_case lt_row_cases[] = {
-    LT_QUICK_CASE("row_jobs/aligned", jobs, LT_DENSE, 4, 16),
-    LT_CASE("row_jobs/ragged", jobs, LT_PADDED, 5, 301),
-    LT_QUICK_CASE("row_jobs/projection", projections, LT_DENSE, 1, 200),
-    LT_CASE("row_jobs/long projection", projections, LT_PADDED, 1, 2501),
-    LT_CASE("row_jobs/projections by head", projections, LT_PADDED, 19, 45),
-    LT_CASE("row_jobs/projections of one element", projections, LT_DENSE, 3, 1),
+    LT_QUICK_CASE("row_ops/aligned", ops, LT_DENSE, 4, 16),
+    LT_CASE("row_ops/ragged", ops, LT_PADDED, 5, 301),
+    LT_QUICK_CASE("row_ops/projection", projections, LT_DENSE, 1, 200),
+    LT_CASE("row_ops/long projection", projections, LT_PADDED, 1, 2501),
+    LT_CASE("row_ops/projections by head", projections, LT_PADDED, 19, 45),
+    LT_CASE("row_ops/projections of one element", projections, LT_DENSE, 3, 1),
     LT_QUICK_CASE("sample/ragged", sample, LT_PADDED, 301),
     LT_CASE("sample/one token", sample, LT_DENSE, 1),
     LT_CASE("sample/long", sample, LT_DENSE, 3001),

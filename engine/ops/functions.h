@@ -152,7 +152,7 @@ void lt_attention_backward(lt_context *ctx, lt_sequence_attributes how, const lt
 
 // A step's rows
 
-void lt_row_jobs(lt_context *ctx, lt_tensor value, lt_tensor starts, lt_tensor jobs);
+void lt_row_ops(lt_context *ctx, lt_tensor value, lt_tensor starts, lt_tensor ops);
 // Writes into the two tensors given.
 void lt_sample(lt_context *ctx, lt_tensor logits, lt_tensor settings, lt_tensor tokens,
                lt_tensor logprobs);

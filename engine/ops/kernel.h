@@ -46,7 +46,7 @@
     X(GATE_BACKWARD, "gate_backward")           \
     X(ATTENTION_BACKWARD, "attention_backward") \
     X(QUANTISE, "quantise")                     \
-    X(ROW_JOBS, "row_jobs")                     \
+    X(ROW_OPS, "row_ops")                       \
     X(SAMPLE, "sample")
 
 // An op for each kernel; one that is composed of other ops; then one for each elementwise function,
@@ -329,18 +329,18 @@ typedef struct {
     lt_format format;
 } lt_quantise_attributes;
 
-// row_jobs: int32 starts [rows + 1], a byte tensor of lt_row_job -> value [rows, width], in place.
-// Row r's jobs are starts[r] to starts[r + 1] - 1, and run in that order. No attributes.
+// row_ops: int32 starts [rows + 1], a byte tensor of lt_row_op -> value [rows, width], in place.
+// Row r's ops are starts[r] to starts[r + 1] - 1, and run in that order. No attributes.
 typedef enum {
-    LT_JOB_SAVE, // the selected elements go to `memory`, contiguously
-    LT_JOB_LOAD, // and come from it
-    LT_JOB_EDIT, // they are the program's input 0, and become its output 0
+    LT_ROW_SAVE, // the selected elements go to `memory`, contiguously
+    LT_ROW_LOAD, // and come from it
+    LT_ROW_EDIT, // they are the program's input 0, and become its output 0
     // These two also run the program on them, leave them as they are, and sum along j into
-    // memory[i], where a later job of the row may read it. On the CPU they have the bits of the
+    // memory[i], where a later op of the row may read it. On the CPU they have the bits of the
     // reduce op and of gemm.
-    LT_JOB_SUM, // of the program's one output
-    LT_JOB_DOT, // of the product of its two
-} lt_row_job_kind;
+    LT_ROW_SUM, // of the program's one output
+    LT_ROW_DOT, // of the product of its two
+} lt_row_op_kind;
 
 typedef struct {
     const float *data;
@@ -350,12 +350,12 @@ typedef struct {
 // Selects the row's elements first + i * strides[0] + j * strides[1], for i, j below `shape`. Its
 // pointers are to the back end's memory.
 typedef struct {
-    int32_t kind; // an lt_row_job_kind
+    int32_t kind; // an lt_row_op_kind
     int32_t first, shape[2], strides[2];
     float *memory;
     const lt_program *program;
     const lt_row_input *inputs; // the program's inputs after its first
-} lt_row_job;
+} lt_row_op;
 
 // sample: logits [rows, vocab], a byte tensor of lt_sampling [rows] -> int32 tokens [rows], their
 // log-probabilities [rows] under the plain softmax. The token is -1 where a row has NaN or +inf, or

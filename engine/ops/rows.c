@@ -3,21 +3,21 @@
 
 #include <stdalign.h>
 
-static lt_code row_jobs_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
+static lt_code row_ops_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     const lt_tensor *value = &call->outputs[0], *starts = &call->inputs[0];
-    LT_TRY(lt_check_rank(value, 2, "the value that jobs run on", err));
-    LT_TRY(lt_check_int32(starts, "the jobs' starts", err));
-    LT_TRY(lt_check_shape(starts, LT_SHAPE(value->shape[0] + 1), "the jobs' starts", err));
+    LT_TRY(lt_check_rank(value, 2, "the value that ops run on", err));
+    LT_TRY(lt_check_int32(starts, "the ops' starts", err));
+    LT_TRY(lt_check_shape(starts, LT_SHAPE(value->shape[0] + 1), "the ops' starts", err));
     outputs[0] = lt_like(value, LT_F32);
-    return lt_check_table(&call->inputs[1], -1, sizeof(lt_row_job), alignof(lt_row_job),
-                          "the table of jobs", err);
+    return lt_check_table(&call->inputs[1], -1, sizeof(lt_row_op), alignof(lt_row_op),
+                          "the table of ops", err);
 }
 
-LT_SCHEMA(ROW_JOBS, .required_inputs = 2, .input_policy = {LT_TABLE, LT_TABLE},
-          .output_policy = {LT_UPDATED}, .shape_rule = row_jobs_rule);
+LT_SCHEMA(ROW_OPS, .required_inputs = 2, .input_policy = {LT_TABLE, LT_TABLE},
+          .output_policy = {LT_UPDATED}, .shape_rule = row_ops_rule);
 
-void lt_row_jobs(lt_context *ctx, lt_tensor value, lt_tensor starts, lt_tensor jobs) {
-    lt_run(ctx, &(lt_call){LT_OP_ROW_JOBS, {starts, jobs}, {value}});
+void lt_row_ops(lt_context *ctx, lt_tensor value, lt_tensor starts, lt_tensor ops) {
+    lt_run(ctx, &(lt_call){LT_OP_ROW_OPS, {starts, ops}, {value}});
 }
 
 static lt_code sample_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {

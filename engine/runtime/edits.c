@@ -1,4 +1,4 @@
-// Applies edits to a step's rows: as row jobs where it can, and otherwise op by op, as tasks.
+// Applies edits to a step's rows: as row ops where it can, and otherwise op by op, as tasks.
 #include "runtime/step.h"
 
 #include "trace/expr/row_recipe.h"
@@ -41,41 +41,40 @@ static lt_tensor keep_for_step(lt_step *step, lt_context *ctx, lt_tensor tensor)
     return *kept = lt_retain(tensor);
 }
 
-// [rows, i, j], as a row job goes through it: x's last axis, along which it sums, is j.
-static lt_tensor in_job_order(const lt_target *target, lt_tensor like_x) {
+// [rows, i, j], as a row op goes through it: x's last axis, along which it sums, is j.
+static lt_tensor in_op_order(const lt_target *target, lt_tensor like_x) {
     lt_tensor full = lt_target_restore_axes(target, like_x);
     return target->inner[1].dropped ? lt_transpose(full, 1, 2) : full;
 }
 
-// A job on the elements of a row that the target selects.
-static lt_row_job job_on(const lt_target *target) {
+// A row op on the elements of a row that the target selects.
+static lt_row_op op_on(const lt_target *target) {
     const lt_pick *inner = target->inner;
     const int64_t width = target->inner_size[1], strides[] = {inner[0].step * width, inner[1].step};
     const int j = !inner[1].dropped;
-    return (lt_row_job){.first = (int32_t)(inner[0].start * width + inner[1].start),
-                        {(int32_t)inner[!j].count, (int32_t)inner[j].count},
-                        {(int32_t)strides[!j], (int32_t)strides[j]}};
+    return (lt_row_op){.first = (int32_t)(inner[0].start * width + inner[1].start),
+                       {(int32_t)inner[!j].count, (int32_t)inner[j].count},
+                       {(int32_t)strides[!j], (int32_t)strides[j]}};
 }
 
 static float *row_of(lt_tensor tensor, int64_t row) {
     return (float *)lt_data(&tensor) + row * tensor.strides[0];
 }
 
-static void add_jobs(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t begin) {
+static void add_ops(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t begin) {
     lt_step *step = edit->step;
     const lt_row_recipe *recipe = edit->plan->formula->recipe;
     const int32_t *places = edit->task->places + (begin - edit->task->begin);
-    lt_row_job job = job_on(target_of(edit));
-    lt_tensor sums = LT_NO_TENSOR; // each job's but the last, as [rows, i, j]
-    if (recipe->job_count > 1)
+    lt_row_op op = op_on(target_of(edit));
+    lt_tensor sums = LT_NO_TENSOR; // each op's but the last, as [rows, i, j]
+    if (recipe->op_count > 1)
         sums = keep_for_step(
-            step, ctx,
-            lt_empty(ctx, LT_F32, LT_SHAPE(recipe->job_count - 1, rows, job.shape[0], 1)));
+            step, ctx, lt_empty(ctx, LT_F32, LT_SHAPE(recipe->op_count - 1, rows, op.shape[0], 1)));
     sums.strides[3] = 0;
-    for (int i = 0; i < recipe->job_count && !lt_failed(ctx); i++) {
-        const lt_recipe_job *how = &recipe->jobs[i];
-        job.kind = (int32_t)how->kind;
-        job.program = lt_step_add_extra(step, &how->program, sizeof how->program);
+    for (int i = 0; i < recipe->op_count && !lt_failed(ctx); i++) {
+        const lt_recipe_op *how = &recipe->ops[i];
+        op.kind = (int32_t)how->kind;
+        op.program = lt_step_add_extra(step, &how->program, sizeof how->program);
         for (int64_t row = 0; row < rows; row++) {
             lt_row_input inputs[LT_PROGRAM_INPUTS - 1];
             for (int n = 0; n < how->program.inputs - 1; n++) {
@@ -85,10 +84,10 @@ static void add_jobs(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t
                 inputs[n] = (lt_row_input){row_of(input, row),
                                            {(int32_t)input.strides[1], (int32_t)input.strides[2]}};
             }
-            job.inputs =
+            op.inputs =
                 lt_step_add_extra(step, inputs, (how->program.inputs - 1U) * sizeof *inputs);
-            job.memory = how->kind == LT_JOB_EDIT ? NULL : row_of(lt_select(sums, 0, i), row);
-            lt_step_add_job(step, places[row], edit->task->turn, job);
+            op.memory = how->kind == LT_ROW_EDIT ? NULL : row_of(lt_select(sums, 0, i), row);
+            lt_step_add_op(step, places[row], edit->task->turn, op);
         }
     }
     edit->rows_done += (int)rows;
@@ -106,17 +105,17 @@ static void take_loans(lt_evaluation *evaluation, lt_context *ctx, const lt_term
         const lt_loan *loan = &recipe->loans[i];
         if (loan->term == term) {
             lt_tensor beside = lt_loan_beside_x(ctx, loan, inputs[loan->input], shape, x);
-            edit->loans[i] = in_job_order(target, keep_for_step(edit->step, ctx, beside));
+            edit->loans[i] = in_op_order(target, keep_for_step(edit->step, ctx, beside));
         }
     }
     if (term == evaluation->formula->results.items[0].term)
-        add_jobs(edit, ctx, target->rows.dropped ? 1 : x.shape[0], begin);
+        add_ops(edit, ctx, target->rows.dropped ? 1 : x.shape[0], begin);
 }
 
 static const lt_evaluation_host as_task = {lt_reader_ready, lt_reader_read, lt_reader_operand,
                                            .result = write_back};
-static const lt_evaluation_host as_jobs = {lt_reader_ready, lt_reader_read, lt_reader_operand,
-                                           .lend_inputs = take_loans};
+static const lt_evaluation_host as_row_ops = {lt_reader_ready, lt_reader_read, lt_reader_operand,
+                                              .lend_inputs = take_loans};
 
 lt_edit_state *lt_edit_state_of(lt_lane_state *lane, int index) {
     lt_job *job = lane->job;
@@ -162,14 +161,14 @@ static void end_task(const lt_edit_state *edit) {
         note_failure(edit, (lt_error){LT_UNKNOWN, "what it reads was not there in time"});
 }
 
-void lt_edits_add_jobs(lt_step *step, const lt_task *tasks, int count) {
+void lt_edits_add_ops(lt_step *step, const lt_task *tasks, int count) {
     lt_evaluation **begun = LT_NEW(&step->arena, lt_evaluation *, count);
     for (int i = 0; begun && i < count; i++) {
         lt_edit_state *edit = tasks[i].edit;
         const lt_pick *inner = target_of(edit)->inner;
         lt_tensor x =
             lt_view(NULL, LT_F32, LT_SHAPE(tasks[i].count, inner[0].count, inner[1].count));
-        begun[i] = begin_task(step, &tasks[i], &as_jobs, x);
+        begun[i] = begin_task(step, &tasks[i], &as_row_ops, x);
         edit->loans = LT_NEW(&step->arena, lt_tensor, edit->plan->formula->recipe->loan_count);
         begun = edit->loans ? begun : NULL;
     }

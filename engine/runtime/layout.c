@@ -8,8 +8,8 @@
 typedef struct {
     lt_tap_turn turn;
     int number, place;
-    lt_row_job job;
-} placed_job;
+    lt_row_op op;
+} placed_op;
 
 // Room at the end of a list, whose offset is given in `at`. NULL if memory runs out.
 static void *extend(lt_step *step, lt_bytes_list *list, int64_t bytes, int64_t *at) {
@@ -41,54 +41,54 @@ const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes) {
     return (const void *)(uintptr_t)at; // NOLINT(performance-no-int-to-ptr): see `relocate`.
 }
 
-void lt_step_add_job(lt_step *step, int place, lt_tap_turn turn, lt_row_job job) {
-    int number = (int)(step->unsorted.used / (int64_t)sizeof(placed_job));
-    placed_job *added = extend(step, &step->unsorted, sizeof *added, NULL);
+void lt_step_add_op(lt_step *step, int place, lt_tap_turn turn, lt_row_op op) {
+    int number = (int)(step->unsorted.used / (int64_t)sizeof(placed_op));
+    placed_op *added = extend(step, &step->unsorted, sizeof *added, NULL);
     if (added)
-        *added = (placed_job){turn, number, place, job};
+        *added = (placed_op){turn, number, place, op};
 }
 
 static int compare_turns(const void *left, const void *right) {
-    const placed_job *a = left, *b = right;
+    const placed_op *a = left, *b = right;
     return a->turn.round != b->turn.round   ? a->turn.round - b->turn.round
            : a->turn.order != b->turn.order ? a->turn.order - b->turn.order
                                             : a->number - b->number;
 }
 
-// Takes the jobs that have been added, by their turns. They last until another is added.
-static const placed_job *take_jobs(lt_step *step, int *count) {
-    placed_job *jobs = (placed_job *)(void *)step->unsorted.bytes;
-    *count = (int)(step->unsorted.used / (int64_t)sizeof *jobs);
+// Takes the ops that have been added, by their turns. They last until another is added.
+static const placed_op *take_ops(lt_step *step, int *count) {
+    placed_op *ops = (placed_op *)(void *)step->unsorted.bytes;
+    *count = (int)(step->unsorted.used / (int64_t)sizeof *ops);
     step->unsorted.used = 0;
     for (int i = 1; i < *count; i++) {
-        if (compare_turns(&jobs[i - 1], &jobs[i]) > 0) {
-            qsort(jobs, (size_t)*count, sizeof *jobs, compare_turns);
+        if (compare_turns(&ops[i - 1], &ops[i]) > 0) {
+            qsort(ops, (size_t)*count, sizeof *ops, compare_turns);
             break;
         }
     }
-    return jobs;
+    return ops;
 }
 
-// Files jobs by row, keeping each row's in order. Gives their starts.
-static int64_t file_jobs(lt_step *step, const placed_job *unsorted, int count, int rows) {
-    int64_t at = LT_NOWHERE, first = step->jobs.used / (int64_t)sizeof(lt_row_job);
+// Files ops by row, keeping each row's in order. Gives their starts.
+static int64_t file_ops(lt_step *step, const placed_op *unsorted, int count, int rows) {
+    int64_t at = LT_NOWHERE, first = step->ops.used / (int64_t)sizeof(lt_row_op);
     if (count == 0 && !step->replayable)
         return LT_NOWHERE;
     int32_t *starts = ADD_FIXED(step, int32_t, rows + 1, &at);
-    if (!starts || !extend(step, &step->jobs, count * (int64_t)sizeof(lt_row_job), NULL))
+    if (!starts || !extend(step, &step->ops, count * (int64_t)sizeof(lt_row_op), NULL))
         return LT_NOWHERE;
     for (int i = 0; i < count; i++)
         starts[unsorted[i].place]++;
     for (int row = 0; row <= rows; row++) // Each row's end, for now.
         starts[row] += row ? starts[row - 1] : (int32_t)first;
-    lt_row_job *jobs = (lt_row_job *)(void *)step->jobs.bytes;
+    lt_row_op *ops = (lt_row_op *)(void *)step->ops.bytes;
     for (int i = count - 1; i >= 0; i--)
-        jobs[--starts[unsorted[i].place]] = unsorted[i].job;
+        ops[--starts[unsorted[i].place]] = unsorted[i].op;
     return at;
 }
 
-static lt_row_job copy_job(lt_row_job_kind kind, int32_t first, int32_t width, float *memory) {
-    return (lt_row_job){kind, first, {1, width}, {0, 1}, memory};
+static lt_row_op copy_op(lt_row_op_kind kind, int32_t first, int32_t width, float *memory) {
+    return (lt_row_op){kind, first, {1, width}, {0, 1}, memory};
 }
 
 static lt_step_row *rows_of(const lt_step *step, const lt_segment *segment) {
@@ -205,7 +205,7 @@ static void add_task(tapping *t, lt_task task) {
 
 // All at once, so that what the edits work out beforehand is worked out together.
 static void follow_recipes(lt_step *step) {
-    lt_edits_add_jobs(step, step->recipes.items, step->recipes.count);
+    lt_edits_add_ops(step, step->recipes.items, step->recipes.count);
     step->recipes.count = 0;
 }
 
@@ -233,9 +233,9 @@ static void save_stretch(tapping *t, const lt_store *store, int first, int count
     if (!lt_present(&chunk))
         return;
     for (int i = 0; !as_task && i < count; i++)
-        lt_step_add_job(t->step, rows[i].place, t->turn,
-                        copy_job(LT_JOB_SAVE, store->key.first, store->key.width,
-                                 (float *)lt_data(&chunk) + (ptrdiff_t)i * store->key.width));
+        lt_step_add_op(t->step, rows[i].place, t->turn,
+                       copy_op(LT_ROW_SAVE, store->key.first, store->key.width,
+                               (float *)lt_data(&chunk) + (ptrdiff_t)i * store->key.width));
     t->turn.order++;
     int32_t *indices = as_task ? new_indices(t->step, count) : NULL;
     if (!indices)
@@ -335,17 +335,17 @@ static lt_site_layout lay_out_site(lt_step *step, int stage, int site, int rows)
         qsort(step->tasks.items + layout.first_task, (size_t)layout.task_count, sizeof(lt_task),
               compare_rounds);
     int left;
-    const placed_job *jobs = take_jobs(step, &left);
+    const placed_op *ops = take_ops(step, &left);
     for (int i = layout.first_task; i < step->tasks.count; i++) {
         lt_task *task = &step->tasks.items[i];
         int count = 0;
-        while (count < left && jobs[count].turn.round <= task->turn.round)
+        while (count < left && ops[count].turn.round <= task->turn.round)
             count++;
-        task->jobs = file_jobs(step, jobs, count, rows);
-        jobs = count > 0 ? jobs + count : jobs;
+        task->ops = file_ops(step, ops, count, rows);
+        ops = count > 0 ? ops + count : ops;
         left -= count;
     }
-    layout.jobs = file_jobs(step, jobs, left, rows);
+    layout.ops = file_ops(step, ops, left, rows);
     return layout;
 }
 
@@ -389,11 +389,11 @@ static void regroup(lt_step *step, int stage, lt_stage_layout *layout) {
                       : was >= 0 ? before + (ptrdiff_t)was * hidden
                                  : joining_row(lane, row);
         if (from)
-            lt_step_add_job(step, row->place, (lt_tap_turn){0},
-                            copy_job(LT_JOB_LOAD, 0, hidden, from));
+            lt_step_add_op(step, row->place, (lt_tap_turn){0},
+                           copy_op(LT_ROW_LOAD, 0, hidden, from));
     }
-    const placed_job *loads = take_jobs(step, &count);
-    layout->loads = stage == 0 ? LT_NOWHERE : file_jobs(step, loads, count, layout->rows);
+    const placed_op *loads = take_ops(step, &count);
+    layout->loads = stage == 0 ? LT_NOWHERE : file_ops(step, loads, count, layout->rows);
 }
 
 static void list_key_rows(lt_step *step, int block, lt_stage_layout *layout) {
@@ -430,7 +430,7 @@ static void lay_out_stage(lt_step *step, int stage, bool rows_change, int *site)
     *layout = stage ? layout[-1] : (lt_stage_layout){0};
     layout->saves = layout->loads = layout->kept = LT_NOWHERE;
     if (step->entry_tapped[stage])
-        layout->saves = lay_out_site(step, stage, LT_STAGE_ENTRY, layout->rows).jobs;
+        layout->saves = lay_out_site(step, stage, LT_STAGE_ENTRY, layout->rows).ops;
     if (rows_change)
         regroup(step, stage, layout);
     if (step->out_of_memory)
@@ -445,24 +445,24 @@ static void lay_out_stage(lt_step *step, int stage, bool rows_change, int *site)
         list_sampling(step, layout->rows);
 }
 
-// Turns the offsets that edits' jobs hold into the addresses that they have on the device.
+// Turns the offsets that edits' ops hold into the addresses that they have on the device.
 static void relocate(lt_step *step, const char *extras) {
-    lt_row_job *jobs = (lt_row_job *)(void *)step->jobs.bytes;
-    for (int64_t i = 0; i < step->jobs.used / (int64_t)sizeof *jobs; i++) {
-        if (jobs[i].kind == LT_JOB_SAVE || jobs[i].kind == LT_JOB_LOAD)
+    lt_row_op *ops = (lt_row_op *)(void *)step->ops.bytes;
+    for (int64_t i = 0; i < step->ops.used / (int64_t)sizeof *ops; i++) {
+        if (ops[i].kind == LT_ROW_SAVE || ops[i].kind == LT_ROW_LOAD)
             continue;
-        jobs[i].program = (const lt_program *)(const void *)(extras + (uintptr_t)jobs[i].program);
-        jobs[i].inputs = (const lt_row_input *)(const void *)(extras + (uintptr_t)jobs[i].inputs);
+        ops[i].program = (const lt_program *)(const void *)(extras + (uintptr_t)ops[i].program);
+        ops[i].inputs = (const lt_row_input *)(const void *)(extras + (uintptr_t)ops[i].inputs);
     }
 }
 
 static void upload_table(lt_step *step) {
     lt_context *ctx = &step->engine->ctx;
-    int64_t jobs_bytes = step->jobs.used, extras_at = 0;
-    if (!extend(step, &step->fixed, jobs_bytes, &step->jobs_at) ||
+    int64_t ops_bytes = step->ops.used, extras_at = 0;
+    if (!extend(step, &step->fixed, ops_bytes, &step->ops_at) ||
         !extend(step, &step->fixed, step->extras.used, &extras_at))
         return;
-    if (step->fixed.used + (int64_t)sizeof(lt_row_job) > step->table.shape[0]) {
+    if (step->fixed.used + (int64_t)sizeof(lt_row_op) > step->table.shape[0]) {
         lt_step_drop_graphs(step); // They have its address.
         lt_release(&step->table);
         lt_scope scope = lt_scope_open(ctx);
@@ -471,8 +471,8 @@ static void upload_table(lt_step *step) {
     }
     if (!lt_failed(ctx)) {
         relocate(step, (const char *)lt_data(&step->table) + extras_at);
-        if (jobs_bytes)
-            memcpy(step->fixed.bytes + step->jobs_at, step->jobs.bytes, (size_t)jobs_bytes);
+        if (ops_bytes)
+            memcpy(step->fixed.bytes + step->ops_at, step->ops.bytes, (size_t)ops_bytes);
         if (step->extras.used)
             memcpy(step->fixed.bytes + extras_at, step->extras.bytes, (size_t)step->extras.used);
         ctx->backend->upload(ctx->backend, lt_data(&step->table), step->fixed.bytes,
@@ -488,7 +488,7 @@ void lt_step_lay_out(lt_step *step) {
     step->out_of_memory |= !rows_change;
     for (int i = 0; rows_change && i < step->rows.count; i++)
         rows_change[step->rows.items[i].join] = rows_change[step->rows.items[i].leave] = true;
-    step->fixed.used = step->jobs.used = step->extras.used = step->unsorted.used = 0;
+    step->fixed.used = step->ops.used = step->extras.used = step->unsorted.used = 0;
     for (int stage = 0, site = 0; rows_change && stage < step->stage_count && !step->out_of_memory;
          stage++)
         lay_out_stage(step, stage, stage == 0 || rows_change[stage], &site);

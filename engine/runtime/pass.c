@@ -1,20 +1,20 @@
 // The forward pass's callbacks, which do what the step's table says.
 #include "runtime/step.h"
 
-static void run_jobs(lt_step *step, lt_tensor value, int64_t starts) {
+static void run_ops(lt_step *step, lt_tensor value, int64_t starts) {
     if (starts == LT_NOWHERE || lt_failed(&step->ctx))
         return;
-    // Up to the table's end, so that the view is the same however many jobs there are.
-    int64_t room = (step->table.shape[0] - step->jobs_at) / (int64_t)sizeof(lt_row_job);
-    lt_row_jobs(&step->ctx, value, lt_step_table(step, starts, LT_I32, value.shape[0] + 1),
-                lt_step_table(step, step->jobs_at, LT_BYTE, room * (int64_t)sizeof(lt_row_job)));
+    // Up to the table's end, so that the view is the same however many ops there are.
+    int64_t room = (step->table.shape[0] - step->ops_at) / (int64_t)sizeof(lt_row_op);
+    lt_row_ops(&step->ctx, value, lt_step_table(step, starts, LT_I32, value.shape[0] + 1),
+               lt_step_table(step, step->ops_at, LT_BYTE, room * (int64_t)sizeof(lt_row_op)));
 }
 
 static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
     lt_step *step = (lt_step *)pass;
     const lt_stage_layout *layout = &step->stages[stage];
     step->stage = stage;
-    run_jobs(step, pass->stream, layout->saves);
+    run_ops(step, pass->stream, layout->saves);
     if (layout->kept == LT_NOWHERE)
         return layout->rows > 0;
     pass->stream = lt_slice(step->streams[layout->stream], 0, 0, layout->rows, 1);
@@ -24,7 +24,7 @@ static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
         const lt_tensor flags = lt_step_table(step, layout->overflows, LT_I32, layout->rows);
         step->ctx.overflowed_rows = lt_data(&flags);
     }
-    run_jobs(step, pass->stream, layout->loads);
+    run_ops(step, pass->stream, layout->loads);
     if (beside && layout->rows > 0)
         *beside = lt_index_select(&step->ctx, *beside, 0,
                                   lt_step_table(step, layout->kept, LT_I32, layout->rows));
@@ -39,10 +39,10 @@ static void tap(lt_forward_hooks *pass, int site, lt_tensor value) {
         for (count = 1;
              i + count < layout->task_count && round[count].turn.round == round->turn.round;)
             count++;
-        run_jobs(step, value, round->jobs);
+        run_ops(step, value, round->ops);
         lt_tasks_run(step, round, count, value, 0);
     }
-    run_jobs(step, value, layout->jobs);
+    run_ops(step, value, layout->ops);
 }
 
 static bool has_lenders(lt_forward_hooks *pass, int block) {

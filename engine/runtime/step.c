@@ -24,7 +24,7 @@ void lt_step_close(lt_step *step) {
     step->ctx.workspace = LT_NO_TENSOR; // The engine's context has it.
     lt_context_free(&step->ctx);
     free(step->fixed.bytes);
-    free(step->jobs.bytes);
+    free(step->ops.bytes);
     free(step->extras.bytes);
     free(step->unsorted.bytes);
     free(step);

@@ -28,25 +28,25 @@ enum { LT_NOWHERE = -1 };
 typedef struct {
     int rows;
     int stream;           // which of the two has them
-    int64_t saves, loads; // row jobs' starts: before and after the rows change
+    int64_t saves, loads; // row ops' starts: before and after the rows change
     int64_t tokens, positions, kept, key_rows;
     int64_t overflows;   // a flag for each row, where the cache is float16
     int32_t *overflowed; // those flags on the host, once the pass has run
 } lt_stage_layout;
 
 typedef struct {
-    int64_t jobs; // the starts of those that come after the last round of tasks
+    int64_t ops; // the starts of those that come after the last round of tasks
     int first_task, task_count;
 } lt_site_layout;
 
 // When a tap of a site runs. A segment's tasks there are in rounds 0, 1 and so on, and each round's
-// row jobs run before its tasks.
+// row ops run before its tasks.
 typedef struct {
     int round;
-    int order; // of the row jobs of one round
+    int order; // of the row ops of one round
 } lt_tap_turn;
 
-// Rows to edit or to save. It stays a task where row jobs cannot do it: the edit has no recipe, or
+// Rows to edit or to save. It stays a task where row ops cannot do it: the edit has no recipe, or
 // the save is of a pattern.
 typedef struct {
     int segment;
@@ -57,7 +57,7 @@ typedef struct {
     int64_t begin; // the index of its first row among the edit's
     const lt_store *store;
     lt_tensor chunk;
-    int64_t jobs; // in the first task of a round: the starts of that round's row jobs
+    int64_t ops; // in the first task of a round: the starts of that round's row ops
 } lt_task;
 
 // What a graph depends on.
@@ -83,7 +83,7 @@ typedef struct lt_step {
     LT_LIST(lt_segment) segments;
     LT_LIST(lt_step_row) rows;
     LT_LIST(lt_task) tasks;
-    LT_LIST(lt_task) recipes; // edits of the site at hand that have yet to become row jobs
+    LT_LIST(lt_task) recipes; // edits of the site at hand that have yet to become row ops
     LT_LIST(lt_tensor) kept;  // retained until it is over
     uint8_t *tapped, *entry_tapped;
     lt_stage_layout *stages;
@@ -92,10 +92,10 @@ typedef struct lt_step {
     lt_step_shape shape;
     int stage; // that the pass is in
 
-    // The table: what the stages and sites point to, then the row jobs, then what those point to.
-    lt_bytes_list fixed, jobs, extras;
-    lt_bytes_list unsorted; // the jobs of the site at hand
-    int64_t sampling, jobs_at;
+    // The table: what the stages and sites point to, then the row ops, then what those point to.
+    lt_bytes_list fixed, ops, extras;
+    lt_bytes_list unsorted; // the ops of the site at hand
+    int64_t sampling, ops_at;
     lt_tensor table;
 
     lt_tensor streams[2], sampled;
@@ -137,9 +137,9 @@ void lt_step_fit(lt_step *step);
 void lt_step_survey(lt_step *step);
 // The streams must be there. Fills the table.
 void lt_step_lay_out(lt_step *step);
-// Has `job` run on the row at `place` of the site at hand. Its program and inputs are offsets that
+// Has `op` run on the row at `place` of the site at hand. Its program and inputs are offsets that
 // lt_step_add_extra gave.
-void lt_step_add_job(lt_step *step, int place, lt_tap_turn turn, lt_row_job job);
+void lt_step_add_op(lt_step *step, int place, lt_tap_turn turn, lt_row_op op);
 const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes);
 // A view of the table in the back end's memory.
 lt_tensor lt_step_table(const lt_step *step, int64_t at, lt_dtype dtype, int64_t count);
@@ -160,8 +160,8 @@ lt_tensor lt_attention_attend(lt_forward_hooks *pass, const lt_attention_layer *
 
 // NULL fails the job.
 struct lt_edit_state *lt_edit_state_of(lt_lane_state *lane, int index);
-// Adds row jobs that do what the tasks would. No two are of one edit's state.
-void lt_edits_add_jobs(lt_step *step, const lt_task *tasks, int count);
+// Adds row ops that do what the tasks would. No two are of one edit's state.
+void lt_edits_add_ops(lt_step *step, const lt_task *tasks, int count);
 // Runs tasks of one round on `value`, whose row 0 is the one at `first_place`.
 void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor value, int first_place);
 // After the pass, and then after waiting for it: finds the faults in a lane's edits.

@@ -237,16 +237,16 @@ Test(expected, sampling_ties_forced_skipped_and_broken_rows) {
     EXPECT_VALUES(tokens, 1, 2, 0, 0, -1);
 }
 
-Test(expected, row_jobs_run_in_order) {
+Test(expected, row_ops_run_in_order) {
     lt_program add = {.inputs = 2, .outputs = 1};
     add.results[0] = (uint8_t)lt_program_apply(&add, LT_FN_ADD, 0, 1, 0);
     lt_tensor value = counting(LT_SHAPE(2, 4)), saved = FLOATS(0, 0, 0, 0);
-    lt_row_job jobs[] = {
-        {LT_JOB_EDIT, 0, {2, 2}, {2, 1}, NULL, &add, &(lt_row_input){(float[]){10, 20}, {1, 0}}},
-        {LT_JOB_SAVE, 0, {2, 2}, {1, 2}, lt_data(&saved)},
-        {LT_JOB_LOAD, 3, {1, 2}, {0, -2}, (float[]){-1, -2}},
+    lt_row_op ops[] = {
+        {LT_ROW_EDIT, 0, {2, 2}, {2, 1}, NULL, &add, &(lt_row_input){(float[]){10, 20}, {1, 0}}},
+        {LT_ROW_SAVE, 0, {2, 2}, {1, 2}, lt_data(&saved)},
+        {LT_ROW_LOAD, 3, {1, 2}, {0, -2}, (float[]){-1, -2}},
     };
-    lt_row_jobs(ctx, value, INTS(0, 2, 3), lt_upload(ctx, jobs, LT_BYTE, LT_SHAPE(sizeof jobs)));
+    lt_row_ops(ctx, value, INTS(0, 2, 3), lt_upload(ctx, ops, LT_BYTE, LT_SHAPE(sizeof ops)));
     EXPECT_VALUES(saved, 10, 22, 11, 23);
     EXPECT_VALUES(value, 10, 11, 22, 23, 4, -2, 6, -1);
 }

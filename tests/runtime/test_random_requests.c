@@ -227,7 +227,7 @@ static void describe(const lt_request *request) {
 static void check_random_requests(const char *family, uint64_t seed) {
     const char *asked = getenv("LAYERTAP_TEST_REQUESTS");
     long count = asked ? strtol(asked, NULL, 10) : is_exact() ? 60 : 4;
-    // On a card a row job sums in its own order, which the edit alone chooses. The bits promised
+    // On a card a row op sums in its own order, which the edit alone chooses. The bits promised
     // there are of any batch; without invariance, this holds the two orders to a tolerance.
     const bool fusing_moves_bits = keeps_bits() && !is_exact();
     lt_engine *plain = open_engine(family, (lt_engine_options){.no_sharing = true,
@@ -296,8 +296,8 @@ Test(random_requests, post_norm) {
 }
 
 // A random request drops an edit that is refused, and cannot tell how one ran. So each is also
-// tried here, where it must be row jobs and give what the ops do one by one.
-Test(random_requests, every_projection_runs_as_row_jobs) {
+// tried here, where it must be row ops and give what the ops do one by one.
+Test(random_requests, every_projection_runs_as_row_ops) {
     lt_engine *plain = open_engine("llama", (lt_engine_options){.no_fusing = true});
     lt_engine *engine = open_engine("llama", (lt_engine_options){0});
     const outcome *unedited = TRACE(plain, RUNS({RANDOM_PROMPT(5, 1), CAPTURES(TAP("logits"))}));

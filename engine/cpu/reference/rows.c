@@ -3,41 +3,41 @@
 #include <stdlib.h>
 
 // The program's first output, which a dot product multiplies by its second.
-static double computed(const lt_row_job *job, float value, int64_t i, int64_t j) {
+static double computed(const lt_row_op *op, float value, int64_t i, int64_t j) {
     float inputs[LT_PROGRAM_INPUTS] = {value}, outputs[LT_PROGRAM_OUTPUTS];
-    for (int n = 1; n < job->program->inputs; n++) {
-        const lt_row_input *input = &job->inputs[n - 1];
+    for (int n = 1; n < op->program->inputs; n++) {
+        const lt_row_input *input = &op->inputs[n - 1];
         inputs[n] = input->data[i * input->strides[0] + j * input->strides[1]];
     }
-    lt_reference_program(job->program, inputs, outputs);
-    return job->kind == LT_JOB_DOT ? (double)outputs[0] * outputs[1] : outputs[0];
+    lt_reference_program(op->program, inputs, outputs);
+    return op->kind == LT_ROW_DOT ? (double)outputs[0] * outputs[1] : outputs[0];
 }
 
-static void run_job(const lt_row_job *job, float *row) {
-    for (int64_t i = 0; i < job->shape[0]; i++) {
+static void run_op(const lt_row_op *op, float *row) {
+    for (int64_t i = 0; i < op->shape[0]; i++) {
         double sum = 0;
-        for (int64_t j = 0; j < job->shape[1]; j++) {
-            float *element = row + (job->first + i * job->strides[0] + j * job->strides[1]);
-            if (job->kind == LT_JOB_SAVE)
-                job->memory[i * job->shape[1] + j] = *element;
-            else if (job->kind == LT_JOB_LOAD)
-                *element = job->memory[i * job->shape[1] + j];
-            else if (job->kind == LT_JOB_EDIT)
-                *element = (float)computed(job, *element, i, j);
+        for (int64_t j = 0; j < op->shape[1]; j++) {
+            float *element = row + (op->first + i * op->strides[0] + j * op->strides[1]);
+            if (op->kind == LT_ROW_SAVE)
+                op->memory[i * op->shape[1] + j] = *element;
+            else if (op->kind == LT_ROW_LOAD)
+                *element = op->memory[i * op->shape[1] + j];
+            else if (op->kind == LT_ROW_EDIT)
+                *element = (float)computed(op, *element, i, j);
             else
-                sum += computed(job, *element, i, j);
+                sum += computed(op, *element, i, j);
         }
-        if (job->kind == LT_JOB_SUM || job->kind == LT_JOB_DOT)
-            job->memory[i] = (float)sum;
+        if (op->kind == LT_ROW_SUM || op->kind == LT_ROW_DOT)
+            op->memory[i] = (float)sum;
     }
 }
 
-LT_REFERENCE_KERNEL(ROW_JOBS) {
+LT_REFERENCE_KERNEL(ROW_OPS) {
     const int32_t *starts = lt_data(&call->inputs[0]);
-    const lt_row_job *jobs = lt_data(&call->inputs[1]);
+    const lt_row_op *ops = lt_data(&call->inputs[1]);
     for (int64_t row = 0; row < call->outputs[0].shape[0]; row++)
-        for (int32_t job = starts[row]; job < starts[row + 1]; job++)
-            run_job(&jobs[job], lt_reference_row(&call->outputs[0], row));
+        for (int32_t op = starts[row]; op < starts[row + 1]; op++)
+            run_op(&ops[op], lt_reference_row(&call->outputs[0], row));
     return LT_OK;
 }
 

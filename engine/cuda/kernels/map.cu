@@ -1,9 +1,9 @@
-// The kernels that run elementwise functions: map, and the jobs on a step's rows.
+// The kernels that run elementwise functions: map, and the ops on a step's rows.
 #include "cuda/kernels/program.cuh"
 
 namespace {
 
-enum { MAP_TENSORS = (int)LT_PROGRAM_INPUTS + (int)LT_PROGRAM_OUTPUTS, JOB_THREADS = 512 };
+enum { MAP_TENSORS = (int)LT_PROGRAM_INPUTS + (int)LT_PROGRAM_OUTPUTS, ROW_OP_THREADS = 512 };
 
 struct map_task {
     lt_program program;
@@ -31,54 +31,54 @@ __global__ void __launch_bounds__(ITEM_THREADS) map_kernel(const __grid_constant
 }
 
 // The program's first output, which a dot product multiplies by its second.
-DEVICE float compute(const lt_row_job &job, float value, int64_t i, int64_t j) {
+DEVICE float compute(const lt_row_op &op, float value, int64_t i, int64_t j) {
     float registers[PROGRAM_REGISTERS];
     registers[0] = value;
-    for (int input = 1; input < job.program->inputs; input++) {
-        const lt_row_input &operand = job.inputs[input - 1];
+    for (int input = 1; input < op.program->inputs; input++) {
+        const lt_row_input &operand = op.inputs[input - 1];
         registers[input] = operand.data[i * operand.strides[0] + j * operand.strides[1]];
     }
-    run_program(*job.program, registers);
-    const float first = registers[job.program->results[0]];
-    return job.kind == LT_JOB_DOT ? first * registers[job.program->results[1]] : first;
+    run_program(*op.program, registers);
+    const float first = registers[op.program->results[0]];
+    return op.kind == LT_ROW_DOT ? first * registers[op.program->results[1]] : first;
 }
 
 // The whole block takes a lone sum, and a warp each of several. The order of summing depends on the
-// job and the row's width alone, so a row has the same bits in any batch.
-DEVICE void add_up(const lt_row_job &job, const float *row) {
-    const bool lone = job.shape[0] == 1;
+// op and the row's width alone, so a row has the same bits in any batch.
+DEVICE void add_up(const lt_row_op &op, const float *row) {
+    const bool lone = op.shape[0] == 1;
     const int team = lone ? (int)blockDim.x : (int)WARP, member = (int)threadIdx.x % team;
-    for (int64_t i = (int)threadIdx.x / team; i < job.shape[0]; i += (int)blockDim.x / team) {
+    for (int64_t i = (int)threadIdx.x / team; i < op.shape[0]; i += (int)blockDim.x / team) {
         float sum = 0;
-        for (int64_t j = member; j < job.shape[1]; j += team)
-            sum += compute(job, row[job.first + i * job.strides[0] + j * job.strides[1]], i, j);
+        for (int64_t j = member; j < op.shape[1]; j += team)
+            sum += compute(op, row[op.first + i * op.strides[0] + j * op.strides[1]], i, j);
         sum = lone ? fold_block(LT_SUM, sum) : fold_warp(LT_SUM, sum);
         if (member == 0)
-            job.memory[i] = sum;
+            op.memory[i] = sum;
     }
 }
 
-DEVICE void move_or_edit(const lt_row_job &job, float *row) {
-    FOR_BLOCK_ITEM(item, (int64_t)job.shape[0] * job.shape[1]) {
-        int64_t i = item, j = divide(&i, job.shape[1]);
-        float *element = row + job.first + i * job.strides[0] + j * job.strides[1];
-        if (job.kind == LT_JOB_SAVE)
-            job.memory[item] = *element;
+DEVICE void move_or_edit(const lt_row_op &op, float *row) {
+    FOR_BLOCK_ITEM(item, (int64_t)op.shape[0] * op.shape[1]) {
+        int64_t i = item, j = divide(&i, op.shape[1]);
+        float *element = row + op.first + i * op.strides[0] + j * op.strides[1];
+        if (op.kind == LT_ROW_SAVE)
+            op.memory[item] = *element;
         else
-            *element = job.kind == LT_JOB_LOAD ? job.memory[item] : compute(job, *element, i, j);
+            *element = op.kind == LT_ROW_LOAD ? op.memory[item] : compute(op, *element, i, j);
     }
 }
 
-// A block for each row. The jobs are data, so a graph replays whichever a step has.
-__global__ void __launch_bounds__(JOB_THREADS)
-    row_jobs_kernel(rows_of<float> value, const int32_t *starts, const lt_row_job *jobs) {
+// A block for each row. The ops are data, so a graph replays whichever a step has.
+__global__ void __launch_bounds__(ROW_OP_THREADS)
+    row_ops_kernel(rows_of<float> value, const int32_t *starts, const lt_row_op *ops) {
     float *row = row_at(value, blockIdx.x);
     for (int32_t at = starts[blockIdx.x], end = starts[blockIdx.x + 1]; at < end; at++) {
-        const lt_row_job job = jobs[at];
-        if (job.kind == LT_JOB_SUM || job.kind == LT_JOB_DOT)
-            add_up(job, row);
+        const lt_row_op op = ops[at];
+        if (op.kind == LT_ROW_SUM || op.kind == LT_ROW_DOT)
+            add_up(op, row);
         else
-            move_or_edit(job, row);
+            move_or_edit(op, row);
         __syncthreads();
     }
 }
@@ -100,10 +100,10 @@ lt_code lt_cuda_run_MAP(lt_cuda_device *device, const lt_call *call, lt_error *e
     return launch(device, err, each_item(device, task.plan.items), map_kernel, task);
 }
 
-lt_code lt_cuda_run_ROW_JOBS(lt_cuda_device *device, const lt_call *call, lt_error *err) {
+lt_code lt_cuda_run_ROW_OPS(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     const lt_tensor *value = &call->outputs[0];
-    return launch(device, err, {value->shape[0], threads_for(value->shape[1], 2, JOB_THREADS), 0},
-                  row_jobs_kernel, as_rows<float>(value),
-                  (const int32_t *)address(&call->inputs[0]),
-                  (const lt_row_job *)address(&call->inputs[1]));
+    return launch(device, err,
+                  {value->shape[0], threads_for(value->shape[1], 2, ROW_OP_THREADS), 0},
+                  row_ops_kernel, as_rows<float>(value), (const int32_t *)address(&call->inputs[0]),
+                  (const lt_row_op *)address(&call->inputs[1]));
 }

@@ -218,8 +218,8 @@ static bool is_own_read(const lt_term *term) {
     return term->kind == LT_TERM_READ && term->read.run == LT_OWN_RUN;
 }
 
-// Whether a row job can select its x, and all else that it reads is there before the step.
-static bool suits_row_jobs(const lt_formula *edit) {
+// Whether a row op can select its x, and all else that it reads is there before the step.
+static bool suits_row_ops(const lt_formula *edit) {
     const lt_target *target = &edit->target;
     bool plain = !edit->mixes_rows && !lt_point_is_pattern(target->node->point) &&
                  !target->inner[0].list && !target->inner[1].list;
@@ -310,9 +310,9 @@ lt_code lt_review_edit(lt_binder *b) {
     for (int i = 0; i < edit->terms.count; i++)
         if (is_own_read(edit->terms.items[i]))
             LT_TRY(review_read(b, edit->terms.items[i]));
-    if (suits_row_jobs(edit))
+    if (suits_row_ops(edit))
         LT_TRY(lt_find_row_recipe(edit, &b->compiler->plan->arena, b->scratch, b->err));
-    edit->elementwise = edit->recipe && edit->recipe->job_count == 1;
+    edit->elementwise = edit->recipe && edit->recipe->op_count == 1;
     edit->copies_run = copied_run(b);
     return identify(b);
 }

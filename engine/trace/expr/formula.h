@@ -47,7 +47,7 @@ typedef struct {
     lt_target target;
     double row_effort, other_effort;    // for each edited row; and once for a run, constants aside
     bool mixes_rows;                    // the prompt must pass in one step
-    const struct lt_row_recipe *recipe; // if row jobs can run it
+    const struct lt_row_recipe *recipe; // if row ops can run it
     bool elementwise;                   // and they sum nothing
     bool reports;                       // its expression returns more than the new value
     int copies_run; // the run whose value, at the same place, it is; or LT_OWN_RUN

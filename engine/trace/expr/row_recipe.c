@@ -18,14 +18,14 @@ typedef struct {
     const lt_formula *edit;
     lt_tensor x, sums; // shapes; the latter ends in a one
     dependence *of;    // by term
-    lt_recipe_job jobs[LT_RECIPE_SUMS + 1];
-    const lt_term *summed[LT_RECIPE_SUMS]; // by job
+    lt_recipe_op ops[LT_RECIPE_SUMS + 1];
+    const lt_term *summed[LT_RECIPE_SUMS]; // by op
     lt_loan loans[LT_RECIPE_LOANS];
-    int job_count, loan_count;
+    int op_count, loan_count;
 
-    // Of the job being written: each term's register, or UNWRITTEN.
+    // Of the op being written: each term's register, or UNWRITTEN.
     int *registers;
-    lt_recipe_job *job;
+    lt_recipe_op *op;
 } writer;
 
 static lt_tensor without_leading_ones(lt_tensor tensor, int rank) {
@@ -135,15 +135,15 @@ static dependence classify(const writer *w, const lt_term *term) {
 // Writing programs. Each function gives a register, or -1 if the program has no room.
 
 static int add_input(writer *w, bool is_sum, int index) {
-    lt_recipe_job *job = w->job;
-    for (int i = 1; i < job->program.inputs; i++)
-        if (job->inputs[i - 1].is_sum == is_sum && job->inputs[i - 1].index == index)
+    lt_recipe_op *op = w->op;
+    for (int i = 1; i < op->program.inputs; i++)
+        if (op->inputs[i - 1].is_sum == is_sum && op->inputs[i - 1].index == index)
             return i;
-    if (job->program.inputs == LT_PROGRAM_INPUTS)
+    if (op->program.inputs == LT_PROGRAM_INPUTS)
         return -1;
-    job->inputs[job->program.inputs - 1].is_sum = is_sum;
-    job->inputs[job->program.inputs - 1].index = (uint8_t)index;
-    return job->program.inputs++;
+    op->inputs[op->program.inputs - 1].is_sum = is_sum;
+    op->inputs[op->program.inputs - 1].index = (uint8_t)index;
+    return op->program.inputs++;
 }
 
 static int borrow(writer *w, lt_loan wanted) {
@@ -182,27 +182,27 @@ static int write_program(writer *w, const lt_term *term, const lt_program *progr
         const lt_instruction *step = &program->code[i];
         int arguments[3] = {0}, *result = &registers[LT_PROGRAM_INPUTS + i];
         if (step->function == LT_FN_CONSTANT) {
-            *result = lt_program_constant(&w->job->program, step->constant);
+            *result = lt_program_constant(&w->op->program, step->constant);
             continue;
         }
         for (int j = 0; j < lt_function_arguments(step->function); j++)
             arguments[j] = registers[step->arguments[j]];
-        *result = lt_program_apply(&w->job->program, step->function, arguments[0], arguments[1],
+        *result = lt_program_apply(&w->op->program, step->function, arguments[0], arguments[1],
                                    arguments[2]);
     }
     return registers[program->results[0]];
 }
 
 static int write_sum(writer *w, const lt_term *term) {
-    int job = 0;
-    while (w->summed[job] != term)
-        job++;
-    return add_input(w, true, job);
+    int op = 0;
+    while (w->summed[op] != term)
+        op++;
+    return add_input(w, true, op);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): see write_input.
 static int write_product(writer *w, const lt_term *term) {
-    lt_program *program = &w->job->program;
+    lt_program *program = &w->op->program;
     int product;
     if (dotted_input(w, term) >= 0) {
         product = write_sum(w, term);
@@ -219,8 +219,8 @@ static int write_product(writer *w, const lt_term *term) {
 static int write_mean(writer *w, const lt_term *term) {
     const int sum = write_sum(w, term);
     const int64_t count = lt_times(w->x.shape[w->x.rank - 1], term->reducing.mean_of);
-    return lt_program_apply(&w->job->program, LT_FN_DIVIDE, sum,
-                            lt_program_constant(&w->job->program, (float)count), 0);
+    return lt_program_apply(&w->op->program, LT_FN_DIVIDE, sum,
+                            lt_program_constant(&w->op->program, (float)count), 0);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): see write_input.
@@ -242,27 +242,27 @@ static int write_term(writer *w, const lt_term *term) {
     }
 }
 
-// Adds the job that makes the term: a sum, or the edit's result. False if it does not fit.
-static bool write_job(writer *w, const lt_term *term, lt_row_job_kind kind) {
-    if (kind != LT_JOB_EDIT && w->job_count == LT_RECIPE_SUMS)
+// Adds the op that makes the term: a sum, or the edit's result. False if it does not fit.
+static bool write_op(writer *w, const lt_term *term, lt_row_op_kind kind) {
+    if (kind != LT_ROW_EDIT && w->op_count == LT_RECIPE_SUMS)
         return false;
-    if (kind != LT_JOB_EDIT)
-        w->summed[w->job_count] = term;
-    w->job = &w->jobs[w->job_count++];
-    *w->job = (lt_recipe_job){kind, {.inputs = 1, .outputs = kind == LT_JOB_DOT ? 2 : 1}};
+    if (kind != LT_ROW_EDIT)
+        w->summed[w->op_count] = term;
+    w->op = &w->ops[w->op_count++];
+    *w->op = (lt_recipe_op){kind, {.inputs = 1, .outputs = kind == LT_ROW_DOT ? 2 : 1}};
     for (int i = 0; i < w->edit->terms.count; i++)
         w->registers[i] = UNWRITTEN;
-    const int along = kind == LT_JOB_DOT ? dotted_input(w, term) : 0;
-    int results[2] = {write_term(w, kind == LT_JOB_EDIT ? term : term->inputs[along]), 0};
-    if (kind == LT_JOB_DOT)
+    const int along = kind == LT_ROW_DOT ? dotted_input(w, term) : 0;
+    int results[2] = {write_term(w, kind == LT_ROW_EDIT ? term : term->inputs[along]), 0};
+    if (kind == LT_ROW_DOT)
         results[1] =
             borrow(w, (lt_loan){term, !along, along ? LT_LOAN_BY_ELEMENT : LT_LOAN_COLUMN});
     for (int i = 0; i < 2; i++)
-        w->job->program.results[i] = (uint8_t)results[i];
+        w->op->program.results[i] = (uint8_t)results[i];
     return results[0] >= 0 && results[1] >= 0;
 }
 
-static bool write_jobs(writer *w) {
+static bool write_ops(writer *w) {
     int dependent = 0;
     for (int i = 0; i < w->edit->terms.count; i++) {
         const lt_term *term = w->edit->terms.items[i];
@@ -271,10 +271,10 @@ static bool write_jobs(writer *w) {
             return false;
         const bool dots = term->kind == LT_TERM_MATMUL && how == BY_SUM;
         if ((dots || (term->kind == LT_TERM_REDUCE && how == BY_SUM)) &&
-            !write_job(w, term, dots ? LT_JOB_DOT : LT_JOB_SUM))
+            !write_op(w, term, dots ? LT_ROW_DOT : LT_ROW_SUM))
             return false;
     }
-    return write_job(w, w->edit->results.items[0].term, LT_JOB_EDIT);
+    return write_op(w, w->edit->results.items[0].term, LT_ROW_EDIT);
 }
 
 lt_code lt_find_row_recipe(lt_formula *edit, lt_arena *arena, lt_arena *scratch, lt_error *err) {
@@ -288,13 +288,13 @@ lt_code lt_find_row_recipe(lt_formula *edit, lt_arena *arena, lt_arena *scratch,
     w.registers = LT_NEW(scratch, int, edit->terms.count);
     if (!w.of || !w.registers)
         return lt_fail_memory(err);
-    if (!write_jobs(&w))
+    if (!write_ops(&w))
         return LT_OK;
     const lt_row_recipe recipe = {
-        lt_arena_copy(arena, w.jobs, (size_t)w.job_count * sizeof *w.jobs),
-        lt_arena_copy(arena, w.loans, (size_t)w.loan_count * sizeof *w.loans), w.job_count,
+        lt_arena_copy(arena, w.ops, (size_t)w.op_count * sizeof *w.ops),
+        lt_arena_copy(arena, w.loans, (size_t)w.loan_count * sizeof *w.loans), w.op_count,
         w.loan_count};
-    if (!recipe.jobs || !recipe.loans ||
+    if (!recipe.ops || !recipe.loans ||
         !(edit->recipe = lt_arena_copy(arena, &recipe, sizeof recipe)))
         return lt_fail_memory(err);
     for (int i = 0; i < edit->terms.count; i++)

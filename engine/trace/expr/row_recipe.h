@@ -1,8 +1,8 @@
-// An edit as row jobs, which one kernel runs for all of a step's rows, and a graph replays.
+// An edit as row ops, which one kernel runs for all of a step's rows, and a graph replays.
 //
 // An edit has a recipe if all that depends on x is elementwise, or sums along x's last axis, as in
-// `x - relu(x @ v)[..., None] * v`. Each sum is a job, and the last job makes the new value.
-// Whatever does not depend on x is evaluated as usual, and *lent* to the jobs as their inputs.
+// `x - relu(x @ v)[..., None] * v`. Each sum is an op, and the last op makes the new value.
+// Whatever does not depend on x is evaluated as usual, and *lent* to the ops as their inputs.
 #ifndef LT_TRACE_EXPR_ROW_RECIPE_H
 #define LT_TRACE_EXPR_ROW_RECIPE_H
 
@@ -11,14 +11,14 @@
 enum { LT_RECIPE_SUMS = 4, LT_RECIPE_LOANS = 12 };
 
 typedef struct {
-    lt_row_job_kind kind;
+    lt_row_op_kind kind;
     lt_program program;
-    // Each of the program's inputs after its first is an earlier job's sums, or a loan.
+    // Each of the program's inputs after its first is an earlier op's sums, or a loan.
     struct {
         bool is_sum;
         uint8_t index;
     } inputs[LT_PROGRAM_INPUTS - 1];
-} lt_recipe_job;
+} lt_recipe_op;
 
 // An input of a term that depends on x, which itself does not.
 typedef struct {
@@ -32,9 +32,9 @@ typedef struct {
 } lt_loan;
 
 typedef struct lt_row_recipe {
-    lt_recipe_job *jobs;
+    lt_recipe_op *ops;
     lt_loan *loans;
-    int job_count, loan_count;
+    int op_count, loan_count;
 } lt_row_recipe;
 
 // Sets the edit's `recipe` and its terms' `in_recipe`, if it can have one.

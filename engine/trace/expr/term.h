@@ -108,7 +108,7 @@ typedef struct lt_term {
     int constant_id;            // among the request's constants
     bool has_own_rows;          // it is in a group, and depends there on its own run
     bool gathered;              // it is in a group, and something needs all its rows at once
-    bool in_recipe;       // it depends on an edit's x, and row jobs compute it; see row_recipe.h
+    bool in_recipe;       // it depends on an edit's x, and row ops compute it; see row_recipe.h
     int uses;             // by other terms
     int64_t kept_bytes;   // that it takes of its own, if it is whole or gathered
     int last_use;         // the index of the last term in its group that uses it

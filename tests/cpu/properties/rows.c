@@ -80,10 +80,10 @@ static lt_tensor as_edit(trial *t, lt_function function, const lt_tensor *argume
     int32_t rows = 9, width = (int32_t)arguments->shape[0] / rows;
     lt_row_input inputs[] = {{lt_data(&arguments[1]), {1, rows}},
                              {lt_data(&arguments[2]), {1, rows}}};
-    lt_row_job job = {LT_JOB_EDIT, 0, {rows, width}, {1, rows}, NULL, &program, inputs};
+    lt_row_op op = {LT_ROW_EDIT, 0, {rows, width}, {1, rows}, NULL, &program, inputs};
     lt_tensor value = lt_clone(t->ctx, lt_unsqueeze(arguments[0], 0), LT_F32);
-    lt_row_jobs(t->ctx, value, lt_upload(t->ctx, (int32_t[]){0, 1}, LT_I32, LT_SHAPE(2)),
-                lt_upload(t->ctx, &job, LT_BYTE, LT_SHAPE(sizeof job)));
+    lt_row_ops(t->ctx, value, lt_upload(t->ctx, (int32_t[]){0, 1}, LT_I32, LT_SHAPE(2)),
+               lt_upload(t->ctx, &op, LT_BYTE, LT_SHAPE(sizeof op)));
     return value;
 }
 
