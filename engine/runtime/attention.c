@@ -45,14 +45,14 @@ typedef struct {
 static void recompute(lt_step *step, const lt_attention_layer *layer, lt_tensor queries,
                       const lt_task *save, bool probabilities) {
     lt_context *ctx = &step->engine->ctx;
-    const lt_store_key *key = &save->store->key;
+    const lt_store_id *id = &save->store->id;
     lt_attending at = rows_at(step, layer, save->places[0], save->count);
-    at.how.first_head = key->first / key->keys;
+    at.how.first_head = id->first / id->keys;
     queries = lt_slice(queries, 0, save->places[0], save->count, 1);
-    queries = lt_slice(queries, 1, at.how.first_head, key->width / key->keys, 1);
+    queries = lt_slice(queries, 1, at.how.first_head, id->width / id->keys, 1);
     lt_scope scope = lt_scope_open(ctx);
-    lt_tensor pattern = lt_attention_scores(ctx, &at, queries, key->keys);
-    lt_copy(ctx, lt_split_axis(save->chunk, 1, key->keys),
+    lt_tensor pattern = lt_attention_scores(ctx, &at, queries, id->keys);
+    lt_copy(ctx, lt_split_axis(save->chunk, 1, id->keys),
             probabilities ? normalise(ctx, pattern) : pattern);
     lt_scope_close(ctx, scope);
 }

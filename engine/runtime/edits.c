@@ -220,7 +220,7 @@ void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor valu
         } else {
             lt_tensor rows = lt_slice(value, 0, task->places[0] - first_place, task->count, 1);
             lt_copy(ctx, task->chunk,
-                    lt_slice(rows, 1, task->store->key.first, task->store->key.width, 1));
+                    lt_slice(rows, 1, task->store->id.first, task->store->id.width, 1));
         }
         lt_job_check(job);
     }

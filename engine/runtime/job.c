@@ -32,13 +32,13 @@ static lt_code prepare_state(lt_job *job, lt_error *err) {
     const lt_plan *plan = &job->plan;
     job->runs = LT_NEW(&job->arena, lt_run_state, plan->run_count);
     job->lanes = LT_NEW(&job->arena, lt_lane_state, plan->lanes.count);
-    job->shelves = LT_NEW(&job->arena, lt_shelf, plan->store_count);
+    job->stores = LT_NEW(&job->arena, lt_store_state, plan->store_count);
     job->operands = LT_NEW(&job->arena, lt_tensor, plan->operands.count);
     job->borrowed = LT_NEW(&job->arena, lt_buffer, plan->operands.count);
     job->constants = LT_NEW(&job->arena, lt_constant, plan->constant_count);
     job->caller = lt_caller_new(job->request->caller);
     job->end_event = calloc(1, sizeof *job->end_event);
-    if (!job->runs || !job->lanes || !job->shelves || !job->operands || !job->borrowed ||
+    if (!job->runs || !job->lanes || !job->stores || !job->operands || !job->borrowed ||
         !job->constants || !job->caller || !job->end_event)
         return lt_fail_memory(err);
     for (int i = 0; i < plan->lanes.count; i++) {

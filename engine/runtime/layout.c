@@ -141,14 +141,14 @@ static void survey_segment(lt_step *step, const lt_segment *segment) {
     step->replayable &= segment->row_count == 0 || (segment->row_count == 1 && row->join == 0 &&
                                                     row->leave == step->stage_count);
     for (int i = 0; i < stores->count; i++) {
-        const lt_store_key *key = &stores->items[i]->key;
+        const lt_store_id *id = &stores->items[i]->id;
         if (!saves_any(step, segment, stores->items[i]))
             continue;
-        if (key->site == LT_STAGE_ENTRY)
-            step->entry_tapped[key->stage] = true;
+        if (id->site == LT_STAGE_ENTRY)
+            step->entry_tapped[id->stage] = true;
         else
-            step->tapped[key->site] |= LT_TAP_READS;
-        step->replayable &= !key->keys;
+            step->tapped[id->site] |= LT_TAP_READS;
+        step->replayable &= !id->keys;
     }
     for (int i = 0; i < run->edits.count; i++) {
         if (!edits_any(step, segment, &run->edits.items[i]))
@@ -227,15 +227,15 @@ static int32_t *new_indices(lt_step *step, int count) {
 }
 
 static void save_stretch(tapping *t, const lt_store *store, int first, int count) {
-    const bool as_task = store->key.keys;
+    const bool as_task = store->id.keys;
     const lt_step_row *rows = rows_of(t->step, t->segment) + first;
     lt_tensor chunk = lt_store_reserve(t->segment->lane->job, store, rows->position, count);
     if (!lt_present(&chunk))
         return;
     for (int i = 0; !as_task && i < count; i++)
         lt_step_add_op(t->step, rows[i].place, t->turn,
-                       copy_op(LT_ROW_SAVE, store->key.first, store->key.width,
-                               (float *)lt_data(&chunk) + (ptrdiff_t)i * store->key.width));
+                       copy_op(LT_ROW_SAVE, store->id.first, store->id.width,
+                               (float *)lt_data(&chunk) + (ptrdiff_t)i * store->id.width));
     t->turn.order++;
     int32_t *indices = as_task ? new_indices(t->step, count) : NULL;
     if (!indices)
@@ -293,15 +293,15 @@ static void edit_rows(tapping *t, int index) {
 static void tap_segment(lt_step *step, lt_segment *segment, int stage, int site) {
     const lt_store_list *stores = &segment->lane->plan->stores;
     const lt_run_plan *run = run_of(segment);
-    const lt_store_key here = {stage, site}, beyond = {stage, site, INT32_MAX};
+    const lt_store_id here = {stage, site}, beyond = {stage, site, INT32_MAX};
     if (segment->lane->job->failure.code != LT_OK)
         return;
     while (segment->next_store < stores->count &&
-           lt_compare_keys(&stores->items[segment->next_store]->key, &here) < 0)
+           lt_compare_store_ids(&stores->items[segment->next_store]->id, &here) < 0)
         segment->next_store++;
     int stores_end = segment->next_store;
     while (stores_end < stores->count &&
-           lt_compare_keys(&stores->items[stores_end]->key, &beyond) < 0)
+           lt_compare_store_ids(&stores->items[stores_end]->id, &beyond) < 0)
         stores_end++;
     while (segment->next_edit < run->edits.count &&
            run->edits.items[segment->next_edit].site < site)
@@ -310,12 +310,12 @@ static void tap_segment(lt_step *step, lt_segment *segment, int stage, int site)
     for (int edit = segment->next_edit;
          edit < run->edits.count && run->edits.items[edit].site == site; edit++) {
         for (int i = segment->next_store; i < stores_end; i++)
-            if (stores->items[i]->key.before == 1 + edit)
+            if (stores->items[i]->id.before == 1 + edit)
                 save_rows(&t, stores->items[i]);
         edit_rows(&t, edit);
     }
     for (int i = segment->next_store; i < stores_end; i++)
-        if (stores->items[i]->key.before == 0)
+        if (stores->items[i]->id.before == 0)
             save_rows(&t, stores->items[i]);
 }
 
@@ -350,10 +350,10 @@ static lt_site_layout lay_out_site(lt_step *step, int stage, int site, int rows)
 }
 
 static float *joining_row(const lt_lane_state *lane, const lt_step_row *row) {
-    lt_store_key key = lt_entry_key(&lane->job->plan, row->join);
+    lt_store_id id = lt_entry_store_id(&lane->job->plan, row->join);
     const lt_lane *twin = lt_lane_owner(lane->plan, row->position, row->join - 1);
     return lane->job->failure.code == LT_OK
-               ? lt_store_take_row(lane->job, lt_lane_store(twin, &key), row->position)
+               ? lt_store_take_row(lane->job, lt_lane_store(twin, &id), row->position)
                : NULL;
 }
 

@@ -9,33 +9,33 @@
 
 bool lt_store_wants(const lt_job *job, const lt_store *store, int position) {
     return lt_store_uses(store, position) > 0 &&
-           job->shelves[store->id].readers_gone < store->readers;
+           job->stores[store->index].readers_gone < store->readers;
 }
 
-static bool make_room(lt_shelf *shelf) {
-    if (shelf->count < shelf->capacity)
+static bool make_room(lt_store_state *state) {
+    if (state->count < state->capacity)
         return true;
-    int capacity = shelf->capacity ? 2 * shelf->capacity : 1;
-    lt_chunk *chunks = realloc(shelf->chunks, (size_t)capacity * sizeof *chunks);
+    int capacity = state->capacity ? 2 * state->capacity : 1;
+    lt_chunk *chunks = realloc(state->chunks, (size_t)capacity * sizeof *chunks);
     if (chunks) {
-        shelf->chunks = chunks;
-        shelf->capacity = capacity;
+        state->chunks = chunks;
+        state->capacity = capacity;
     }
     return chunks;
 }
 
 lt_tensor lt_store_reserve(lt_job *job, const lt_store *store, int first, int count) {
     lt_context *ctx = &job->engine->ctx;
-    lt_shelf *shelf = &job->shelves[store->id];
+    lt_store_state *state = &job->stores[store->index];
     int64_t limit = job->engine->info.limits.max_held_memory;
-    if (job->bytes_held + 4 * (int64_t)count * store->key.width > limit)
+    if (job->bytes_held + 4 * (int64_t)count * store->id.width > limit)
         lt_context_fail(
             ctx, LT_RESOURCE_EXHAUSTED,
             "the values that its runs wait to read pass max_held_memory, which is %" PRId64, limit);
-    if (!make_room(shelf))
+    if (!make_room(state))
         lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
     lt_scope scope = lt_scope_open(ctx);
-    lt_chunk chunk = {lt_retain(lt_empty(ctx, LT_F32, LT_SHAPE(count, store->key.width))), first,
+    lt_chunk chunk = {lt_retain(lt_empty(ctx, LT_F32, LT_SHAPE(count, store->id.width))), first,
                       count};
     lt_scope_close(ctx, scope);
     if (!lt_job_check(job))
@@ -43,22 +43,22 @@ lt_tensor lt_store_reserve(lt_job *job, const lt_store *store, int first, int co
     for (int i = 0; i < count; i++)
         chunk.uses_left += lt_store_uses(store, first + i);
     job->bytes_held += lt_bytes(&chunk.rows);
-    shelf->chunks[shelf->count++] = chunk;
+    state->chunks[state->count++] = chunk;
     return chunk.rows;
 }
 
-static void mark_untidy(lt_job *job, lt_shelf *shelf) {
-    if (shelf->untidy)
+static void mark_untidy(lt_job *job, lt_store_state *state) {
+    if (state->untidy)
         return;
-    shelf->untidy = true;
-    shelf->next_untidy = job->untidy;
-    job->untidy = shelf;
+    state->untidy = true;
+    state->next_untidy = job->untidy;
+    job->untidy = state;
 }
 
-static lt_chunk *find_chunk(const lt_shelf *shelf, int position) {
-    for (int low = 0, high = shelf->count; low < high;) {
+static lt_chunk *find_chunk(const lt_store_state *state, int position) {
+    for (int low = 0, high = state->count; low < high;) {
         int middle = (low + high) / 2;
-        lt_chunk *chunk = &shelf->chunks[middle];
+        lt_chunk *chunk = &state->chunks[middle];
         if (position < chunk->first)
             high = middle;
         else if (position >= chunk->first + chunk->count)
@@ -71,14 +71,14 @@ static lt_chunk *find_chunk(const lt_shelf *shelf, int position) {
 
 // Uses up to `most` consecutive positions, as many as one chunk has.
 static lt_tensor take_rows(lt_job *job, const lt_store *store, int position, int64_t most) {
-    lt_shelf *shelf = store ? &job->shelves[store->id] : NULL;
-    lt_chunk *chunk = shelf ? find_chunk(shelf, position) : NULL;
+    lt_store_state *state = store ? &job->stores[store->index] : NULL;
+    lt_chunk *chunk = state ? find_chunk(state, position) : NULL;
     if (!chunk)
         return lt_context_fail(&job->engine->ctx, LT_UNKNOWN, "position %d was not kept", position);
     int64_t count = lt_min(most, chunk->first + chunk->count - position);
     chunk->uses_left -= count;
     if (chunk->uses_left == 0)
-        mark_untidy(job, shelf);
+        mark_untidy(job, state);
     return lt_slice(chunk->rows, 0, position - chunk->first, count, 1);
 }
 
@@ -89,39 +89,39 @@ float *lt_store_take_row(lt_job *job, const lt_store *store, int position) {
 
 void lt_stores_unclaim(lt_job *job, const lt_store_list *claims) {
     for (int i = 0; i < claims->count; i++) {
-        lt_shelf *shelf = &job->shelves[claims->items[i]->id];
-        if (++shelf->readers_gone < claims->items[i]->readers)
+        lt_store_state *state = &job->stores[claims->items[i]->index];
+        if (++state->readers_gone < claims->items[i]->readers)
             continue;
-        for (int j = 0; j < shelf->count; j++)
-            shelf->chunks[j].uses_left = 0;
-        mark_untidy(job, shelf);
+        for (int j = 0; j < state->count; j++)
+            state->chunks[j].uses_left = 0;
+        mark_untidy(job, state);
     }
 }
 
-static void tidy_shelf(lt_job *job, lt_shelf *shelf, bool all) {
+static void tidy_store(lt_job *job, lt_store_state *state, bool all) {
     int kept = 0;
-    for (int i = 0; i < shelf->count; i++) {
-        if (!all && shelf->chunks[i].uses_left > 0) {
-            shelf->chunks[kept++] = shelf->chunks[i];
+    for (int i = 0; i < state->count; i++) {
+        if (!all && state->chunks[i].uses_left > 0) {
+            state->chunks[kept++] = state->chunks[i];
         } else {
-            job->bytes_held -= lt_bytes(&shelf->chunks[i].rows);
-            lt_release(&shelf->chunks[i].rows);
+            job->bytes_held -= lt_bytes(&state->chunks[i].rows);
+            lt_release(&state->chunks[i].rows);
         }
     }
-    shelf->count = kept;
-    shelf->untidy = false;
+    state->count = kept;
+    state->untidy = false;
     if (kept == 0) {
-        free(shelf->chunks);
-        shelf->chunks = NULL;
-        shelf->capacity = 0;
+        free(state->chunks);
+        state->chunks = NULL;
+        state->capacity = 0;
     }
 }
 
 void lt_job_tidy(lt_job *job, bool all) {
     for (; job->untidy; job->untidy = job->untidy->next_untidy)
-        tidy_shelf(job, job->untidy, all);
+        tidy_store(job, job->untidy, all);
     for (int i = 0; all && i < job->plan.store_count; i++)
-        tidy_shelf(job, &job->shelves[i], true);
+        tidy_store(job, &job->stores[i], true);
     for (int i = 0; all && i < job->plan.operands.count; i++)
         lt_release(&job->operands[i]);
 }
@@ -138,7 +138,7 @@ bool lt_reader_open(lt_reader *reader, const lt_formula *formula, const lt_evalu
 typedef struct {
     const lt_run_state *run;
     const lt_lane *through;
-    lt_store_key key;
+    lt_store_id id;
 } origin;
 
 static origin find_origin(const lt_reader *reader, const lt_read *read) {
@@ -146,7 +146,7 @@ static origin find_origin(const lt_reader *reader, const lt_read *read) {
     int run = own ? reader->lane->run : read->run;
     const lt_job *job = reader->job;
     return (origin){&job->runs[run], own ? reader->lane : job->plan.runs[run].lane,
-                    lt_read_key(&job->plan, run, read, reader->edit)};
+                    lt_read_store_id(&job->plan, run, read, reader->edit)};
 }
 
 lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const lt_read *read,
@@ -160,7 +160,7 @@ lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const 
         const lt_lane_state *owner = lt_state_of(
             reader->job, lt_read_is_free(read)
                              ? from.run->plan->lane
-                             : lt_lane_owner(from.through, position, lt_key_stage(&from.key)));
+                             : lt_lane_owner(from.through, position, lt_store_stage(&from.id)));
         const int computed = reader->in_step ? owner->planned : owner->next;
         if (position < (lt_read_is_free(read) ? from.run->known : computed))
             continue;
@@ -197,14 +197,14 @@ lt_tensor lt_reader_read(lt_evaluation *evaluation, lt_context *ctx, const lt_re
         return read_numbers(ctx, from.run, read, begin, end);
     lt_tensor all = LT_NO_TENSOR;
     for (int64_t i = begin; i < end && !lt_failed(ctx);) {
-        int position = (int)lt_pick_at(&read->rows, i), stage = lt_key_stage(&from.key);
+        int position = (int)lt_pick_at(&read->rows, i), stage = lt_store_stage(&from.id);
         const lt_lane *owner = lt_lane_owner(from.through, position, stage);
         int64_t count = 1;
         while (i + count < end && lt_pick_at(&read->rows, i + count) == position + count &&
                lt_lane_owner(from.through, position + (int)count, stage) == owner)
             count++;
         // Those may have come in several steps.
-        for (const lt_store *store = lt_lane_store(owner, &from.key); count > 0;) {
+        for (const lt_store *store = lt_lane_store(owner, &from.id); count > 0;) {
             lt_tensor part = take_rows(reader->job, store, position, count);
             if (lt_failed(ctx) || part.shape[0] == end - begin)
                 return part;

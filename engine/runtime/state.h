@@ -19,13 +19,13 @@ typedef struct {
 } lt_chunk;
 
 // What a store holds now.
-typedef struct lt_shelf {
+typedef struct lt_store_state {
     lt_chunk *chunks; // by position
     int count, capacity;
     int readers_gone;
     bool untidy; // it has chunks to free, and is in its job's list of such
-    struct lt_shelf *next_untidy;
-} lt_shelf;
+    struct lt_store_state *next_untidy;
+} lt_store_state;
 
 typedef enum { LT_LANE_WAITING, LT_LANE_RUNNING, LT_LANE_FINISHED, LT_LANE_FAILED } lt_lane_status;
 
@@ -88,7 +88,7 @@ struct lt_job {
     lt_arena arena;
     lt_run_state *runs;
     lt_lane_state *lanes;
-    lt_shelf *shelves, *untidy;
+    lt_store_state *stores, *untidy;
     lt_tensor *operands; // uploaded when first read
     lt_buffer *borrowed; // by operand, where the back end can read the request's own bytes
     int operands_ready;  // it waits until all the plan's are on the device

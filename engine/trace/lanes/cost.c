@@ -13,12 +13,12 @@ static int64_t stored_bytes(const lt_store *store, int prompt) {
     int64_t rows = 0;
     for (int p = store->low; p < lt_min(store->high, prompt); p++)
         rows += lt_store_uses(store, p) > 0;
-    return 4 * rows * store->key.width;
+    return 4 * rows * store->id.width;
 }
 
 static void note_reader(int *last_reader, const lt_store_list *claims, int lane) {
     for (int i = 0; i < claims->count; i++)
-        last_reader[claims->items[i]->id] = lane;
+        last_reader[claims->items[i]->index] = lane;
 }
 
 // The most that waits in stores when the lanes run one after another. -1 if memory runs out.
@@ -39,9 +39,9 @@ static int64_t peak_of_stores(const lt_plan *plan, lt_arena *scratch) {
             const lt_store *store = lane->stores.items[j];
             int64_t bytes = stored_bytes(store, plan->runs[lane->run].prompt);
             at_once += lane->single_step ? bytes : 0;
-            if (last_reader[store->id] > i) {
+            if (last_reader[store->index] > i) {
                 live += bytes;
-                freed[last_reader[store->id]] += bytes;
+                freed[last_reader[store->index]] += bytes;
             }
         }
         peak = lt_max(peak, lt_max(live, at_once));

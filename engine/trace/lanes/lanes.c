@@ -21,9 +21,9 @@ bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position) {
            edit->stage < row->leave;
 }
 
-lt_store_key lt_entry_key(const lt_plan *plan, int stage) {
-    return (lt_store_key){stage, LT_STAGE_ENTRY,
-                          .width = lt_model_facts_of(plan->setting.model)->hidden};
+lt_store_id lt_entry_store_id(const lt_plan *plan, int stage) {
+    return (lt_store_id){stage, LT_STAGE_ENTRY,
+                         .width = lt_model_facts_of(plan->setting.model)->hidden};
 }
 
 bool lt_run_edits_site(const lt_run_plan *run, int site) {
@@ -38,22 +38,22 @@ bool lt_run_edits_site(const lt_run_plan *run, int site) {
     return low < run->edits.count && run->edits.items[low].site == site;
 }
 
-lt_store_key lt_read_key(const lt_plan *plan, int run, const lt_read *read, int edit) {
-    lt_store_key key = {lt_stage(read->block, lt_point_stage(read->point)),
-                        lt_site(read->block, read->point),
-                        read->before_edit ? edit : 0,
-                        read->first,
-                        read->width,
-                        read->keys};
+lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit) {
+    lt_store_id id = {lt_stage(read->block, lt_point_stage(read->point)),
+                      lt_site(read->block, read->point),
+                      read->before_edit ? edit : 0,
+                      read->first,
+                      read->width,
+                      read->keys};
     // These are the stream as their stage finds it, so that stage need not run.
     bool opens_stage = read->point == LT_AT_LAYER_INPUT || read->point == LT_AT_LAYER_MID ||
                        read->point == LT_AT_FINAL_NORM_INPUT;
-    if (opens_stage && !lt_run_edits_site(&plan->runs[run], key.site))
-        key.site = LT_STAGE_ENTRY;
-    return key;
+    if (opens_stage && !lt_run_edits_site(&plan->runs[run], id.site))
+        id.site = LT_STAGE_ENTRY;
+    return id;
 }
 
-int lt_compare_keys(const lt_store_key *a, const lt_store_key *b) {
+int lt_compare_store_ids(const lt_store_id *a, const lt_store_id *b) {
     const int32_t left[] = {a->stage, a->site, a->before, a->first, a->width, a->keys};
     const int32_t right[] = {b->stage, b->site, b->before, b->first, b->width, b->keys};
     for (int i = 0; i < LT_COUNT(left); i++)
@@ -62,10 +62,10 @@ int lt_compare_keys(const lt_store_key *a, const lt_store_key *b) {
     return 0;
 }
 
-const lt_store *lt_lane_store(const lt_lane *lane, const lt_store_key *key) {
+const lt_store *lt_lane_store(const lt_lane *lane, const lt_store_id *id) {
     for (int low = 0, high = lane->stores.count; low < high;) {
         int middle = (low + high) / 2,
-            order = lt_compare_keys(&lane->stores.items[middle]->key, key);
+            order = lt_compare_store_ids(&lane->stores.items[middle]->id, id);
         if (order == 0)
             return lane->stores.items[middle];
         if (order < 0)

@@ -30,11 +30,11 @@ typedef struct {
     int32_t site;   // or LT_STAGE_ENTRY: the stream as the stage before left it
     int32_t before; // 1 + the index of the edit that it is taken before; 0: after them all
     int32_t first, width, keys; // as in lt_read
-} lt_store_key;
+} lt_store_id;
 
 typedef struct {
-    lt_store_key key;
-    int id;
+    lt_store_id id;
+    int index;
     int low, high;  // the positions that `uses` covers
     uint32_t *uses; // how often each is read
     int readers;    // the lists of claims that it is in
@@ -57,7 +57,7 @@ struct lt_lane {
     lt_lane_list lenders; // its parent and its twins
     lt_lane_list sources; // that must finish before it starts, since its edits read them
     int borrowers;        // lanes that it is a lender of
-    lt_store_list stores; // by key
+    lt_store_list stores; // by id
     lt_store_list claims, capture_claims; // that it, and its run's captures, read
 
     int pages;
@@ -77,14 +77,14 @@ bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position);
 
 bool lt_run_edits_site(const lt_run_plan *run, int site);
 // Where a run's read is stored. `edit` is as in lt_capture.
-lt_store_key lt_read_key(const lt_plan *plan, int run, const lt_read *read, int edit);
-lt_store_key lt_entry_key(const lt_plan *plan, int stage);
-// The last stage that a row must run to be stored under a key.
-static inline int lt_key_stage(const lt_store_key *key) {
-    return key->stage - (key->site == LT_STAGE_ENTRY);
+lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit);
+lt_store_id lt_entry_store_id(const lt_plan *plan, int stage);
+// The last stage that a row must run to be stored under an id.
+static inline int lt_store_stage(const lt_store_id *id) {
+    return id->stage - (id->site == LT_STAGE_ENTRY);
 }
-int lt_compare_keys(const lt_store_key *a, const lt_store_key *b);
-const lt_store *lt_lane_store(const lt_lane *lane, const lt_store_key *key);
+int lt_compare_store_ids(const lt_store_id *a, const lt_store_id *b);
+const lt_store *lt_lane_store(const lt_lane *lane, const lt_store_id *id);
 
 static inline uint32_t lt_store_uses(const lt_store *store, int position) {
     return position >= store->low && position < store->high ? store->uses[position - store->low]

@@ -26,15 +26,16 @@ static void need_stage(lt_lane *lane, int position, int stage) {
     row->leave = (int16_t)lt_max(row->leave, stage + 1);
 }
 
-static lt_code find_store(needs *n, lt_lane *lane, const lt_store_key *key, lt_store **store) {
-    if (!n->last_store || n->last_lane != lane || lt_compare_keys(&n->last_store->key, key) != 0) {
+static lt_code find_store(needs *n, lt_lane *lane, const lt_store_id *id, lt_store **store) {
+    if (!n->last_store || n->last_lane != lane ||
+        lt_compare_store_ids(&n->last_store->id, id) != 0) {
         const struct {
             int32_t lane;
-            lt_store_key key;
-        } place = {lane->index, *key};
+            lt_store_id id;
+        } place = {lane->index, *id};
         void **slot = lt_map_slot(&n->stores, &n->scratch, &place, sizeof place);
         if (slot && !*slot) {
-            lt_store made = {*key, .id = n->plan->store_count++};
+            lt_store made = {*id, .index = n->plan->store_count++};
             lt_store **listed = LT_PUSH(&n->plan->lane_arena, &lane->stores);
             if (listed)
                 *slot = *listed = lt_arena_copy(&n->plan->lane_arena, &made, sizeof made);
@@ -74,9 +75,9 @@ static lt_code count_rows(needs *n, int64_t rows) {
 }
 
 // Finds a lane's store for whoever holds `claims`.
-static lt_code claim_store(needs *n, lt_lane *owner, const lt_store_key *key, lt_store_list *claims,
+static lt_code claim_store(needs *n, lt_lane *owner, const lt_store_id *id, lt_store_list *claims,
                            lt_store **store) {
-    LT_TRY(find_store(n, owner, key, store));
+    LT_TRY(find_store(n, owner, id, store));
     if ((*store)->last_reader == claims)
         return LT_OK;
     lt_store **claim = LT_PUSH(&n->plan->lane_arena, claims);
@@ -94,9 +95,9 @@ static lt_code need_stored(needs *n, lt_lane *owner, lt_store *store, int positi
     if (store->uses[position - store->low]++ > 0)
         return LT_OK;
     lt_row *row = lt_lane_row(owner, position);
-    row->bytes += 4 * (float)store->key.width;
+    row->bytes += 4 * (float)store->id.width;
     row->read = true;
-    need_stage(owner, position, lt_key_stage(&store->key));
+    need_stage(owner, position, lt_store_stage(&store->id));
     return LT_OK;
 }
 
@@ -132,14 +133,14 @@ static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_
                    ? link_lane(n, &by->lane->sources, through)
                    : LT_OK;
     LT_TRY(lt_plan_may_go_on(n->plan, n->err));
-    lt_store_key key = lt_read_key(n->plan, run, read, by->edit);
+    lt_store_id id = lt_read_store_id(n->plan, run, read, by->edit);
     const lt_lane *previous = NULL;
     lt_store *store = NULL;
     for (int64_t i = begin; i < end; i++) {
         int position = (int)lt_pick_at(&read->rows, i);
-        lt_lane *owner = lt_lane_owner(through, position, lt_key_stage(&key));
+        lt_lane *owner = lt_lane_owner(through, position, lt_store_stage(&id));
         if (!store || owner != previous) {
-            LT_TRY(claim_store(n, owner, &key, by->claims, &store));
+            LT_TRY(claim_store(n, owner, &id, by->claims, &store));
             if (by->waits && owner != by->lane)
                 LT_TRY(link_lane(n, &by->lane->sources, owner));
         }
@@ -211,9 +212,9 @@ static void need_mixed_rows(const needs *n, lt_lane *lane, const lt_edit *edit) 
             lt_read_is_free(&term->read) ||
             (!formula->mixes_rows && lt_pick_equal(&term->read.rows, rows)))
             continue;
-        lt_store_key key = lt_read_key(n->plan, lane->run, &term->read, 0);
+        lt_store_id id = lt_read_store_id(n->plan, lane->run, &term->read, 0);
         for (int64_t i = 0; i < term->read.rows.count; i++) {
-            int position = (int)lt_pick_at(&term->read.rows, i), stage = lt_key_stage(&key);
+            int position = (int)lt_pick_at(&term->read.rows, i), stage = lt_store_stage(&id);
             need_stage(lt_lane_owner(lane, position, stage), position, stage);
         }
     }
@@ -242,7 +243,7 @@ static lt_code need_keys_and_twins(needs *n, lt_lane *lane) {
                            << lt_div_up(row->join - LT_STAGE_KEYS, LT_BLOCK_STAGES) % 64;
         if (row->leave <= row->join)
             continue;
-        lt_store_key entry = lt_entry_key(n->plan, row->join);
+        lt_store_id entry = lt_entry_store_id(n->plan, row->join);
         lt_lane *owner = lt_lane_owner(lane, p, row->join - 1);
         lt_store *store;
         LT_TRY(count_rows(n, 1));
@@ -297,7 +298,7 @@ static lt_code need_edit(needs *n, lt_lane *lane, const lt_edit *edit) {
 }
 
 static int compare_stores(const void *a, const void *b) {
-    return lt_compare_keys(&(*(lt_store *const *)a)->key, &(*(lt_store *const *)b)->key);
+    return lt_compare_store_ids(&(*(lt_store *const *)a)->id, &(*(lt_store *const *)b)->id);
 }
 
 static void finish_lane(const needs *n, lt_lane *lane) {
