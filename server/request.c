@@ -19,14 +19,14 @@ static const lt_tap_spec *captures_from(Layertap__V1__Capture *const *captures, 
     lt_tap_spec *taps = LT_NEW(arena, lt_tap_spec, count);
     for (size_t i = 0; taps && i < count; i++) {
         const Layertap__V1__Reduction *reduction = captures[i]->reduction;
-        lt_pooling_spec *pooling = reduction ? LT_NEW(arena, lt_pooling_spec, 1) : NULL;
-        if (reduction && !pooling)
+        lt_reduction_spec *reduction_spec = reduction ? LT_NEW(arena, lt_reduction_spec, 1) : NULL;
+        if (reduction && !reduction_spec)
             return NULL;
         if (reduction)
-            *pooling = (lt_pooling_spec){(lt_pooling_kind)reduction->kind, reduction->k};
+            *reduction_spec = (lt_reduction_spec){(lt_reduction_kind)reduction->kind, reduction->k};
         taps[i] = (lt_tap_spec){captures[i]->path, captures[i]->expr,
                                 captures[i]->name, lt_dtype_from_wire(captures[i]->dtype),
-                                pooling,           lt_format_from_wire(captures[i]->dtype)};
+                                reduction_spec,    lt_format_from_wire(captures[i]->dtype)};
     }
     return taps;
 }

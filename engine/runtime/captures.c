@@ -54,7 +54,7 @@ static void send_result(lt_evaluation *evaluation, lt_context *ctx, int result, 
                         int64_t begin) {
     const lt_capture_state *capture = (const lt_capture_state *)evaluation;
     lt_job *job = capture->reader.job;
-    if (capture->plan->pooling) {
+    if (capture->plan->reduction) {
         lt_reductions_add(job, &capture->plan->contributions[result],
                           evaluation->formula->results.items[result].term->token_axis, value,
                           begin);
@@ -239,7 +239,7 @@ void lt_job_describe(lt_job *job) {
         send_prompt(job, run);
         for (int i = 0; i < run->plan->captures.count; i++) {
             const lt_capture *capture = &run->plan->captures.items[i];
-            for (int j = 0; !capture->pooling && j < capture->formula->results.count; j++) {
+            for (int j = 0; !capture->reduction && j < capture->formula->results.count; j++) {
                 const lt_result *result = &capture->formula->results.items[j];
                 void *data;
                 add_value(job, run, capture, result, &result->term->shape, 0, &data);

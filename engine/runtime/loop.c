@@ -80,8 +80,8 @@ static bool is_over(lt_job *job) {
         lt_job_fail(job, &(lt_error){LT_CANCELLED, "the request was cancelled"});
     if (job->engine->fatal.code != LT_OK)
         lt_job_fail(job, &job->engine->fatal);
-    return job->failure.code != LT_OK ||
-           (job->runs_finished == job->plan.run_count && job->pools_sent == job->plan.pools.count);
+    return job->failure.code != LT_OK || (job->runs_finished == job->plan.run_count &&
+                                          job->reductions_sent == job->plan.reductions.count);
 }
 
 static void release_job(lt_job *job) {

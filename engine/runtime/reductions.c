@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-// What some consecutive runs of a pool come to. It is kept at the place of the first of them.
+// What some consecutive runs of a reduction come to. It is kept at the place of the first of them.
 typedef struct {
     // Absent until there is a row. A sum is [1, elements]. Hits are [elements, LT_HIT_PARTS, n],
     // with equal values in the order of their runs and positions.
@@ -14,16 +14,16 @@ typedef struct {
     int64_t span;  // the places that it stands for, a power of two; 0 while its run is open
 } partial;
 
-typedef struct lt_pool_state {
+typedef struct lt_reduction_state {
     partial **partials; // by place
-} lt_pool_state;
+} lt_reduction_state;
 
 lt_code lt_reductions_prepare(lt_job *job, lt_error *err) {
-    if (!(job->pools = LT_NEW(&job->arena, lt_pool_state, job->plan.pools.count)))
+    if (!(job->reductions = LT_NEW(&job->arena, lt_reduction_state, job->plan.reductions.count)))
         return lt_fail_memory(err);
-    for (int i = 0; i < job->plan.pools.count; i++) {
-        int places = job->plan.pools.items[i]->runs.count;
-        if (!(job->pools[i].partials = LT_NEW(&job->arena, partial *, places)))
+    for (int i = 0; i < job->plan.reductions.count; i++) {
+        int places = job->plan.reductions.items[i]->runs.count;
+        if (!(job->reductions[i].partials = LT_NEW(&job->arena, partial *, places)))
             return lt_fail_memory(err);
     }
     return LT_OK;
@@ -53,7 +53,7 @@ static void drop_partial(lt_job *job, partial **part) {
 
 // NULL is a failure, in the context.
 static partial *partial_of(lt_job *job, const lt_contribution *of) {
-    partial **part = &job->pools[of->pool->index].partials[of->place];
+    partial **part = &job->reductions[of->reduction->index].partials[of->place];
     if (!*part && !(*part = calloc(1, sizeof **part)))
         lt_context_fail(&job->engine->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
     return *part;
@@ -81,7 +81,7 @@ static lt_tensor upload_positions(lt_context *ctx, const lt_pick *pick, int64_t 
 
 static lt_tensor hits_of_rows(lt_context *ctx, const lt_contribution *of, lt_tensor rows,
                               int64_t begin) {
-    int64_t count = rows.shape[0], kept = lt_min(of->pool->how.k, count);
+    int64_t count = rows.shape[0], kept = lt_min(of->reduction->how.k, count);
     lt_tensor values = lt_transpose(rows, 0, 1);
     if (of->lacks_first_rows)
         begin = of->positions->count - count;
@@ -96,7 +96,7 @@ static lt_tensor hits_of_rows(lt_context *ctx, const lt_contribution *of, lt_ten
     lt_tensor hits = lt_empty(ctx, LT_F32, LT_SHAPE(rows.shape[1], LT_HIT_PARTS, kept));
     lt_copy(ctx, lt_select(hits, 1, LT_HIT_VALUE), values);
     lt_copy(ctx, lt_select(hits, 1, LT_HIT_RUN),
-            lt_full(ctx, (float)of->pool->runs.items[of->place], LT_SHAPE(1)));
+            lt_full(ctx, (float)of->reduction->runs.items[of->place], LT_SHAPE(1)));
     lt_copy(ctx, lt_select(hits, 1, LT_HIT_POSITION), positions);
     return hits;
 }
@@ -104,23 +104,25 @@ static lt_tensor hits_of_rows(lt_context *ctx, const lt_contribution *of, lt_ten
 // Folding
 
 // Either may be absent.
-static lt_tensor join(lt_context *ctx, const lt_pool *pool, lt_tensor earlier, lt_tensor later) {
+static lt_tensor join(lt_context *ctx, const lt_reduction_plan *reduction, lt_tensor earlier,
+                      lt_tensor later) {
     if (!lt_present(&earlier) || !lt_present(&later))
         return lt_present(&earlier) ? earlier : later;
-    if (pool->how.kind != LT_POOL_TOP_K)
+    if (reduction->how.kind != LT_REDUCTION_TOP_K)
         return lt_binary(ctx, LT_FN_ADD, earlier, later);
     lt_tensor both = lt_concat(ctx, (lt_tensor[]){earlier, later}, 2, 2);
-    return both.shape[2] > pool->how.k ? best_hits(ctx, both, pool->how.k) : both;
+    return both.shape[2] > reduction->how.k ? best_hits(ctx, both, reduction->how.k) : both;
 }
 
 // [rows, elements]
-static lt_tensor flatten(lt_context *ctx, const lt_pool *pool, lt_tensor value, int token_axis) {
+static lt_tensor flatten(lt_context *ctx, const lt_reduction_plan *reduction, lt_tensor value,
+                         int token_axis) {
     lt_tensor row = lt_row_shape(&value, token_axis);
-    if (!lt_same_shape(&row, &pool->row))
+    if (!lt_same_shape(&row, &reduction->row))
         return lt_context_fail(ctx, LT_OUT_OF_RANGE,
                                "a run stopped early, so it has the shape %s, where its reduction "
                                "needs %s",
-                               lt_shape_text(&row).text, lt_shape_text(&pool->row).text);
+                               lt_shape_text(&row).text, lt_shape_text(&reduction->row).text);
     for (int axis = token_axis; axis > 0; axis--)
         value = lt_transpose(value, axis, axis - 1);
     int64_t count = token_axis == LT_NO_AXIS ? 1 : value.shape[0];
@@ -133,8 +135,9 @@ static void add_rows(lt_job *job, const lt_contribution *to, lt_tensor rows, int
     if (!part || lt_failed(ctx) || rows.shape[0] == 0)
         return;
     part->count += rows.shape[0];
-    if (to->pool->how.kind == LT_POOL_TOP_K) {
-        set_total(job, part, join(ctx, to->pool, part->total, hits_of_rows(ctx, to, rows, begin)));
+    if (to->reduction->how.kind == LT_REDUCTION_TOP_K) {
+        set_total(job, part,
+                  join(ctx, to->reduction, part->total, hits_of_rows(ctx, to, rows, begin)));
         return;
     }
     if (!lt_present(&part->total))
@@ -147,15 +150,16 @@ void lt_reductions_add(lt_job *job, const lt_contribution *to, int token_axis, l
     lt_context *ctx = &job->engine->ctx;
     lt_scope scope = lt_scope_open(ctx);
     ctx->faults = NULL;
-    add_rows(job, to, flatten(ctx, to->pool, value, token_axis), begin);
+    add_rows(job, to, flatten(ctx, to->reduction, value, token_axis), begin);
     lt_scope_close(ctx, scope);
 }
 
 // Frees `later`.
-static void absorb(lt_job *job, const lt_pool *pool, partial *earlier, partial *later) {
+static void absorb(lt_job *job, const lt_reduction_plan *reduction, partial *earlier,
+                   partial *later) {
     lt_context *ctx = &job->engine->ctx;
     lt_scope scope = lt_scope_open(ctx);
-    lt_tensor total = lt_retain(join(ctx, pool, earlier->total, later->total));
+    lt_tensor total = lt_retain(join(ctx, reduction, earlier->total, later->total));
     earlier->count += later->count;
     drop_partial(job, &later);
     set_total(job, earlier, total);
@@ -164,11 +168,11 @@ static void absorb(lt_job *job, const lt_pool *pool, partial *earlier, partial *
 }
 
 // Takes a finished run up the tree, until it meets a part that is not finished.
-static void climb(lt_job *job, const lt_pool *pool, partial *part, int64_t place) {
-    partial **partials = job->pools[pool->index].partials;
-    for (part->span = 1; part->span < pool->runs.count; part->span *= 2) {
+static void climb(lt_job *job, const lt_reduction_plan *reduction, partial *part, int64_t place) {
+    partial **partials = job->reductions[reduction->index].partials;
+    for (part->span = 1; part->span < reduction->runs.count; part->span *= 2) {
         int64_t other = place ^ part->span;
-        if (other >= pool->runs.count)
+        if (other >= reduction->runs.count)
             continue;
         partial *sibling = partials[other];
         if (!sibling || sibling->span != part->span)
@@ -177,7 +181,7 @@ static void climb(lt_job *job, const lt_pool *pool, partial *part, int64_t place
         part = other < place ? sibling : part;
         partials[lt_max(place, other)] = NULL;
         place = lt_min(place, other);
-        absorb(job, pool, part, later);
+        absorb(job, reduction, part, later);
     }
 }
 
@@ -186,11 +190,11 @@ static void end_contribution(lt_job *job, const lt_contribution *of) {
     partial *part = partial_of(job, of);
     if (!part)
         return;
-    if (of->pool->how.kind == LT_POOL_MEAN_OVER_RUNS && lt_present(&part->total)) {
+    if (of->reduction->how.kind == LT_REDUCTION_MEAN_OVER_RUNS && lt_present(&part->total)) {
         lt_with_number(ctx, LT_FN_DIVIDE, part->total, (float)part->count, part->total);
         part->count = 1;
     }
-    climb(job, of->pool, part, of->place);
+    climb(job, of->reduction, part, of->place);
 }
 
 void lt_reductions_end_run(lt_job *job, const lt_run_state *run) {
@@ -205,8 +209,8 @@ void lt_reductions_end_run(lt_job *job, const lt_run_state *run) {
 // Sending
 
 // `value` is absent in a dry run. `hits` is the length of the last axis, for top-k.
-static void send_value(lt_job *job, const lt_pool *pool, const char *name, lt_dtype dtype,
-                       lt_tensor value, int64_t hits, int64_t count) {
+static void send_value(lt_job *job, const lt_reduction_plan *reduction, const char *name,
+                       lt_dtype dtype, lt_tensor value, int64_t hits, int64_t count) {
     lt_context *ctx = &job->engine->ctx;
     int64_t bytes = lt_present(&value) ? lt_elements(&value) * lt_dtype_bytes(dtype) : 0;
     void *data;
@@ -214,14 +218,14 @@ static void send_value(lt_job *job, const lt_pool *pool, const char *name, lt_dt
     if (!event)
         return;
     event->value = (lt_value_event){name,
-                                    pool->path,
+                                    reduction->path,
                                     dtype,
-                                    pool->row.rank,
+                                    reduction->row.rank,
                                     .data = data,
                                     .bytes = (size_t)bytes,
                                     .count = (uint64_t)count};
-    memcpy(event->value.shape, pool->row.shape, sizeof pool->row.shape);
-    if (pool->how.kind == LT_POOL_TOP_K)
+    memcpy(event->value.shape, reduction->row.shape, sizeof reduction->row.shape);
+    if (reduction->how.kind == LT_REDUCTION_TOP_K)
         event->value.shape[event->value.rank++] = hits;
     if (bytes == 0)
         return;
@@ -237,25 +241,27 @@ static void send_value(lt_job *job, const lt_pool *pool, const char *name, lt_dt
         lt_context_fail(ctx, LT_OUT_OF_RANGE, "result \"%.100s\": %s", name, lt_fault_text(faults));
 }
 
-static void send_pool(lt_job *job, const lt_pool *pool, lt_tensor total, int64_t count) {
+static void send_reduction(lt_job *job, const lt_reduction_plan *reduction, lt_tensor total,
+                           int64_t count) {
     lt_context *ctx = &job->engine->ctx;
-    if (pool->how.kind == LT_POOL_TOP_K) {
-        lt_tensor hits = lt_present(&total) ? best_hits(ctx, total, pool->how.k) : total;
+    if (reduction->how.kind == LT_REDUCTION_TOP_K) {
+        lt_tensor hits = lt_present(&total) ? best_hits(ctx, total, reduction->how.k) : total;
         for (int i = 0; i < LT_HIT_PARTS; i++)
-            send_value(job, pool, pool->hit_names[i], i == LT_HIT_VALUE ? pool->dtype : LT_I32,
-                       lt_select(hits, 1, i), lt_min(pool->how.k, count), count);
+            send_value(job, reduction, reduction->hit_names[i],
+                       i == LT_HIT_VALUE ? reduction->dtype : LT_I32, lt_select(hits, 1, i),
+                       lt_min(reduction->how.k, count), count);
         return;
     }
     if (!lt_present(&total) && !job->request->dry_run)
-        total = lt_full(ctx, 0, LT_SHAPE(lt_elements(&pool->row)));
-    if (lt_present(&total) && pool->how.kind != LT_POOL_SUM)
+        total = lt_full(ctx, 0, LT_SHAPE(lt_elements(&reduction->row)));
+    if (lt_present(&total) && reduction->how.kind != LT_REDUCTION_SUM)
         total = lt_with_number(ctx, LT_FN_DIVIDE, total, (float)count, LT_NO_TENSOR);
-    send_value(job, pool, pool->name, pool->dtype, total, 0, count);
+    send_value(job, reduction, reduction->name, reduction->dtype, total, 0, count);
 }
 
-static bool has_failed_run(const lt_job *job, const lt_pool *pool) {
-    for (int i = 0; i < pool->runs.count; i++)
-        if (job->runs[pool->runs.items[i]].error)
+static bool has_failed_run(const lt_job *job, const lt_reduction_plan *reduction) {
+    for (int i = 0; i < reduction->runs.count; i++)
+        if (job->runs[reduction->runs.items[i]].error)
             return true;
     return false;
 }
@@ -265,17 +271,18 @@ void lt_reductions_send(lt_job *job) {
     if (job->runs_finished < job->plan.run_count || job->outbox.first)
         return;
     lt_context *ctx = &job->engine->ctx;
-    while (job->pools_sent < job->plan.pools.count && job->failure.code == LT_OK &&
+    while (job->reductions_sent < job->plan.reductions.count && job->failure.code == LT_OK &&
            !lt_job_is_paused(job)) {
-        const lt_pool *pool = job->plan.pools.items[job->pools_sent++];
-        partial **root = &job->pools[pool->index].partials[0];
+        const lt_reduction_plan *reduction = job->plan.reductions.items[job->reductions_sent++];
+        partial **root = &job->reductions[reduction->index].partials[0];
         lt_scope scope = lt_scope_open(ctx);
         if (job->request->dry_run)
-            send_pool(job, pool, LT_NO_TENSOR,
-                      pool->how.kind == LT_POOL_MEAN_OVER_RUNS ? pool->runs.count
-                                                               : pool->most_rows);
-        else if (!has_failed_run(job, pool))
-            send_pool(job, pool, (*root)->total, (*root)->count);
+            send_reduction(job, reduction, LT_NO_TENSOR,
+                           reduction->how.kind == LT_REDUCTION_MEAN_OVER_RUNS
+                               ? reduction->runs.count
+                               : reduction->most_rows);
+        else if (!has_failed_run(job, reduction))
+            send_reduction(job, reduction, (*root)->total, (*root)->count);
         lt_scope_close(ctx, scope);
         drop_partial(job, root);
         lt_job_check(job);
@@ -283,7 +290,7 @@ void lt_reductions_send(lt_job *job) {
 }
 
 void lt_reductions_close(lt_job *job) {
-    for (int i = 0; i < job->plan.pools.count; i++)
-        for (int place = 0; place < job->plan.pools.items[i]->runs.count; place++)
-            drop_partial(job, &job->pools[i].partials[place]);
+    for (int i = 0; i < job->plan.reductions.count; i++)
+        for (int place = 0; place < job->plan.reductions.items[i]->runs.count; place++)
+            drop_partial(job, &job->reductions[i].partials[place]);
 }

@@ -93,8 +93,8 @@ struct lt_job {
     lt_buffer *borrowed; // by operand, where the back end can read the request's own bytes
     int operands_ready;  // it waits until all the plan's are on the device
     lt_constant *constants;
-    struct lt_pool_state *pools;
-    int pools_sent;
+    struct lt_reduction_state *reductions;
+    int reductions_sent;
 
     uint64_t admitted_as; // the moment at which it got in line; 0 until it is admitted
     bool ending;

@@ -149,14 +149,14 @@ static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const 
         .batch_axis =
             p->request->batch_axis && node && !tap->expr[0] && !node->mounted && !node->weight,
         .edit = edit,
-        .pooling = edit ? NULL : tap->pooling,
+        .reduction = edit ? NULL : tap->reduction,
     };
     if (!node && !tap->expr[0])
         return lt_fail(c->err, LT_INVALID_ARGUMENT, "a capture needs a path or an expression");
     if (capture.dtype > LT_BF16)
         return lt_fail(c->err, LT_INVALID_ARGUMENT, "floats cannot travel as %s",
                        lt_dtype_name(capture.dtype));
-    if (capture.format && capture.pooling)
+    if (capture.format && capture.reduction)
         return lt_fail(c->err, LT_INVALID_ARGUMENT,
                        "a reduced result cannot travel as %s; choose float32, float16 or bfloat16",
                        lt_traits_of(capture.format).name);

@@ -83,7 +83,7 @@ static const lt_tap_spec *copy_taps(const lt_tap_spec *taps, size_t count) {
     for (size_t i = 0; i < count; i++)
         copy[i] =
             (lt_tap_spec){or_empty(taps[i].path), or_empty(taps[i].expr), or_empty(taps[i].name),
-                          taps[i].dtype,          taps[i].pooling,        taps[i].format};
+                          taps[i].dtype,          taps[i].reduction,      taps[i].format};
     return copy;
 }
 

@@ -112,12 +112,12 @@ Test(corners, an_integer_index_lets_one_row_stand_for_all) {
 }
 
 static lt_tap_spec reduced(const char *path, const char *expr, const char *name,
-                           const lt_pooling_spec *how) {
-    return (lt_tap_spec){path, expr, name, .pooling = how};
+                           const lt_reduction_spec *how) {
+    return (lt_tap_spec){path, expr, name, .reduction = how};
 }
 
 Test(corners, positions_that_do_not_rise_keep_the_token_axis) {
-    static const lt_pooling_spec sum = {LT_POOL_SUM}, top = {LT_POOL_TOP_K, 2};
+    static const lt_reduction_spec sum = {LT_REDUCTION_SUM}, top = {LT_REDUCTION_TOP_K, 2};
     static const struct {
         const char *path;
         float sum, positions[2];
@@ -142,7 +142,7 @@ Test(corners, positions_that_do_not_rise_keep_the_token_axis) {
 }
 
 Test(corners, a_gradient_at_positions_that_do_not_rise_keeps_the_token_axis) {
-    static const lt_pooling_spec sum = {LT_POOL_SUM};
+    static const lt_reduction_spec sum = {LT_REDUCTION_SUM};
     outcome *got =
         TRACE(open_engine("llama", (lt_engine_options){0}), RUNS({FIVE}),
               CAPTURES(reduced(STREAM "[[4, 0]]", "grad(logits[-1, 3])", "falling", &sum),

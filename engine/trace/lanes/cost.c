@@ -88,7 +88,7 @@ lt_code lt_count_held(lt_plan *plan, lt_error *err) {
     }
     lt_arena_free(&scratch);
     plan->least_held = lt_max(stores, kept.most_of_one);
-    plan->usual_held = stores + most_of_a_run + plan->pooled_bytes;
+    plan->usual_held = stores + most_of_a_run + plan->reduction_bytes;
     return stores >= 0 ? LT_OK : lt_fail_memory(err);
 }
 

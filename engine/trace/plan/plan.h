@@ -32,7 +32,7 @@ typedef struct {
     lt_format format; // in its place, for those that have rows
     bool batch_axis;
     int edit; // 1 + the index of the edit whose other results these are, or 0
-    const lt_pooling_spec *pooling;
+    const lt_reduction_spec *reduction;
     const struct lt_contribution *contributions; // if it is reduced: one for each result
 } lt_capture;
 
@@ -77,9 +77,9 @@ typedef struct {
     int run_count;
     int *order; // of the runs: each comes after those that its edits read
     LT_LIST(const lt_operand_spec *) operands;
-    LT_LIST(struct lt_pool *) pools; // see reductions.h
+    LT_LIST(struct lt_reduction_plan *) reductions; // see reductions.h
     int formula_count, constant_count;
-    int64_t pooled_bytes; // that the reductions hold
+    int64_t reduction_bytes; // that the reductions hold
 
     LT_LIST(struct lt_lane *) lanes; // each after those that it needs
     int store_count;

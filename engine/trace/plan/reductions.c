@@ -16,31 +16,31 @@ typedef struct {
 typedef struct {
     lt_plan *plan;
     lt_arena *scratch;
-    lt_map pools;        // by name and path
+    lt_map reductions;   // by name and path
     lt_map sent_names;   // likewise
     row_origin *origins; // by term
     int origin_capacity;
     lt_error *err;
-} pooler;
+} reduction_planner;
 
 lt_tensor lt_row_shape(const lt_tensor *result, int token_axis) {
     lt_tensor row = token_axis == LT_NO_AXIS ? *result : lt_select(*result, token_axis, 0);
     return lt_view(NULL, LT_F32, row.rank, row.shape);
 }
 
-static lt_code check_spec(const lt_pooling_spec *how, lt_error *err) {
-    if (how->kind < LT_POOL_SUM || how->kind > LT_POOL_TOP_K)
+static lt_code check_spec(const lt_reduction_spec *how, lt_error *err) {
+    if (how->kind < LT_REDUCTION_SUM || how->kind > LT_REDUCTION_TOP_K)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "its reduction has no kind: choose a sum, a mean or top-k");
-    if (how->kind == LT_POOL_TOP_K && how->k == 0)
+    if (how->kind == LT_REDUCTION_TOP_K && how->k == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "its top-k reduction needs a k of 1 or more");
-    if (how->kind != LT_POOL_TOP_K && how->k != 0)
+    if (how->kind != LT_REDUCTION_TOP_K && how->k != 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "its reduction has a k, which is for top-k alone");
     return LT_OK;
 }
 
 // Given a choice, a term's rows are its own run's.
-static row_origin origin_of(const pooler *p, const lt_term *term) {
+static row_origin origin_of(const reduction_planner *p, const lt_term *term) {
     row_origin found = {0};
     if (term->token_axis == LT_NO_AXIS)
         return found;
@@ -59,7 +59,7 @@ static row_origin origin_of(const pooler *p, const lt_term *term) {
     return found;
 }
 
-static lt_code find_origins(pooler *p, const lt_formula *formula) {
+static lt_code find_origins(reduction_planner *p, const lt_formula *formula) {
     if (formula->terms.count > p->origin_capacity) {
         p->origin_capacity = 2 * formula->terms.count;
         if (!(p->origins = LT_NEW(p->scratch, row_origin, p->origin_capacity)))
@@ -87,8 +87,8 @@ static const lt_pick *only_position(const lt_formula *formula) {
     return only;
 }
 
-static void place_rows(const pooler *p, int run, const lt_formula *formula, const lt_term *result,
-                       lt_contribution *contribution) {
+static void place_rows(const reduction_planner *p, int run, const lt_formula *formula,
+                       const lt_term *result, lt_contribution *contribution) {
     row_origin origin = p->origins[result->index];
     contribution->positions =
         result->token_axis == LT_NO_AXIS ? only_position(formula) : origin.positions;
@@ -104,7 +104,7 @@ static void place_rows(const pooler *p, int run, const lt_formula *formula, cons
 }
 
 // A path has no newline, so the two parts of the key cannot run together.
-static void **slot_of(pooler *p, lt_map *map, const char *name, const char *suffix,
+static void **slot_of(reduction_planner *p, lt_map *map, const char *name, const char *suffix,
                       const char *path) {
     lt_arena arena = {0};
     const char *key = lt_arena_printf(&arena, "%s\n%s%s", path, name, suffix);
@@ -113,82 +113,87 @@ static void **slot_of(pooler *p, lt_map *map, const char *name, const char *suff
     return slot;
 }
 
-static lt_code claim_name(pooler *p, lt_pool *pool, const char *name) {
-    void **slot = name ? slot_of(p, &p->sent_names, name, "", pool->path) : NULL;
+static lt_code claim_name(reduction_planner *p, lt_reduction_plan *reduction, const char *name) {
+    void **slot = name ? slot_of(p, &p->sent_names, name, "", reduction->path) : NULL;
     if (!slot)
         return lt_fail_memory(p->err);
     if (*slot)
         return lt_fail(p->err, LT_INVALID_ARGUMENT,
                        "two reduced results are named \"%.100s\": rename one", name);
-    *slot = pool;
+    *slot = reduction;
     return LT_OK;
 }
 
-static lt_code add_pool(pooler *p, const lt_capture *capture, const lt_result *result,
-                        lt_pool **added) {
+static lt_code add_reduction(reduction_planner *p, const lt_capture *capture,
+                             const lt_result *result, lt_reduction_plan **added) {
     static const char *const hit_suffixes[LT_HIT_PARTS] = {".values", ".runs", ".positions"};
     lt_arena *arena = &p->plan->arena;
-    lt_pool *pool = LT_NEW(arena, lt_pool, 1), **listed = LT_PUSH(arena, &p->plan->pools);
+    lt_reduction_plan *reduction = LT_NEW(arena, lt_reduction_plan, 1),
+                      **listed = LT_PUSH(arena, &p->plan->reductions);
     const char *name = lt_arena_printf(arena, "%s%s", capture->name, result->suffix);
-    if (!pool || !listed || !name)
+    if (!reduction || !listed || !name)
         return lt_fail_memory(p->err);
-    *pool = (lt_pool){p->plan->pools.count - 1,
-                      capture->path,
-                      name,
-                      .how = *capture->pooling,
-                      .dtype = capture->dtype,
-                      .row = lt_row_shape(&result->term->shape, result->term->token_axis)};
-    *added = *listed = pool;
-    if (pool->how.kind != LT_POOL_TOP_K)
-        return claim_name(p, pool, name);
+    *reduction =
+        (lt_reduction_plan){p->plan->reductions.count - 1,
+                            capture->path,
+                            name,
+                            .how = *capture->reduction,
+                            .dtype = capture->dtype,
+                            .row = lt_row_shape(&result->term->shape, result->term->token_axis)};
+    *added = *listed = reduction;
+    if (reduction->how.kind != LT_REDUCTION_TOP_K)
+        return claim_name(p, reduction, name);
     for (int i = 0; i < LT_HIT_PARTS; i++) {
-        pool->hit_names[i] = lt_arena_printf(arena, "%s%s", name, hit_suffixes[i]);
-        LT_TRY(claim_name(p, pool, pool->hit_names[i]));
+        reduction->hit_names[i] = lt_arena_printf(arena, "%s%s", name, hit_suffixes[i]);
+        LT_TRY(claim_name(p, reduction, reduction->hit_names[i]));
     }
     return LT_OK;
 }
 
-static lt_code check_agrees(const pooler *p, const lt_pool *pool, const lt_capture *capture,
-                            const lt_term *result) {
+static lt_code check_agrees(const reduction_planner *p, const lt_reduction_plan *reduction,
+                            const lt_capture *capture, const lt_term *result) {
     lt_tensor row = lt_row_shape(&result->shape, result->token_axis);
-    if (pool->how.kind != capture->pooling->kind || pool->how.k != capture->pooling->k ||
-        pool->dtype != capture->dtype)
+    if (reduction->how.kind != capture->reduction->kind ||
+        reduction->how.k != capture->reduction->k || reduction->dtype != capture->dtype)
         return lt_fail(p->err, LT_INVALID_ARGUMENT,
                        "%s has one of that name with another reduction or dtype: make them alike, "
                        "or rename one",
-                       lt_label_run(p->plan, pool->runs.items[0]).text);
-    if (!lt_same_shape(&row, &pool->row))
+                       lt_label_run(p->plan, reduction->runs.items[0]).text);
+    if (!lt_same_shape(&row, &reduction->row))
         return lt_fail(p->err, LT_INVALID_ARGUMENT,
                        "its rows have the shape %s, and those of %s have %s: a reduction needs one "
                        "shape in all its runs",
-                       lt_shape_text(&row).text, lt_label_run(p->plan, pool->runs.items[0]).text,
-                       lt_shape_text(&pool->row).text);
+                       lt_shape_text(&row).text,
+                       lt_label_run(p->plan, reduction->runs.items[0]).text,
+                       lt_shape_text(&reduction->row).text);
     return LT_OK;
 }
 
-static lt_code add_result(pooler *p, int run, const lt_capture *capture, const lt_result *result,
-                          lt_contribution *contribution) {
+static lt_code add_result(reduction_planner *p, int run, const lt_capture *capture,
+                          const lt_result *result, lt_contribution *contribution) {
     const lt_term *term = result->term;
-    void **slot = slot_of(p, &p->pools, capture->name, result->suffix, capture->path);
+    void **slot = slot_of(p, &p->reductions, capture->name, result->suffix, capture->path);
     if (!slot)
         return lt_fail_memory(p->err);
-    lt_pool *pool = *slot;
-    LT_TRY(pool ? check_agrees(p, pool, capture, term) : add_pool(p, capture, result, &pool));
-    *slot = pool;
-    *contribution = (lt_contribution){pool, pool->runs.count};
+    lt_reduction_plan *reduction = *slot;
+    LT_TRY(reduction ? check_agrees(p, reduction, capture, term)
+                     : add_reduction(p, capture, result, &reduction));
+    *slot = reduction;
+    *contribution = (lt_contribution){reduction, reduction->runs.count};
     place_rows(p, run, capture->formula, term, contribution);
-    int *listed = LT_PUSH(&p->plan->arena, &pool->runs);
+    int *listed = LT_PUSH(&p->plan->arena, &reduction->runs);
     if (!listed)
         return lt_fail_memory(p->err);
     *listed = run;
-    pool->most_rows += term->token_axis == LT_NO_AXIS ? 1 : term->shape.shape[term->token_axis];
+    reduction->most_rows +=
+        term->token_axis == LT_NO_AXIS ? 1 : term->shape.shape[term->token_axis];
     return LT_OK;
 }
 
-static lt_code add_capture(pooler *p, int run, lt_capture *capture) {
+static lt_code add_capture(reduction_planner *p, int run, lt_capture *capture) {
     const lt_formula *formula = capture->formula;
-    LT_TRY(check_spec(capture->pooling, p->err));
-    if (capture->pooling->kind == LT_POOL_TOP_K && run >= LT_LARGEST_FLOAT_INDEX)
+    LT_TRY(check_spec(capture->reduction, p->err));
+    if (capture->reduction->kind == LT_REDUCTION_TOP_K && run >= LT_LARGEST_FLOAT_INDEX)
         return lt_fail(p->err, LT_RESOURCE_EXHAUSTED, "top-k tells at most %d runs apart",
                        LT_LARGEST_FLOAT_INDEX);
     LT_TRY(find_origins(p, formula));
@@ -205,35 +210,37 @@ static lt_code add_capture(pooler *p, int run, lt_capture *capture) {
 static lt_code check_memory(lt_plan *plan, lt_error *err) {
     const lt_limits *limits = plan->setting.limits;
     double held = 0;
-    for (int i = 0; i < plan->pools.count; i++) {
-        const lt_pool *pool = plan->pools.items[i];
-        double row = (double)lt_bytes(&pool->row), partials = 1 + floor(log2(pool->runs.count));
-        bool top = pool->how.kind == LT_POOL_TOP_K;
-        double one = top ? row * LT_HIT_PARTS * (double)lt_min(pool->how.k, pool->most_rows) : row;
-        held += top ? fmin(one * partials, row * LT_HIT_PARTS * (double)pool->most_rows)
+    for (int i = 0; i < plan->reductions.count; i++) {
+        const lt_reduction_plan *reduction = plan->reductions.items[i];
+        double row = (double)lt_bytes(&reduction->row),
+               partials = 1 + floor(log2(reduction->runs.count));
+        bool top = reduction->how.kind == LT_REDUCTION_TOP_K;
+        double one =
+            top ? row * LT_HIT_PARTS * (double)lt_min(reduction->how.k, reduction->most_rows) : row;
+        held += top ? fmin(one * partials, row * LT_HIT_PARTS * (double)reduction->most_rows)
                     : one * partials;
         // Two partial results, the two joined, and what they come to.
         if (5 * one > (double)limits->max_expression_memory)
             return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                            "reducing \"%.100s\" would hold %.3g bytes, and max_expression_memory "
                            "is %" PRId64,
-                           pool->name, 5 * one, limits->max_expression_memory);
+                           reduction->name, 5 * one, limits->max_expression_memory);
     }
     if (held > (double)limits->max_held_memory)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                        "the reductions would hold %.3g bytes, and max_held_memory is %" PRId64,
                        held, limits->max_held_memory);
-    plan->pooled_bytes = (int64_t)held;
+    plan->reduction_bytes = (int64_t)held;
     return LT_OK;
 }
 
 lt_code lt_plan_reductions(lt_plan *plan, lt_arena *scratch, lt_error *err) {
-    pooler p = {plan, scratch, .err = err};
+    reduction_planner p = {plan, scratch, .err = err};
     for (int run = 0; run < plan->run_count; run++)
         for (int i = 0; i < plan->runs[run].captures.count; i++) {
             LT_TRY(lt_plan_may_go_on(plan, err));
             lt_capture *capture = &plan->runs[run].captures.items[i];
-            if (capture->pooling && add_capture(&p, run, capture) != LT_OK)
+            if (capture->reduction && add_capture(&p, run, capture) != LT_OK)
                 return lt_error_context(err, "%s: capture \"%.100s\"", lt_label_run(plan, run).text,
                                         capture->name);
         }

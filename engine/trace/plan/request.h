@@ -26,22 +26,22 @@ typedef struct {
 
 // How a capture is reduced over the runs that have it.
 typedef enum {
-    LT_POOL_SUM = 1,
-    LT_POOL_MEAN_OVER_TOKENS,
-    LT_POOL_MEAN_OVER_RUNS,
-    LT_POOL_TOP_K,
-} lt_pooling_kind;
+    LT_REDUCTION_SUM = 1,
+    LT_REDUCTION_MEAN_OVER_TOKENS,
+    LT_REDUCTION_MEAN_OVER_RUNS,
+    LT_REDUCTION_TOP_K,
+} lt_reduction_kind;
 
 typedef struct {
-    lt_pooling_kind kind;
+    lt_reduction_kind kind;
     uint32_t k;
-} lt_pooling_spec;
+} lt_reduction_spec;
 
 typedef struct {
     const char *path, *expr, *name;
-    lt_dtype dtype;                 // of a capture's floats on the wire; LT_NO_DTYPE for float32
-    const lt_pooling_spec *pooling; // of a capture; NULL if each run sends its own
-    lt_format format;               // a scaled type for a capture's floats, in place of `dtype`
+    lt_dtype dtype; // of a capture's floats on the wire; LT_NO_DTYPE for float32
+    const lt_reduction_spec *reduction; // of a capture; NULL if each run sends its own
+    lt_format format;                   // a scaled type for a capture's floats, in place of `dtype`
 } lt_tap_spec;
 
 // Makes `name`, in this run's expressions, stand for the run named `run`.
