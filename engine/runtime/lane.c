@@ -21,9 +21,9 @@ static lt_page_of_keys *page_of(const lt_lane_state *lane, int position) {
 
 static void hold_pages(lt_job *job, int change) {
     lt_engine *engine = job->engine;
-    engine->pages_promised -= lt_max(job->pages_held, job->plan.least_pages);
+    engine->pages_reserved -= lt_max(job->pages_held, job->plan.least_pages);
     job->pages_held += change;
-    engine->pages_promised += lt_max(job->pages_held, job->plan.least_pages);
+    engine->pages_reserved += lt_max(job->pages_held, job->plan.least_pages);
 }
 
 // What the prefix cache needs to know of one page of a lane's positions.

@@ -91,7 +91,7 @@ static void release_job(lt_job *job) {
     for (int i = 0; i < job->lanes_started; i++)
         lt_lane_abandon(&job->lanes[i]);
     lt_job_tidy(job, true);
-    lt_job_give_up_promise(job);
+    lt_job_give_up_reservation(job);
     lt_caller_leave(job);
 }
 

@@ -1,9 +1,9 @@
 // Shares out the cache's pages and the memory for values that wait between steps.
 //
-// A job is admitted once it can be promised what its lanes need to run one after another. Beyond
+// A job is admitted once it can reserve what its lanes need to run one after another. Beyond
 // that it borrows what is free. Pages are known exactly, so a job can always finish within its
-// promise. Memory is not, so one job at a time may overdraw, up to max_held_memory, while the
-// others that have used up their promises wait.
+// reservation. Memory is not, so one job at a time may overdraw, up to max_held_memory, while the
+// others that have used up their reservations wait.
 //
 // Callers take turns at admission. Smaller jobs may pass one that does not fit, until the jobs that
 // were there before it have left it room: from then on what comes free is kept for it.
@@ -29,17 +29,17 @@ static bool fits(const lt_engine *engine, room wanted) {
            wanted.bytes <= engine->info.max_total_held_memory;
 }
 
-static room promise_for(const lt_job *job) {
+static room reservation_for(const lt_job *job) {
     int64_t all = job->engine->info.max_total_held_memory;
     // The small part is for the rows that pass through on their way out.
     return (room){job->plan.least_pages, lt_min(job->plan.usual_held + all / 2048, all / 2) + 1};
 }
 
 static room claim_of(const lt_job *job) {
-    room promise = promise_for(job);
-    return (room){lt_max(promise.pages, job->pages_held),
-                  job == job->engine->overdrawn ? promise.bytes
-                                                : lt_max(promise.bytes, job->bytes_held)};
+    room reservation = reservation_for(job);
+    return (room){lt_max(reservation.pages, job->pages_held),
+                  job == job->engine->overdrawn ? reservation.bytes
+                                                : lt_max(reservation.bytes, job->bytes_held)};
 }
 
 // Of the admitted jobs that were in line before that moment.
@@ -53,12 +53,12 @@ static room claimed_before(const lt_engine *engine, uint64_t moment) {
 
 static bool try_to_admit(lt_job *job, uint64_t moment, room *taken) {
     lt_engine *engine = job->engine;
-    room with_it = plus(*taken, promise_for(job));
+    room with_it = plus(*taken, reservation_for(job));
     if (!fits(engine, with_it))
         return false;
     *taken = with_it;
     job->admitted_as = moment;
-    engine->pages_promised += job->plan.least_pages;
+    engine->pages_reserved += job->plan.least_pages;
     return true;
 }
 
@@ -83,7 +83,7 @@ static void admit_in_turn(lt_engine *engine) {
     room taken = claimed_before(engine, UINT64_MAX), kept = {0};
     uint64_t after = 0;
     for (lt_caller *caller; (caller = next_in_line(engine, after));) {
-        room wanted = promise_for(caller->waiting);
+        room wanted = reservation_for(caller->waiting);
         after = caller->waits_since;
         if (try_to_admit(caller->waiting, after, &taken)) {
             line_up(engine, caller, caller->waiting);
@@ -99,8 +99,8 @@ static void admit_in_turn(lt_engine *engine) {
             engine->pages_wanted = true;
 }
 
-static bool is_past_its_promise(const lt_job *job) {
-    return job->admitted_as && job->bytes_held >= promise_for(job).bytes;
+static bool is_past_its_reservation(const lt_job *job) {
+    return job->admitted_as && job->bytes_held >= reservation_for(job).bytes;
 }
 
 // Whether paused jobs, which claim `idle` of all that is `claimed`, are why the job cannot go on.
@@ -109,7 +109,7 @@ static bool waits_for_paused_jobs(const lt_job *job, room claimed, room idle) {
     if (job->admitted_as)
         return !lt_job_is_paused(job) && lt_job_memory_left(job) == 0 && engine->overdrawn &&
                lt_job_is_paused(engine->overdrawn);
-    const room wanted = promise_for(job);
+    const room wanted = reservation_for(job);
     const room working = {claimed.pages - idle.pages, claimed.bytes - idle.bytes};
     return !fits(engine, plus(idle, wanted)) ||
            (!fits(engine, plus(claimed, wanted)) && fits(engine, plus(working, wanted)));
@@ -152,11 +152,11 @@ bool lt_job_holds_up_others(const lt_job *job) {
 }
 
 void lt_admit_jobs(lt_engine *engine) {
-    if (engine->overdrawn && !is_past_its_promise(engine->overdrawn))
+    if (engine->overdrawn && !is_past_its_reservation(engine->overdrawn))
         engine->overdrawn = NULL;
     bool any_waits = false;
     for (lt_job *job = engine->jobs; job; job = job->next) {
-        if (!engine->overdrawn && is_past_its_promise(job))
+        if (!engine->overdrawn && is_past_its_reservation(job))
             engine->overdrawn = job;
         if (!job->admitted_as && !job->caller->waiting)
             line_up(engine, job->caller, job);
@@ -171,10 +171,10 @@ void lt_admit_jobs(lt_engine *engine) {
     mark_jobs_in_the_way(engine);
 }
 
-void lt_job_give_up_promise(lt_job *job) {
+void lt_job_give_up_reservation(lt_job *job) {
     lt_engine *engine = job->engine;
     if (job->admitted_as)
-        engine->pages_promised -= job->plan.least_pages;
+        engine->pages_reserved -= job->plan.least_pages;
     if (engine->overdrawn == job)
         engine->overdrawn = NULL;
     if (job->caller->waiting == job)
@@ -185,22 +185,22 @@ bool lt_job_has_pages_for(const lt_job *job, int pages) {
     const lt_engine *engine = job->engine;
     int64_t beyond = job->pages_held + pages - claim_of(job).pages, all = engine->pages.count;
     return beyond <= 0 || (!engine->pages_wanted &&
-                           engine->pages_promised + beyond + all / LEFT_FOR_NEWCOMERS <= all);
+                           engine->pages_reserved + beyond + all / LEFT_FOR_NEWCOMERS <= all);
 }
 
-static int64_t promise_left(const lt_job *job) {
-    return lt_max(0, promise_for(job).bytes - job->bytes_held - job->bytes_planned);
+static int64_t reservation_left(const lt_job *job) {
+    return lt_max(0, reservation_for(job).bytes - job->bytes_held - job->bytes_planned);
 }
 
 int64_t lt_job_memory_left(const lt_job *job) {
     return job == job->engine->overdrawn ? INT64_MAX
-                                         : promise_left(job) + job->engine->bytes_to_lend;
+                                         : reservation_left(job) + job->engine->bytes_to_lend;
 }
 
 void lt_job_plan_to_hold(lt_job *job, int64_t bytes) {
     lt_engine *engine = job->engine;
     if (job != engine->overdrawn)
         engine->bytes_to_lend =
-            lt_max(0, engine->bytes_to_lend - lt_max(0, bytes - promise_left(job)));
+            lt_max(0, engine->bytes_to_lend - lt_max(0, bytes - reservation_left(job)));
     job->bytes_planned += bytes;
 }

@@ -141,10 +141,10 @@ struct lt_engine {
     lt_context ctx;   // for what outlives a step
     lt_tensor caches; // one for each block's attention layer
     lt_pages pages;
-    int64_t pages_promised; // to each job, the most of what it holds and what it must be able to
+    int64_t pages_reserved; // to each job, the most of what it holds and what it must be able to
     bool pages_wanted;      // by a job that waits, so none are lent
     int64_t bytes_to_lend;  // in the step at hand
-    lt_job *overdrawn;      // see promises.c
+    lt_job *overdrawn;      // see reservations.c
     uint64_t moment;        // goes up whenever something needs its place in an order
     struct lt_operand_store *operands;
     lt_preloaded preloaded;
@@ -186,7 +186,7 @@ void lt_caller_leave(lt_job *job);
 // Lets the caller's other jobs go before it.
 void lt_job_go_last(lt_job *job);
 
-// promises.c
+// reservations.c
 
 // Before each step.
 void lt_admit_jobs(lt_engine *engine);
@@ -195,7 +195,7 @@ bool lt_job_has_pages_for(const lt_job *job, int pages);
 int64_t lt_job_memory_left(const lt_job *job);
 void lt_job_plan_to_hold(lt_job *job, int64_t bytes);
 // For a job that is ending, and holds nothing.
-void lt_job_give_up_promise(lt_job *job);
+void lt_job_give_up_reservation(lt_job *job);
 
 // job.c
 
@@ -226,7 +226,7 @@ void lt_outbox_deliver(lt_job *job);
 void lt_outbox_end(lt_job *job);
 void lt_event_list_free(lt_event_list *list);
 
-// shelves.c
+// stores.c
 
 // Whether a position's row is to be saved in the store.
 bool lt_store_wants(const lt_job *job, const lt_store *store, int position);
@@ -257,7 +257,7 @@ lt_tensor lt_reader_operand(lt_evaluation *evaluation, lt_context *ctx, int oper
 
 // lane.c
 
-// The job must have been promised the lane's pages.
+// The job must have reserved the lane's pages.
 void lt_lane_start(lt_lane_state *lane);
 // Whether the prefix cache has spared the lane this row, or nothing needs it.
 bool lt_lane_skips(const lt_lane_state *lane, int position);

@@ -144,7 +144,7 @@ const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes);
 // A view of the table in the back end's memory.
 lt_tensor lt_step_table(const lt_step *step, int64_t at, lt_dtype dtype, int64_t count);
 
-// pass.c
+// hooks.c
 
 // Runs the forward pass, and samples.
 void lt_step_forward(lt_step *step);
