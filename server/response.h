@@ -11,7 +11,7 @@
 #ifndef LT_SERVER_RESPONSE_H
 #define LT_SERVER_RESPONSE_H
 
-#include "runtime/event.h"
+#include "runtime/core/event.h"
 #include "wire/wire.h"
 
 // Set the first four fields and zero the rest.

@@ -1,13 +1,13 @@
 // Opening and closing the engine.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/machine.h"
 #include "base/util.h"
 #include "check/self_test.h"
 #include "cpu/cpu.h"
 #include "cuda/loader.h"
-#include "runtime/budget.h"
-#include "runtime/operand_store.h"
+#include "runtime/core/budget.h"
+#include "runtime/operands/operand_store.h"
 
 #include <inttypes.h>
 #include <signal.h>

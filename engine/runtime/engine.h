@@ -15,7 +15,7 @@
 #define LT_RUNTIME_ENGINE_H
 
 #include "model/model.h"
-#include "runtime/event.h"
+#include "runtime/core/event.h"
 #include "text/tokenizer.h"
 #include "trace/expr/limits.h"
 #include "trace/plan/request.h"

@@ -1,7 +1,7 @@
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include "base/util.h"
-#include "runtime/reductions.h"
+#include "runtime/results/reductions.h"
 
 #include <stdlib.h>
 #include <sys/random.h>

@@ -1,10 +1,10 @@
 // The engine's thread: schedule, launch, commit, serve the captures, and again. A card runs a step
 // while the host goes on, so there a job's captures wait until the next step has been launched.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
-#include "runtime/operand_store.h"
-#include "runtime/reductions.h"
+#include "runtime/operands/operand_store.h"
+#include "runtime/results/reductions.h"
 
 void lt_engine_signal(lt_engine *engine) {
     pthread_mutex_lock(&engine->lock);

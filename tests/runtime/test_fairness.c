@@ -1,6 +1,6 @@
 // What one request may cost the others. These tests watch the engine's thread through its back end,
 // so that they count steps and not seconds.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "runtime/rig.h"
 

@@ -1,5 +1,5 @@
 // Results and operands in the scaled types. tests/base holds the codec itself against torchao.
-#include "runtime/operands.h"
+#include "runtime/operands/operands.h"
 #include "runtime/rig.h"
 
 #include <stdlib.h>

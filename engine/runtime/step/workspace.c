@@ -4,7 +4,7 @@
 // Logits, and values that each head has a copy of, are far wider than the rest. On a card, room for
 // them in every row would take gigabytes from the cache. So it is kept for the rows that a graph
 // can have, and a step that needs more gets temporary memory, or else fewer rows.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
 

@@ -1,8 +1,8 @@
 // A lane's life: its pages and slot tables, from its start until nothing borrows from it.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include "base/util.h"
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include <limits.h>
 #include <stdlib.h>

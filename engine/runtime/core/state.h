@@ -2,8 +2,8 @@
 #ifndef LT_RUNTIME_STATE_H
 #define LT_RUNTIME_STATE_H
 
+#include "runtime/core/pages.h"
 #include "runtime/engine.h"
-#include "runtime/pages.h"
 #include "trace/eval/evaluate.h"
 #include "trace/lanes/lanes.h"
 

@@ -1,5 +1,5 @@
 // What becomes of a sampled token.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include "base/util.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/kept_operand.h"
+#include "runtime/operands/kept_operand.h"
 
 #include "base/util.h"
 #include "ops/scaled.h"

@@ -1,4 +1,4 @@
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
 

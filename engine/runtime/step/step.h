@@ -7,7 +7,7 @@
 #ifndef LT_RUNTIME_STEP_H
 #define LT_RUNTIME_STEP_H
 
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 // Consecutive positions of a lane.
 typedef struct {

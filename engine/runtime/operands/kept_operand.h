@@ -2,7 +2,7 @@
 #ifndef LT_RUNTIME_KEPT_OPERAND_H
 #define LT_RUNTIME_KEPT_OPERAND_H
 
-#include "runtime/operand_store.h"
+#include "runtime/operands/operand_store.h"
 
 #include <sys/queue.h>
 

@@ -1,6 +1,6 @@
 // A run's results. Captures are evaluated between steps, all of a job's together, so that those
 // which multiply by one matrix read it once.
-#include "runtime/reductions.h"
+#include "runtime/results/reductions.h"
 
 #include "base/util.h"
 

@@ -1,5 +1,5 @@
 // Applies edits to a step's rows: as row ops where it can, and otherwise op by op, as tasks.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "trace/expr/row_recipe.h"
 #include "trace/expr/target.h"

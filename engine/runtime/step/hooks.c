@@ -1,5 +1,5 @@
 // The forward pass's callbacks, which do what the step's table says.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 static void run_ops(lt_step *step, lt_tensor value, int64_t starts) {
     if (starts == LT_NOWHERE || lt_failed(&step->ctx))

@@ -1,6 +1,6 @@
 // In float16, an activation, a key or a value can be too large. Kernels flag its row in the step's
 // table, so that it fails that row's run and no other.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
 

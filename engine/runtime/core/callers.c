@@ -1,5 +1,5 @@
 // Groups jobs by their caller, who gets one share of the engine however many there are.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 // Callers get equal shares of a step, and a caller's jobs equal shares of that. What one cannot use
 // goes to the others. A job's lanes start in their order and take all their pages then, so the
 // oldest can always finish, and nothing is ever preempted.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
 

@@ -1,5 +1,5 @@
 // Turns a step's rows and taps into its table.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
 

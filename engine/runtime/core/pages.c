@@ -1,4 +1,4 @@
-#include "runtime/pages.h"
+#include "runtime/core/pages.h"
 
 #include "base/map.h"
 #include "base/util.h"

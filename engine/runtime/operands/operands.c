@@ -1,8 +1,8 @@
-#include "runtime/operand_store.h"
+#include "runtime/operands/operand_store.h"
 
 #include "base/util.h"
 #include "ops/scaled.h"
-#include "runtime/kept_operand.h"
+#include "runtime/operands/kept_operand.h"
 #include "trace/plan/inputs.h"
 
 #include <math.h>

@@ -1,7 +1,7 @@
 // A job's gradient passes. It works on one batch of them at a time, between steps and for a slice
 // of time, so that it holds one tape, and other requests go on. What a slice leaves undone waits in
 // a queue.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include "base/util.h"
 #include "ops/queue.h"

@@ -1,6 +1,6 @@
 // Recorded steps, by shape. A shape runs eagerly the first time, which lets the back end get what
 // it needs for it, and is recorded the second.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include <stdlib.h>
 

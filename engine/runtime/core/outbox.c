@@ -1,5 +1,5 @@
 // Events, on their way from the engine's thread to a job's user.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include <stdalign.h>
 #include <stdlib.h>

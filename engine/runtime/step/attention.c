@@ -1,6 +1,6 @@
 // The mounted attention layers. Every row takes the fused kernel. A pattern that is read is worked
 // out again beside it; one that is edited then replaces what that kernel gave for its rows.
-#include "runtime/step.h"
+#include "runtime/step/step.h"
 
 #include "base/util.h"
 

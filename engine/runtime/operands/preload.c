@@ -1,6 +1,6 @@
 // The operands that the server's operator gives to every request.
 #include "files/tensor_file.h"
-#include "runtime/operand_store.h"
+#include "runtime/operands/operand_store.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 // The rows that expressions read, from the step that makes them to their last use.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include "base/util.h"
-#include "runtime/operand_store.h"
+#include "runtime/operands/operand_store.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

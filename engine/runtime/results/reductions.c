@@ -1,4 +1,4 @@
-#include "runtime/reductions.h"
+#include "runtime/results/reductions.h"
 
 #include "base/util.h"
 

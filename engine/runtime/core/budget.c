@@ -1,4 +1,4 @@
-#include "runtime/budget.h"
+#include "runtime/core/budget.h"
 
 #include "base/util.h"
 

@@ -7,7 +7,7 @@
 //
 // Callers take turns at admission. Smaller jobs may pass one that does not fit, until the jobs that
 // were there before it have left it room: from then on what comes free is kept for it.
-#include "runtime/state.h"
+#include "runtime/core/state.h"
 
 #include "base/util.h"
 

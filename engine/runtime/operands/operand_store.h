@@ -2,8 +2,8 @@
 #ifndef LT_RUNTIME_OPERAND_STORE_H
 #define LT_RUNTIME_OPERAND_STORE_H
 
-#include "runtime/operands.h"
-#include "runtime/state.h"
+#include "runtime/core/state.h"
+#include "runtime/operands/operands.h"
 
 // Needs the model. Loads the options' file of operands.
 lt_code lt_operand_store_open(lt_engine *engine, lt_error *err);
