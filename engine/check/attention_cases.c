@@ -108,7 +108,10 @@ static lt_attending with_rows(lt_trial *trial, lt_attending at, row_list rows, b
 
 // An empty cache, with the rows that write it.
 static lt_attending writer_of(lt_trial *trial, const attend_setup *s, const scene *all) {
-    lt_attending at = {.how = {1 / sqrtf((float)s->head_dim), s->soft_cap, s->window, s->heads,
+    lt_attending at = {.how = {.form = {.scale = 1 / sqrtf((float)s->head_dim),
+                                        .soft_cap = s->soft_cap,
+                                        .window = s->window},
+                               .heads = s->heads,
                                .rotary_scale = 1.25F}};
     at.cache = lt_trial_blank(trial, trial->ctx.backend->cache_dtype, LT_DENSE,
                               LT_SHAPE(all->pages, 2, s->kv_heads, LT_PAGE_SLOTS, s->head_dim));

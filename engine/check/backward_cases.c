@@ -93,8 +93,7 @@ static void check_sequences_alone(lt_trial *trial, lt_sequence_attributes how,
         lt_tensor own[4], alone[3] = {0};
         for (int i = 0; i < LT_COUNT(own); i++)
             own[i] = lt_slice(inputs[i], 0, firsts[i], counts[i], 1);
-        lt_attention_backward(
-            &trial->ctx, (lt_sequence_attributes){how.scale, how.soft_cap, how.window}, own, alone);
+        lt_attention_backward(&trial->ctx, (lt_sequence_attributes){.form = how.form}, own, alone);
         for (int i = 0; i < LT_COUNT(alone); i++)
             lt_trial_same(trial, "a sequence alone", alone[i],
                           lt_slice(together[i], 0, firsts[i], counts[i], 1));
@@ -123,7 +122,7 @@ static void attention_back(lt_trial *trial, const void *setup) {
     const lt_dtype dtype = trial->subject->cache_dtype;
     const double gap = dtype == LT_F32 ? 0 : lt_unit_gap(dtype);
     const double error =
-        4e-6 * (1 + (double)s->how.scale * s->how.scale) + gap * (1 + s->how.scale);
+        4e-6 * (1 + (double)s->how.form.scale * s->how.form.scale) + gap * (1 + s->how.form.scale);
     for (int i = 0; i < LT_COUNT(outputs); i++) {
         // With a fade, a row of each output is as small as that row of the gradient.
         const int64_t count = outputs[i].shape[0], together = s->fade ? 1 : count;
@@ -148,31 +147,43 @@ const lt_op_case lt_backward_cases[] = {
     LT_QUICK_CASE("gate_backward/gated", gate_back, 3, 45, true, 4),
     LT_CASE("gate_backward/alone", gate_back, 9, 1031, false, 8),
     LT_CASE("gate_backward/saturated", gate_back, 2, 70, true, 300),
-    LT_QUICK_CASE("attention_backward/shared keys", attention_back, 5, 5, 2, 1, 16, {0.25F}),
-    LT_CASE("attention_backward/one row", attention_back, 1, 1, 2, 2, 3, {1}),
-    LT_CASE("attention_backward/capped", attention_back, 35, 35, 2, 1, 40, {0.5F, 1.5F}),
-    LT_CASE("attention_backward/sharp", attention_back, 9, 40, 1, 1, 64, {6}),
-    LT_CASE("attention_backward/window", attention_back, 101, 170, 2, 1, 10, {0.3F, .window = 34}),
-    LT_CASE("attention_backward/many keys", attention_back, 7, 270, 4, 2, 8, {0.4F}),
-    LT_CASE("attention_backward/wide heads", attention_back, 3, 4, 1, 1, 272, {0.06F}),
-    LT_CASE("attention_backward/heads of 128", attention_back, 70, 75, 2, 1, 128, {0.09F}),
-    LT_CASE("attention_backward/heads of 200", attention_back, 52, 52, 1, 1, 200, {0.07F}),
-    LT_CASE("attention_backward/window of one", attention_back, 20, 90, 1, 1, 8, {1, .window = 1}),
+    LT_QUICK_CASE("attention_backward/shared keys", attention_back, 5, 5, 2, 1, 16,
+                  {.form = {.scale = 0.25F}}),
+    LT_CASE("attention_backward/one row", attention_back, 1, 1, 2, 2, 3, {.form = {.scale = 1}}),
+    LT_CASE("attention_backward/capped", attention_back, 35, 35, 2, 1, 40,
+            {.form = {.scale = 0.5F, .soft_cap = 1.5F}}),
+    LT_CASE("attention_backward/sharp", attention_back, 9, 40, 1, 1, 64, {.form = {.scale = 6}}),
+    LT_CASE("attention_backward/window", attention_back, 101, 170, 2, 1, 10,
+            {.form = {.scale = 0.3F, .window = 34}}),
+    LT_CASE("attention_backward/many keys", attention_back, 7, 270, 4, 2, 8,
+            {.form = {.scale = 0.4F}}),
+    LT_CASE("attention_backward/wide heads", attention_back, 3, 4, 1, 1, 272,
+            {.form = {.scale = 0.06F}}),
+    LT_CASE("attention_backward/heads of 128", attention_back, 70, 75, 2, 1, 128,
+            {.form = {.scale = 0.09F}}),
+    LT_CASE("attention_backward/heads of 200", attention_back, 52, 52, 1, 1, 200,
+            {.form = {.scale = 0.07F}}),
+    LT_CASE("attention_backward/window of one", attention_back, 20, 90, 1, 1, 8,
+            {.form = {.scale = 1, .window = 1}}),
     LT_CASE("attention_backward/widest window", attention_back, 6, 9, 1, 1, 8,
-            {1, .window = INT32_MAX}),
-    LT_CASE("attention_backward/tiny gradient", attention_back, 35, 35, 2, 1, 16, {0.25F}, -70),
-    LT_CASE("attention_backward/huge gradient", attention_back, 35, 35, 2, 1, 16, {0.25F}, 70),
-    LT_QUICK_CASE("attention_backward/fading gradient", attention_back, 6, 6, 1, 1, 16, {0.25F}, 40,
-                  16),
-    LT_CASE("attention_backward/slowly fading gradient", attention_back, 70, 70, 1, 1, 16, {0.25F},
-            60, 2),
-    LT_CASE("attention_backward/a query overflows", attention_back, 2, 2, 1, 1, 8, {1},
-            .outlier = 1e5),
+            {.form = {.scale = 1, .window = INT32_MAX}}),
+    LT_CASE("attention_backward/tiny gradient", attention_back, 35, 35, 2, 1, 16,
+            {.form = {.scale = 0.25F}}, -70),
+    LT_CASE("attention_backward/huge gradient", attention_back, 35, 35, 2, 1, 16,
+            {.form = {.scale = 0.25F}}, 70),
+    LT_QUICK_CASE("attention_backward/fading gradient", attention_back, 6, 6, 1, 1, 16,
+                  {.form = {.scale = 0.25F}}, 40, 16),
+    LT_CASE("attention_backward/slowly fading gradient", attention_back, 70, 70, 1, 1, 16,
+            {.form = {.scale = 0.25F}}, 60, 2),
+    LT_CASE("attention_backward/a query overflows", attention_back, 2, 2, 1, 1, 8,
+            {.form = {.scale = 1}}, .outlier = 1e5),
     LT_QUICK_CASE("attention_backward/two sequences", attention_back, 4, 7, 2, 1, 16,
-                  {0.25F, .sequences = 2, .ends = short_pair}),
+                  {.form = {.scale = 0.25F}, .sequences = 2, .ends = short_pair}),
     LT_CASE("attention_backward/ragged sequences", attention_back, 45, 130, 4, 2, 64,
-            {0.125F, .sequences = 5, .ends = ragged}),
-    LT_CASE("attention_backward/ragged sequences, capped in a window", attention_back, 45, 130, 2,
-            1, 10, {0.3F, 1.5F, 9, 5, ragged}),
+            {.form = {.scale = 0.125F}, .sequences = 5, .ends = ragged}),
+    LT_CASE(
+        "attention_backward/ragged sequences, capped in a window", attention_back, 45, 130, 2, 1,
+        10,
+        {.form = {.scale = 0.3F, .soft_cap = 1.5F, .window = 9}, .sequences = 5, .ends = ragged}),
     {0},
 };

@@ -37,7 +37,7 @@ static lt_code check_rows(const lt_call *call, const lt_tensor *by_head, const c
                           lt_error *err) {
     const lt_attention_attributes *how = call->attributes;
     LT_TRY(lt_check_rank(by_head, 3, what, err));
-    if (how->window < 0 || !(how->soft_cap >= 0))
+    if (how->form.window < 0 || !(how->form.soft_cap >= 0))
         return lt_refuse(err, "an attention window or soft cap cannot be negative");
     return lt_check_table(&call->inputs[0], by_head->shape[0], sizeof(lt_key_row),
                           alignof(lt_key_row), "the table of key rows", err);
@@ -124,7 +124,7 @@ static double product_work(const lt_call *call) {
     double seen = how->host_rows ? 0 : (double)by_head->shape[0];
     for (int64_t row = 0; how->host_rows && row < by_head->shape[0]; row++)
         seen += (double)lt_min((int64_t)how->host_rows[row].position + 1,
-                               how->window ? how->window : INT32_MAX);
+                               how->form.window ? how->form.window : INT32_MAX);
     return 2 * seen * (double)by_head->shape[1] * (double)call->inputs[1].shape[4];
 }
 

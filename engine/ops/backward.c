@@ -84,7 +84,7 @@ static lt_code sequence_rule(const lt_call *call, lt_tensor *outputs, lt_error *
         queries->shape[1] % keys->shape[1] != 0 || queries->shape[2] != keys->shape[2])
         return lt_refuse(err, "queries of the shape %s cannot attend to keys of the shape %s",
                          LT_TEXT(queries), LT_TEXT(keys));
-    if (how->window < 0 || !(how->soft_cap >= 0))
+    if (how->form.window < 0 || !(how->form.soft_cap >= 0))
         return lt_refuse(err, "an attention window or soft cap cannot be negative");
     outputs[0] = lt_like(queries, LT_F32);
     return how->ends ? check_sequences(call, err) : LT_OK;
@@ -138,8 +138,7 @@ static void attend_through_a_cache(lt_context *ctx, const lt_call *call) {
         lt_slice(list.table, 0, 0, key_bytes, 1),
         lt_empty(ctx, ctx->backend ? ctx->backend->cache_dtype : LT_F32,
                  LT_SHAPE(list.pages, 2, keys->shape[1], LT_PAGE_SLOTS, keys->shape[2])),
-        {how->scale, how->soft_cap, how->window, (int32_t)queries->shape[1],
-         .host_rows = list.on_host}};
+        {.form = how->form, .heads = (int32_t)queries->shape[1], .host_rows = list.on_host}};
     lt_cache_write(ctx, &at, *keys, call->inputs[VALUES], LT_NO_TENSOR, LT_NO_TENSOR);
     if (!lt_failed(ctx)) {
         at.rows = lt_slice(list.table, 0, key_bytes, queries->shape[0] * row_bytes, 1);
@@ -152,7 +151,7 @@ static void attend_through_a_cache(lt_context *ctx, const lt_call *call) {
 
 // One product with the keys or the values, as if every query saw as many as its sequence's last.
 static double product_work(const lt_call *call) {
-    const int32_t window = ((const lt_sequence_attributes *)call->attributes)->window;
+    const int32_t window = ((const lt_sequence_attributes *)call->attributes)->form.window;
     const int64_t *shape = call->inputs[QUERIES].shape;
     double meetings = 0;
     for (int i = 0; i < lt_sequence_count(call); i++) {

@@ -172,7 +172,7 @@ bool lt_expand_sequence_attention(lt_context *ctx, lt_call *call) {
     for (int i = 0; i < lt_sequence_count(call); i++) {
         const lt_sequence it = lt_sequence_at(call, i);
         lt_pattern pattern =
-            lt_pattern_scores(ctx, *(const lt_sequence_attributes *)call->attributes,
+            lt_pattern_scores(ctx, ((const lt_sequence_attributes *)call->attributes)->form,
                               lt_slice(inputs[0], 0, it.first_row, it.rows, 1),
                               lt_slice(inputs[1], 0, it.first_key, it.keys, 1), it.keys);
         lt_pattern_normalise(ctx, &pattern);

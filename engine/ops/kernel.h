@@ -15,6 +15,7 @@
 
 #include "base/narrow.h"
 #include "base/status.h"
+#include "ops/attention_form.h"
 #include "ops/program.h"
 #include "ops/tensor.h"
 
@@ -231,9 +232,7 @@ typedef struct {
 
 // The ops that use the cache take `rows`, a byte tensor of lt_key_row, and these attributes.
 typedef struct {
-    float scale;
-    float soft_cap; // 0: none
-    int32_t window; // 0: none
+    lt_attention_form form;
     // The queries, scores or probabilities are of heads first_head and on, out of `heads`.
     int32_t heads, first_head;
     // A copy of `rows` to plan the launch by. NULL promises that each row is its own sequence, and
@@ -274,9 +273,7 @@ typedef struct {
 } lt_sequence_end;
 
 typedef struct {
-    float scale;
-    float soft_cap; // 0: none
-    int32_t window; // 0: none
+    lt_attention_form form;
     // Without `ends`, one sequence has every row. They are in host memory, and must outlive a tape
     // or a queue that holds the call.
     int32_t sequences;

@@ -28,20 +28,20 @@ static lt_tensor seen_keys(lt_context *ctx, int64_t first, int64_t rows, int64_t
                      lt_with_number(ctx, LT_FN_LESS, distance, (float)window, LT_NO_TENSOR));
 }
 
-lt_pattern lt_pattern_scores(lt_context *ctx, lt_sequence_attributes how, lt_tensor queries,
+lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor queries,
                              lt_tensor keys, int64_t length) {
     if (lt_failed(ctx))
         return (lt_pattern){0};
     const int64_t rows = queries.shape[0], kv_heads = keys.shape[1];
-    const float scale = how.soft_cap != 0 ? how.scale / how.soft_cap : how.scale;
+    const float scale = form.soft_cap != 0 ? form.scale / form.soft_cap : form.scale;
     queries = lt_with_number(ctx, LT_FN_MULTIPLY, queries, scale, LT_NO_TENSOR);
     lt_tensor scores = lt_matmul(ctx, by_key_head(queries, kv_heads),
                                  lt_transpose(by_key_head(keys, kv_heads), 2, 3));
-    if (how.soft_cap != 0)
+    if (form.soft_cap != 0)
         scores = lt_with_number(ctx, LT_FN_MULTIPLY, lt_unary(ctx, LT_FN_TANH, scores),
-                                how.soft_cap, LT_NO_TENSOR);
+                                form.soft_cap, LT_NO_TENSOR);
     lt_pattern pattern = {by_row(ctx, scores, length), .fill = -INFINITY};
-    pattern.seen = seen_keys(ctx, keys.shape[0] - rows, rows, length, how.window);
+    pattern.seen = seen_keys(ctx, keys.shape[0] - rows, rows, length, form.window);
     lt_pattern_mask(ctx, &pattern);
     return pattern;
 }

@@ -12,7 +12,7 @@ typedef struct {
 } lt_pattern;
 
 // Masked scores. `length` is at least the count of keys.
-lt_pattern lt_pattern_scores(lt_context *ctx, lt_sequence_attributes how, lt_tensor queries,
+lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor queries,
                              lt_tensor keys, int64_t length);
 // Puts the fill back, which also stops the gradient there.
 void lt_pattern_mask(lt_context *ctx, const lt_pattern *pattern);

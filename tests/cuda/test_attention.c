@@ -58,7 +58,7 @@ static void decode_forks(float (*out)[ROW_FLOATS]) {
         lt_upload(&on_card, rows, LT_BYTE, LT_SHAPE(sizeof rows)),
         lt_empty(&on_card, card->cache_dtype,
                  LT_SHAPE(lt_div_up(KEYS, LT_PAGE_SLOTS), 2, 1, LT_PAGE_SLOTS, HEAD_DIM)),
-        {.scale = 1, .heads = HEADS}};
+        {.form = {.scale = 1}, .heads = HEADS}};
     lt_cache_write(&on_card, &at, noise(KEYS, 1, 1), noise(KEYS, 1, 2), LT_NO_TENSOR, LT_NO_TENSOR);
     for (int i = 0; i < ROWS; i++)
         rows[i].position = KEYS - 1 - i % 8;

@@ -66,9 +66,7 @@ static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
 static lt_attending attending(const rig *r, const lt_attention_layer *layer) {
     return (lt_attending){r->row_table,
                           r->caches[layer->block],
-                          {.scale = layer->scale,
-                           .soft_cap = layer->soft_cap,
-                           .window = layer->window,
+                          {.form = layer->form,
                            .heads = r->facts->heads,
                            .host_rows = r->key_rows,
                            .rotary_scale = layer->rotary_scale}};

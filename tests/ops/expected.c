@@ -184,9 +184,10 @@ Test(expected, attention) {
         positions[i] = i;
         rows[i] = (lt_key_row){slots, i};
     }
-    lt_attending at = {lt_upload(ctx, rows, LT_BYTE, LT_SHAPE(sizeof rows)),
-                       lt_full(ctx, NAN, LT_SHAPE(2, 2, 2, LT_PAGE_SLOTS, 6)),
-                       {0.4F, .heads = 4, .host_rows = rows, .rotary_scale = 1.25F}};
+    lt_attending at = {
+        lt_upload(ctx, rows, LT_BYTE, LT_SHAPE(sizeof rows)),
+        lt_full(ctx, NAN, LT_SHAPE(2, 2, 2, LT_PAGE_SLOTS, 6)),
+        {.form = {.scale = 0.4F}, .heads = 4, .host_rows = rows, .rotary_scale = 1.25F}};
     lt_tensor queries = stored("queries"), frequencies = stored("frequencies");
     expect_stored(lt_rotary(ctx, queries, lt_upload(ctx, positions, LT_I32, LT_SHAPE(ROWS)),
                             frequencies, 1.25F, LT_NO_TENSOR),
@@ -194,8 +195,8 @@ Test(expected, attention) {
     lt_cache_write(ctx, &at, stored("keys"), stored("values"), frequencies, queries);
     expect_stored(queries, "turned");
     expect_stored(lt_attention(ctx, &at, queries, LT_NO_TENSOR), "causal");
-    at.how.window = 5;
-    at.how.soft_cap = 2;
+    at.how.form.window = 5;
+    at.how.form.soft_cap = 2;
     expect_stored(lt_attention_scores(ctx, &at, queries, ROWS), "scores");
     expect_stored(lt_attention(ctx, &at, queries, LT_NO_TENSOR), "windowed");
     lt_tensor pattern = lt_with_number(ctx, LT_FN_MAXIMUM, stored("scores"), -9, LT_NO_TENSOR);

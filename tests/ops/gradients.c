@@ -147,10 +147,11 @@ FORMULA(gate) {
 
 FORMULA(sequence_attention) {
     static const lt_sequence_end ends[] = {{1, 2}, {ROWS - 1, ROWS}};
-    const lt_sequence_attributes forms[] = {{0.7F},
-                                            {0.7F, .soft_cap = 1.5F},
-                                            {0.5F, .window = 2},
-                                            {0.7F, .sequences = 2, .ends = ends}};
+    const lt_sequence_attributes forms[] = {
+        {.form = {.scale = 0.7F}},
+        {.form = {.scale = 0.7F, .soft_cap = 1.5F}},
+        {.form = {.scale = 0.5F, .window = 2}},
+        {.form = {.scale = 0.7F}, .sequences = 2, .ends = ends}};
     lt_tensor by_head[INPUTS];
     for (int i = 0; i < INPUTS; i++) // The second form shares one key head.
         by_head[i] = lt_slice(lt_split_axis(x[i], 1, 2), 1, 0, i && variant == 1 ? 1 : 2, 1);

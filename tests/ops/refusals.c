@@ -130,7 +130,8 @@ Test(refusals, epilogues) {
 Test(refusals, attention_and_rows) {
     lt_key_row rows[] = {{(int32_t[]){0, 1}, 0}, {(int32_t[]){0, 1}, 1}};
     lt_tensor table = lt_upload(ctx, rows, LT_BYTE, LT_SHAPE(sizeof rows));
-    lt_attending at = {table, X(1, 2, 2, LT_PAGE_SLOTS, 4), {1, .heads = 4, .host_rows = rows}};
+    lt_attending at = {
+        table, X(1, 2, 2, LT_PAGE_SLOTS, 4), {.form = {.scale = 1}, .heads = 4, .host_rows = rows}};
     lt_tensor queries = X(2, 4, 4), keys = X(2, 2, 4), none = LT_NO_TENSOR;
     EXPECT_REFUSED(lt_attention(ctx, &at, X(3, 4, 4), none), "2 entries for 3 rows");
     EXPECT_REFUSED(lt_attention(ctx, &at, X(2, 4, 5), none), "shape [2, 4, 4], not [2, 4, 5]");

@@ -31,7 +31,7 @@ static interval seen_from(const lt_key_row *row, int32_t window, int64_t keys) {
 }
 
 static interval seen_at(const attending *all, int64_t row) {
-    return seen_from(&all->rows[row], all->how->window, all->keys);
+    return seen_from(&all->rows[row], all->how->form.window, all->keys);
 }
 
 static void fill_unseen(float *row, int64_t count, interval seen, float value) {
@@ -67,7 +67,7 @@ static void attend(const attending *all, bundle *queries, span rows, span heads)
             copy_floats(queries->vectors + i * head_dim, given, head);
     }
     if (op != LT_OP_ATTENTION_MIX && !blind)
-        score_bundle(queries, all->how->scale, all->how->soft_cap);
+        score_bundle(queries, all->how->form.scale, all->how->form.soft_cap);
     for (int64_t i = 0; i < queries->count && op == LT_OP_ATTENTION && !blind; i++)
         normalise(queries->weights + i * queries->stride, queries->seen[i]);
     if (blind)
@@ -181,7 +181,7 @@ static void mask_range(void *argument, int64_t begin, int64_t end, int worker) {
     for (int64_t row = begin; row < end; row++)
         for (int64_t head = 0; head < pattern->shape[1]; head++)
             fill_unseen(head_of(pattern, row, head), pattern->shape[2],
-                        seen_from(&rows[row], how->window, pattern->shape[2]), how->fill);
+                        seen_from(&rows[row], how->form.window, pattern->shape[2]), how->fill);
 }
 
 lt_code KERNEL(ATTENTION_MASK)(lt_backend *backend, const lt_call *call, lt_error *err) {

@@ -54,12 +54,13 @@ static void multiply_into(float *to, int64_t stride, bool adds, slab a, slab b,
 // at those into the gradients at the products.
 static void go_back_over_softmax(const lt_sequence_attributes *how, float *shares, float *slopes,
                                  float *spare, int64_t n) {
-    const bool capped = how->soft_cap > 0;
+    const bool capped = how->form.soft_cap > 0;
     for (int64_t at = 0; at < n; at += LANES) {
-        vec score = load_part(shares + at, n - at) * how->scale, slope = splat(how->scale);
+        vec score = load_part(shares + at, n - at) * how->form.scale,
+            slope = splat(how->form.scale);
         if (capped) {
-            vec t = vec_tanh(score / how->soft_cap);
-            score = t * how->soft_cap;
+            vec t = vec_tanh(score / how->form.soft_cap);
+            score = t * how->form.soft_cap;
             slope *= fused(-t, t, splat(1));
         }
         store_part(shares + at, score, n - at);
@@ -96,7 +97,7 @@ static void go_back_over_band(const attention *all, int64_t head, int64_t first,
                               const head_memory *m) {
     const lt_sequence_attributes *how = all->call->attributes;
     const int64_t position = all->sequence.keys - all->sequence.rows + first, stride = all->stride;
-    const int64_t window = how->window ? how->window : all->sequence.keys;
+    const int64_t window = how->form.window ? how->form.window : all->sequence.keys;
     const int64_t low = lt_max(0, position + 1 - window), span = position + rows - low;
     const slab queries = vectors_of(all, QUERIES, head, first, rows);
     const slab gradient = vectors_of(all, GRADIENT, head, first, rows);

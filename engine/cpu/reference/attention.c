@@ -65,7 +65,7 @@ LT_REFERENCE_KERNEL(CACHE_WRITE) {
 }
 
 static bool sees(const lt_call *call, int64_t row, int64_t key) {
-    int32_t window = ((const lt_attention_attributes *)call->attributes)->window;
+    int32_t window = ((const lt_attention_attributes *)call->attributes)->form.window;
     int32_t position = key_row(call, row)->position;
     return key <= position && (window == 0 || position - key < window);
 }
@@ -89,8 +89,10 @@ static void score(const lt_call *call, int64_t row, int64_t head, float *scores,
         double sum = 0;
         for (int64_t i = 0; i < call->inputs[2].shape[2]; i++)
             sum += (double)query[i] * other[i];
-        sum *= how->scale;
-        scores[key] = (float)(how->soft_cap > 0 ? how->soft_cap * tanh(sum / how->soft_cap) : sum);
+        sum *= how->form.scale;
+        scores[key] =
+            (float)(how->form.soft_cap > 0 ? how->form.soft_cap * tanh(sum / how->form.soft_cap)
+                                           : sum);
     }
 }
 

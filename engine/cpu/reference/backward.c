@@ -83,16 +83,16 @@ static void go_back_over_query(const lt_call *call, int64_t row, int64_t head, m
     const int64_t n = in[KEYS].shape[2],
                   kv_head = head / (in[QUERIES].shape[1] / in[KEYS].shape[1]);
     const int64_t end = in[KEYS].shape[0] - in[QUERIES].shape[0] + row + 1;
-    const int64_t first = how->window ? lt_max(0, end - how->window) : 0;
+    const int64_t first = how->form.window ? lt_max(0, end - how->form.window) : 0;
     const float *query = vector_of(&in[QUERIES], row, head);
     const float *g = vector_of(&in[GRADIENT], row, head);
     double largest = -INFINITY, total = 0, expected = 0;
     for (int64_t key = first; key < end; key++) {
-        const double score = how->scale * dot(query, vector_of(&in[KEYS], key, kv_head), n);
-        const double t = how->soft_cap > 0 ? tanh(score / how->soft_cap) : 0;
-        met[key] =
-            (meeting){how->soft_cap > 0 ? how->soft_cap * t : score,
-                      dot(g, vector_of(&in[VALUES], key, kv_head), n), how->scale * (1 - t * t)};
+        const double score = how->form.scale * dot(query, vector_of(&in[KEYS], key, kv_head), n);
+        const double t = how->form.soft_cap > 0 ? tanh(score / how->form.soft_cap) : 0;
+        met[key] = (meeting){how->form.soft_cap > 0 ? how->form.soft_cap * t : score,
+                             dot(g, vector_of(&in[VALUES], key, kv_head), n),
+                             how->form.scale * (1 - t * t)};
         largest = fmax(largest, met[key].share);
     }
     for (int64_t key = first; key < end; key++)

@@ -46,7 +46,7 @@ int64_t plan_launch(const lt_cuda_device *device, const attention_task &task, co
     plan->chunk_keys = (int)lt_round_up(tuning.attention_chunk_keys, LONGEST_STEP);
     const int64_t bundles = plan->bundles.count;
     const int64_t wanted = lt_div_up(device->multiprocessors * tuning.attention_blocks, bundles);
-    int64_t chunks = list.rows ? count_chunks(list, task.window, plan->chunk_keys) : INT32_MAX;
+    int64_t chunks = list.rows ? count_chunks(list, task.form.window, plan->chunk_keys) : INT32_MAX;
     plan->blocks = list.count * bundles;
     if (chunks == list.count)
         return 0;
@@ -64,7 +64,7 @@ int64_t plan_launch(const lt_cuda_device *device, const attention_task &task, co
         return whole_tiles * chunk_bytes;
     while (warps && !device->invariant && chunks > lt_max(lt_min(room, wanted), 2 * list.count)) {
         plan->chunk_keys *= 2;
-        chunks = count_chunks(list, task.window, plan->chunk_keys);
+        chunks = count_chunks(list, task.form.window, plan->chunk_keys);
     }
     plan->split_chunks = (int)lt_min(chunks, room);
     plan->blocks = (list.rows ? chunks : wanted) * bundles;
@@ -100,7 +100,7 @@ lt_code attend_listed(lt_cuda_device *device, const lt_call *call, const lt_key_
     LT_TRY(lt_cuda_attention_warps(task.cache, &warps, err));
     const int tile_rows = tile_rows_for(task, warps);
     for (int row = 0, end; row < count; row = end) {
-        end = row + run_length(rows + row, count - row, task.window);
+        end = row + run_length(rows + row, count - row, task.form.window);
         if (end == row + 1)
             tiles[singles++] = {row, 1};
         for (int first = row; end > row + 1 && first < end; first += tile_rows)

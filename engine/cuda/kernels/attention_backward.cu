@@ -135,8 +135,9 @@ DEVICE seen_range met_by(const backward_task &task, const assignment &at, int fi
     if (last < first)
         return {0, -1};
     if (at.output == QUERIES)
-        return {first_seen(first + ahead, task.how.window), last + ahead};
-    return {larger(first + ahead, 0), smaller(last + ahead + task.how.window, at.others.count) - 1};
+        return {first_seen(first + ahead, task.how.form.window), last + ahead};
+    return {larger(first + ahead, 0),
+            smaller(last + ahead + task.how.form.window, at.others.count) - 1};
 }
 
 template <typename F> struct __align__(16) other_stages {
@@ -220,12 +221,13 @@ DEVICE void finish_summaries(lane_work<F> &work, const assignment &at, int first
 template <typename F, typename QueryOf>
 DEVICE void to_slopes(typename F::step_matrix &scores, const typename F::step_matrix &at_shares,
                       const lt_sequence_attributes &how, int output, QueryOf query_of) {
-    const float inverse_cap = how.soft_cap > 0 ? 1.0F / how.soft_cap : 0.0F;
+    const float inverse_cap = how.form.soft_cap > 0 ? 1.0F / how.form.soft_cap : 0.0F;
     FOR_EACH_SUM(tile, i, scores) {
         const summary query = query_of(tile, i);
         const float share = weight_of(scores[tile][i], query.top) * query.inverse_total;
-        const float t = how.soft_cap > 0 ? scores[tile][i] * inverse_cap : 0.0F;
-        const float slope = (at_shares[tile][i] - query.expected) * (how.scale * fmaf(-t, t, 1.0F));
+        const float t = how.form.soft_cap > 0 ? scores[tile][i] * inverse_cap : 0.0F;
+        const float slope =
+            (at_shares[tile][i] - query.expected) * (how.form.scale * fmaf(-t, t, 1.0F));
         scores[tile][i] = (output == VALUES ? share : share * slope) * query.unit;
     }
 }
@@ -257,7 +259,7 @@ DEVICE void meet(lane_work<F> &work, const backward_task &task, backward_memory<
     dot_vectors(weights, work.vectors[SCORED], others[SCORED]);
     if (output != VALUES)
         dot_vectors(at_shares, work.vectors[MIXED], others[MIXED]);
-    to_scores(weights, task.how.scale, task.how.soft_cap);
+    to_scores(weights, task.how.form.scale, task.how.form.soft_cap);
     if (output == SUMMARIES)
         return add_to_summaries(work, weights, at_shares, step);
     if (output == QUERIES)
@@ -362,7 +364,8 @@ backward_task describe(const lt_call *call, lt_dtype dtype) {
                           (int)queries->shape[1],
                           (int)(queries->shape[1] / keys->shape[1]),
                           (int)queries->shape[2]};
-    task.how.window = (int32_t)lt_min(task.how.window ? task.how.window : INT32_MAX, task.all.keys);
+    task.how.form.window =
+        (int32_t)lt_min(task.how.form.window ? task.how.form.window : INT32_MAX, task.all.keys);
     task.how.sequences = lt_sequence_count(call);
     const int in_call_order[] = {QUERIES, KEYS, VALUES, GRADIENT};
     for (int i = 0; i < INPUTS; i++) {

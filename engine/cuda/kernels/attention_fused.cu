@@ -75,7 +75,7 @@ DEVICE seen_range stage_query(const fused_task &task, const assignment &own, int
     }
     if (overflowed)
         raise_overflow(task.overflows, place.row);
-    return {first_seen(position, task.of.window), position};
+    return {first_seen(position, task.of.form.window), position};
 }
 
 // The results
@@ -302,11 +302,11 @@ DEVICE void take_out_non_finite(typename F::head_matrix &sums,
 
 DEVICE seen_range seen_by_all(const fused_task &task, row_tile tile) {
     const lt_key_row *rows = task.of.rows + tile.first;
-    return {first_seen(rows[tile.count - 1].position, task.of.window), rows[0].position};
+    return {first_seen(rows[tile.count - 1].position, task.of.form.window), rows[0].position};
 }
 
 DEVICE key_stream stream_of(const fused_task &task, const assignment &own) {
-    const seen_range seen = seen_by_any(task.of.rows, own.tile, task.of.window);
+    const seen_range seen = seen_by_any(task.of.rows, own.tile, task.of.form.window);
     key_stream stream = {task.of.rows[own.tile.first].slots,
                          kv_head_of(task.plan.bundles, own.bundle), seen.first, seen.last + 1};
     if (own.chunks > 1) {
@@ -343,7 +343,7 @@ DEVICE void attend(const fused_task &task, const assignment &own, fused_memory<F
                 typename F::step_matrix weights = {};
                 if (warp_works) {
                     dot_vectors(weights, queries, keys);
-                    to_scores(weights, of.scale, of.soft_cap);
+                    to_scores(weights, of.form.scale, of.form.soft_cap);
                     if (masked)
                         fill_unseen(weights, seen, step, -INFINITY);
                     float kept[2];
@@ -380,7 +380,7 @@ DEVICE row_tile tile_at(const fused_plan &plan, int index) {
 DEVICE int chunks_of(const fused_task &task, int index) {
     if (index >= task.plan.tile_count || task.plan.split_chunks == 0)
         return index < task.plan.tile_count;
-    return chunks_among(seen_by_any(task.of.rows, tile_at(task.plan, index), task.of.window),
+    return chunks_among(seen_by_any(task.of.rows, tile_at(task.plan, index), task.of.form.window),
                         task.plan.chunk_keys);
 }
 

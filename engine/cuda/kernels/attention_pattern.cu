@@ -32,8 +32,8 @@ DEVICE bool sees(int position, int window, int64_t key) {
 }
 
 DEVICE float score_of(const attention_task &task, float product) {
-    float score = product * task.scale;
-    return task.soft_cap > 0 ? task.soft_cap * tanhf(score / task.soft_cap) : score;
+    float score = product * task.form.scale;
+    return task.form.soft_cap > 0 ? task.form.soft_cap * tanhf(score / task.form.soft_cap) : score;
 }
 
 DEVICE int kv_head_of(const attention_task &task, int64_t head) {
@@ -46,7 +46,7 @@ __global__ void scores_kernel(const attention_task task, int64_t keys, int64_t i
         int64_t row = item, key = divide(&row, keys), head = divide(&row, task.heads);
         const lt_key_row key_row = task.rows[row];
         float score = -INFINITY;
-        if (sees(key_row.position, task.window, key)) {
+        if (sees(key_row.position, task.form.window, key)) {
             const float *query = row_at(task.in, row, head);
             int64_t vector =
                 vector_at(task.cache, key_row.slots[key], KEYS, kv_head_of(task, head));
@@ -95,7 +95,7 @@ __global__ void mix_kernel(const attention_task task, int64_t keys, int64_t item
         int64_t end = smaller((int64_t)key_row.position + 1, keys);
         int kv_head = kv_head_of(task, head);
         float sum = 0;
-        for (int key = first_seen(key_row.position, task.window); key < end; key++) {
+        for (int key = first_seen(key_row.position, task.form.window); key < end; key++) {
             int64_t vector = vector_at(task.cache, key_row.slots[key], VALUES, kv_head);
             sum =
                 fmaf(probabilities[key], load(task.cache.data, task.cache.dtype, vector + i), sum);
@@ -118,7 +118,7 @@ lt_code lt_cuda_run_ATTENTION_MASK(lt_cuda_device *device, const lt_call *call, 
                       shape[1],
                       shape[2],
                       shape[0] * shape[1] * shape[2],
-                      how->window,
+                      how->form.window,
                       how->fill};
     return launch(device, err, each_item(device, task.items), mask_kernel, task);
 }

@@ -31,8 +31,7 @@ struct attention_task {
     rows_of<const float> in;      // queries or probabilities
     rows_of<float> out;           // The fused kernel's may have the cache's type instead.
     int heads, first_head, group; // `heads` are here, and `group` of the model's share a key head
-    int window;
-    float scale, soft_cap;
+    lt_attention_form form;
 };
 
 static inline attention_task as_attention(const lt_call *call) {
@@ -45,9 +44,7 @@ static inline attention_task as_attention(const lt_call *call) {
             (int)call->inputs[2].shape[1],
             how->first_head,
             how->heads / cache.kv_heads,
-            how->window,
-            how->scale,
-            how->soft_cap};
+            how->form};
 }
 
 // Whether a finite value becomes infinite as a T. bfloat16 has all but float32's very last numbers.

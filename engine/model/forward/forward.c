@@ -139,9 +139,9 @@ static lt_attention_layer attention_layer(const lt_cursor *at) {
     if (a->scale_by_depth)
         scale /= at->block + 1;
     return (lt_attention_layer){.block = at->block,
-                                .scale = (float)scale,
-                                .soft_cap = (float)a->score_cap,
-                                .window = a->sliding[at->block] ? a->window : 0};
+                                .form = {.scale = (float)scale,
+                                         .soft_cap = (float)a->score_cap,
+                                         .window = a->sliding[at->block] ? a->window : 0}};
 }
 
 static void norm_in_place(const lt_cursor *at, lt_module norm, lt_tensor flat) {

@@ -14,8 +14,7 @@ enum { LT_TAP_READS = 1, LT_TAP_EDITS = 2 };
 // What a block hands to its attention layer.
 typedef struct {
     int block;
-    float scale, soft_cap;
-    int window;
+    lt_attention_form form;
     // If present, the queries and keys have yet to be rotated by these.
     lt_tensor frequencies;
     float rotary_scale;

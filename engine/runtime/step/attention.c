@@ -15,9 +15,7 @@ static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer
     return (lt_attending){
         .rows = lt_step_table(step, at, LT_BYTE, count * (int64_t)sizeof(lt_key_row)),
         .cache = lt_select(step->engine->caches, 0, layer->block),
-        .how = {.scale = layer->scale,
-                .soft_cap = layer->soft_cap,
-                .window = layer->window,
+        .how = {.form = layer->form,
                 .heads = step->engine->info.model->heads,
                 .host_rows = step->replayable ? NULL : on_host,
                 .rotary_scale = layer->rotary_scale},

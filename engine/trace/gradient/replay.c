@@ -141,7 +141,7 @@ static lt_sequence sequence_of(const replay *r, int index) {
 
 // No op is to take much longer than a step's does. So a long sequence goes a band of queries at a
 // time, and adjacent short ones all at once.
-static lt_tensor attend_in_bands(const replay *r, lt_sequence_attributes how, lt_tensor queries) {
+static lt_tensor attend_in_bands(const replay *r, lt_attention_form form, lt_tensor queries) {
     enum { HOST_BAND = 192, DEVICE_BAND = 2048 };
     lt_context *ctx = r->forward.ctx;
     const int count = r->batch->count, band = ctx->backend->host_memory ? HOST_BAND : DEVICE_BAND;
@@ -159,14 +159,14 @@ static lt_tensor attend_in_bands(const replay *r, lt_sequence_attributes how, lt
         }
         if (end > first) {
             attend_part(r,
-                        (lt_sequence_attributes){how.scale, how.soft_cap, how.window, end - first,
-                                                 ends + first},
+                        (lt_sequence_attributes){
+                            .form = form, .sequences = end - first, .ends = ends + first},
                         all, queries, out);
             continue;
         }
         for (int64_t done = 0; done < its.rows; done += band) {
             const int64_t rows = lt_min(band, its.rows - done);
-            attend_part(r, how,
+            attend_part(r, (lt_sequence_attributes){.form = form},
                         (lt_sequence){its.first_row + done, rows, its.first_key,
                                       its.keys - its.rows + done + rows},
                         queries, out);
@@ -180,13 +180,12 @@ static lt_tensor attend(lt_forward_hooks *forward, const lt_attention_layer *lay
                         lt_tensor queries) {
     const replay *r = (replay *)forward;
     lt_context *ctx = forward->ctx;
-    const lt_sequence_attributes how = {layer->scale, layer->soft_cap, layer->window};
     if (!forward->tapped[lt_site(r->block, LT_AT_SCORES)] &&
         !forward->tapped[lt_site(r->block, LT_AT_PROBABILITIES)])
-        return attend_in_bands(r, how, queries);
+        return attend_in_bands(r, layer->form, queries);
     // A pass that taps a pattern is alone.
     lt_pattern pattern =
-        lt_pattern_scores(ctx, how, queries, r->keys, r->batch->plan->replayed->rows);
+        lt_pattern_scores(ctx, layer->form, queries, r->keys, r->batch->plan->replayed->rows);
     tap_pattern(r, LT_AT_SCORES, &pattern);
     lt_pattern_normalise(ctx, &pattern);
     tap_pattern(r, LT_AT_PROBABILITIES, &pattern);

@@ -129,7 +129,8 @@ static void prepare_attention(bench *state, int64_t sequences) {
         place_of[slot] = (lt_key_row){slot_of + slot / length * length, (int32_t)(slot % length)};
     }
     lt_attending *at = &state->attending;
-    *at = (lt_attending){places, .how = {.scale = 0.125F, .heads = HEADS, .host_rows = place_of}};
+    *at = (lt_attending){places,
+                         .how = {.form = {.scale = 0.125F}, .heads = HEADS, .host_rows = place_of}};
     for (int block = 0; block < state->blocks; block++) {
         at->cache = state->weights[block][0] = lt_empty(
             ctx, LT_F32, LT_SHAPE(slots / LT_PAGE_SLOTS, 2, HEADS, LT_PAGE_SLOTS, HEAD_DIM));

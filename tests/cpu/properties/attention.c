@@ -51,9 +51,10 @@ void attention_ignores_batch_and_pages(trial *t) {
     lt_context *ctx = t->ctx;
     int64_t head_dim = head_dims[t->round % LT_COUNT(head_dims)], kv_heads = pick(t, 1, 2);
     int64_t heads = kv_heads * pick(t, 1, 4), length = pick(t, 1, MOST_POSITIONS);
-    sequence forked = {.at.how = {.scale = 0.4F, .heads = (int32_t)heads, .rotary_scale = 1.1F}};
-    forked.at.how.soft_cap = pick(t, 0, 2) ? 0 : 3;
-    forked.at.how.window = pick(t, 0, 1) ? 0 : (int32_t)pick(t, 1, t->round % 4 ? 150 : 8);
+    sequence forked = {
+        .at.how = {.form = {.scale = 0.4F}, .heads = (int32_t)heads, .rotary_scale = 1.1F}};
+    forked.at.how.form.soft_cap = pick(t, 0, 2) ? 0 : 3;
+    forked.at.how.form.window = pick(t, 0, 1) ? 0 : (int32_t)pick(t, 1, t->round % 4 ? 150 : 8);
     sequence straight = forked, plain = forked;
 
     lt_tensor keys = noise(t, 1, LT_SHAPE(length, kv_heads, head_dim));
