@@ -110,10 +110,10 @@ static lt_code introduce_run(planner *p, int index) {
     LT_TRY(name_sources(p, &c->run_names[index], spec));
     const lt_tap_spec *tap;
     for (size_t i = 0; (tap = tap_of(p, spec, true, i)); i++) {
-        const lt_places *places;
-        if (lt_compile_path(c, tap->path, &places) != LT_OK)
+        const lt_path_refs *refs;
+        if (lt_compile_path(c, tap->path, &refs) != LT_OK)
             return in_tap(p, true, tap);
-        const lt_node *node = places->places.items[0].node;
+        const lt_node *node = refs->list.items[0].node;
         run->edits_logits |= node && !node->weight && node->point >= LT_AT_HEAD_OUTPUT;
         run->edits_parts |= node && !node->weight && !lt_point_is_fused(node->point) &&
                             lt_point_joined(node->point) != node->point;
@@ -136,11 +136,11 @@ static lt_code claim_result_name(planner *p, lt_run_plan *run, const char *name,
     return LT_OK;
 }
 
-static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const lt_place *place,
-                           int edit, bool first_place) {
+static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const lt_path_ref *ref,
+                           int edit, bool first_ref) {
     lt_compiler *c = &p->compiler;
     lt_run_plan *run = &c->plan->runs[index];
-    const lt_node *node = place->node;
+    const lt_node *node = ref->node;
     lt_capture capture = {
         .name = tap_name(tap),
         .path = node ? node->path : "",
@@ -160,9 +160,9 @@ static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const 
         return lt_fail(c->err, LT_INVALID_ARGUMENT,
                        "a reduced result cannot travel as %s; choose float32, float16 or bfloat16",
                        lt_traits_of(capture.format).name);
-    LT_TRY(lt_compile_tap(c, index, tap, place, edit ? LT_AS_REPORT : LT_AS_CAPTURE,
-                          &capture.formula));
-    for (int i = 0; first_place && i < capture.formula->results.count; i++)
+    LT_TRY(
+        lt_compile_tap(c, index, tap, ref, edit ? LT_AS_REPORT : LT_AS_CAPTURE, &capture.formula));
+    for (int i = 0; first_ref && i < capture.formula->results.count; i++)
         LT_TRY(claim_result_name(p, run, capture.name, capture.formula->results.items[i].suffix));
     lt_capture *added = LT_PUSH(&c->plan->arena, &run->captures);
     if (!added)
@@ -178,42 +178,40 @@ static int fork_stage(const lt_model_facts *facts, const lt_node *node) {
     return lt_stage(node->block, needs_more_than_the_stream ? LT_STAGE_KEYS : kind);
 }
 
-static lt_code add_edit(planner *p, int index, const lt_tap_spec *tap, const lt_place *place,
-                        bool first_place) {
+static lt_code add_edit(planner *p, int index, const lt_tap_spec *tap, const lt_path_ref *ref,
+                        bool first_ref) {
     lt_compiler *c = &p->compiler;
     lt_run_plan *run = &c->plan->runs[index];
     const lt_formula *formula;
     LT_TRY(lt_check_name(tap->name, "its name", c->plan->setting.limits, c->err));
-    LT_TRY(lt_compile_tap(c, index, tap, place, LT_AS_EDIT, &formula));
+    LT_TRY(lt_compile_tap(c, index, tap, ref, LT_AS_EDIT, &formula));
     const lt_node *node = formula->target.node;
     lt_edit *edit = LT_PUSH(&c->plan->arena, &run->edits);
     if (!edit)
         return lt_fail_memory(c->err);
-    // Until the edits are sorted, `from` is this one's place in the list.
     *edit = (lt_edit){formula,
                       tap->path,
                       lt_site(node->block, node->point),
                       lt_stage(node->block, lt_point_stage(node->point)),
                       fork_stage(c->facts, node),
-                      .from = run->edits.count};
-    return formula->reports ? add_capture(p, index, tap, place, run->edits.count, first_place)
-                            : LT_OK;
+                      .listed = run->edits.count};
+    return formula->reports ? add_capture(p, index, tap, ref, run->edits.count, first_ref) : LT_OK;
 }
 
 static lt_code add_tap(planner *p, int index, const lt_tap_spec *tap, bool edit) {
     lt_compiler *c = &p->compiler;
     const lt_run_plan *run = &c->plan->runs[index];
     int64_t limit = c->plan->setting.limits->max_run_taps;
-    const lt_places *places;
-    LT_TRY(lt_compile_path(c, tap->path, &places));
-    if (run->edits.count + run->captures.count + places->places.count > limit)
+    const lt_path_refs *refs;
+    LT_TRY(lt_compile_path(c, tap->path, &refs));
+    if (run->edits.count + run->captures.count + refs->list.count > limit)
         return lt_fail(c->err, LT_RESOURCE_EXHAUSTED,
                        "the run has more edits and captures than max_run_taps, which is %" PRId64,
                        limit);
-    for (int i = 0; i < places->places.count; i++) {
-        const lt_place *place = &places->places.items[i];
-        LT_TRY(edit ? add_edit(p, index, tap, place, i == 0)
-                    : add_capture(p, index, tap, place, 0, i == 0));
+    for (int i = 0; i < refs->list.count; i++) {
+        const lt_path_ref *ref = &refs->list.items[i];
+        LT_TRY(edit ? add_edit(p, index, tap, ref, i == 0)
+                    : add_capture(p, index, tap, ref, 0, i == 0));
     }
     return LT_OK;
 }
@@ -239,7 +237,7 @@ static lt_code add_taps(planner *p, int index, bool edit) {
 
 static int compare_edits(const void *left, const void *right) {
     const lt_edit *a = left, *b = right;
-    return a->site != b->site ? a->site - b->site : a->from - b->from;
+    return a->site != b->site ? a->site - b->site : a->listed - b->listed;
 }
 
 lt_code lt_check_head_inputs(const lt_run_plan *run, int block, lt_point point, lt_error *err) {
@@ -266,10 +264,10 @@ static lt_code compile_run(planner *p, int index) {
             LT_TRY(lt_check_head_inputs(run, node->block, node->point, p->compiler.err));
     }
     for (int i = 0; i < run->captures.count; i++) {
-        int place = 0;
-        while (run->edits.items[place].from != run->captures.items[i].edit)
-            place++;
-        run->captures.items[i].edit = 1 + place;
+        int sorted = 0;
+        while (run->edits.items[sorted].listed != run->captures.items[i].edit)
+            sorted++;
+        run->captures.items[i].edit = 1 + sorted;
     }
     return add_taps(p, index, false);
 }
@@ -351,7 +349,7 @@ static lt_code build(planner *p) {
     if (!plan->setting.no_sharing && (plan->least_pages > plan->setting.pages ||
                                       plan->least_held > plan->setting.limits->max_held_memory))
         LT_TRY(lay_out_lanes(plan, false, p->compiler.err));
-    return lt_check_demands(plan, p->compiler.err);
+    return lt_check_lane_cost(plan, p->compiler.err);
 }
 
 lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_setting *setting,

@@ -15,7 +15,7 @@ typedef struct lt_capture_state {
 
 // Blocks run along the last axis. One across tokens would depend on how the steps cut them.
 static lt_format format_of(const lt_capture *capture, const lt_term *result) {
-    const bool has_rows = result->shape.rank > (result->token_axis != LT_NO_AXIS);
+    const bool has_rows = result->shape.rank > (result->token_axis != LT_ABSENT_AXIS);
     return has_rows && result->shape.dtype != LT_I32 ? capture->format : LT_UNSCALED;
 }
 
@@ -41,7 +41,7 @@ static lt_event *add_value(lt_job *job, const lt_run_state *run, const lt_captur
                                                 : capture->dtype,
                          .rank = capture->batch_axis + value->rank,
                          .shape = {1},
-                         .token_axis = rows == LT_NO_AXIS ? 0 : 1 + capture->batch_axis + rows,
+                         .token_axis = rows == LT_ABSENT_AXIS ? 0 : 1 + capture->batch_axis + rows,
                          .data = *data,
                          .bytes = bytes,
                          .format = format};

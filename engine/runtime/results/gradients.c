@@ -150,7 +150,7 @@ static int64_t room_for_batch(const lt_job *job) {
 }
 
 // In company, a pass's stored rows are copied before they are used, and its marks are wider.
-static int64_t bytes_in_company(const lt_gradient_plan *plan) {
+static int64_t bytes_in_batch(const lt_gradient_plan *plan) {
     return plan->bytes + plan->bytes / 2;
 }
 
@@ -160,11 +160,11 @@ static void try_to_join(lt_job *job, lt_batch_state *batch, lt_pass_state *state
     batch->is_full =
         batch->owners.count > 0 && (batch->rows + plan->end_row > job->engine->info.max_step_rows ||
                                     batch->tape_ops + plan->tape_ops > LT_TAPE_OPS / 2 ||
-                                    batch->bytes + bytes_in_company(plan) > room);
+                                    batch->bytes + bytes_in_batch(plan) > room);
     if (batch->is_full)
         return;
     lt_pass_state **owner = LT_PUSH(&batch->arena, &batch->owners);
-    batch->is_full = !owner || plan->company == 0;
+    batch->is_full = !owner || plan->batch_key == 0;
     if (!owner) {
         lt_job_fail_memory(job);
         return;
@@ -172,7 +172,7 @@ static void try_to_join(lt_job *job, lt_batch_state *batch, lt_pass_state *state
     *owner = state;
     batch->rows += plan->end_row;
     batch->tape_ops += plan->tape_ops;
-    batch->bytes += bytes_in_company(plan);
+    batch->bytes += bytes_in_batch(plan);
 }
 
 // The first pass that is ready, and as many others of its company as fit.
@@ -191,7 +191,7 @@ static void choose_members(lt_job *job, lt_batch_state *batch, lt_run_state **fr
         for (int i = run->passes_started; i < count && !run->error && !batch->is_full; i++) {
             lt_pass_state *state = &run->passes[i];
             const bool suits = batch->owners.count == 0 ||
-                               state->plan->company == batch->owners.items[0]->plan->company;
+                               state->plan->batch_key == batch->owners.items[0]->plan->batch_key;
             if (!state->started && suits && is_ready(state, &job->engine->ctx))
                 try_to_join(job, batch, state, room);
         }

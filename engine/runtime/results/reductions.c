@@ -53,7 +53,7 @@ static void drop_partial(lt_job *job, partial **part) {
 
 // NULL is a failure, in the context.
 static partial *partial_of(lt_job *job, const lt_contribution *of) {
-    partial **part = &job->reductions[of->reduction->index].partials[of->place];
+    partial **part = &job->reductions[of->reduction->index].partials[of->run_index];
     if (!*part && !(*part = calloc(1, sizeof **part)))
         lt_context_fail(&job->engine->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
     return *part;
@@ -96,7 +96,7 @@ static lt_tensor hits_of_rows(lt_context *ctx, const lt_contribution *of, lt_ten
     lt_tensor hits = lt_empty(ctx, LT_F32, LT_SHAPE(rows.shape[1], LT_HIT_PARTS, kept));
     lt_copy(ctx, lt_select(hits, 1, LT_HIT_VALUE), values);
     lt_copy(ctx, lt_select(hits, 1, LT_HIT_RUN),
-            lt_full(ctx, (float)of->reduction->runs.items[of->place], LT_SHAPE(1)));
+            lt_full(ctx, (float)of->reduction->runs.items[of->run_index], LT_SHAPE(1)));
     lt_copy(ctx, lt_select(hits, 1, LT_HIT_POSITION), positions);
     return hits;
 }
@@ -125,7 +125,7 @@ static lt_tensor flatten(lt_context *ctx, const lt_reduction_plan *reduction, lt
                                lt_shape_text(&row).text, lt_shape_text(&reduction->row).text);
     for (int axis = token_axis; axis > 0; axis--)
         value = lt_transpose(value, axis, axis - 1);
-    int64_t count = token_axis == LT_NO_AXIS ? 1 : value.shape[0];
+    int64_t count = token_axis == LT_ABSENT_AXIS ? 1 : value.shape[0];
     return lt_reshape(ctx, lt_contiguous(ctx, value, LT_F32), LT_SHAPE(count, lt_elements(&row)));
 }
 
@@ -194,7 +194,7 @@ static void end_contribution(lt_job *job, const lt_contribution *of) {
         lt_with_number(ctx, LT_FN_DIVIDE, part->total, (float)part->count, part->total);
         part->count = 1;
     }
-    climb(job, of->reduction, part, of->place);
+    climb(job, of->reduction, part, of->run_index);
 }
 
 void lt_reductions_end_run(lt_job *job, const lt_run_state *run) {

@@ -13,7 +13,7 @@ void lt_bind_complain(lt_binder *b, int at, const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     lt_error_set(b->err, LT_INVALID_ARGUMENT, "%s", text);
-    lt_error_place(b->err, b->frame->source, (int)strnlen(b->frame->source, (size_t)at));
+    lt_error_locate(b->err, b->frame->source, (int)strnlen(b->frame->source, (size_t)at));
 }
 
 static lt_bound bound_number(int at, double number, bool integer) {
@@ -23,12 +23,12 @@ static lt_bound bound_number(int at, double number, bool integer) {
 lt_code lt_bind_x(lt_binder *b, int at, lt_bound *value) {
     lt_frame *frame = b->frame;
     bool edited = b->role != LT_AS_CAPTURE && !frame->outer;
-    if (!frame->place->node)
+    if (!frame->ref->node)
         return lt_bind_fail(b, at, "this capture has no path, so there is no selected value");
     if (!frame->x && edited && b->role == LT_AS_EDIT)
         LT_TRY(lt_selected_as_given(b, &frame->x));
     else if (!frame->x)
-        LT_TRY(lt_read_place(b, frame->place, frame->run, edited, &frame->x));
+        LT_TRY(lt_read_path(b, frame->ref, frame->run, edited, &frame->x));
     *value = (lt_bound){LT_BOUND_TERM, at, .term = frame->x};
     return LT_OK;
 }
@@ -57,23 +57,23 @@ static lt_code find_name(lt_binder *b, int run, const char *text, const lt_name 
 
 // A capture's result, worked out again as part of this expression.
 static lt_code bind_capture(lt_binder *b, const lt_name *name, int run, int at, lt_bound *value) {
-    int block = b->frame->place->block;
+    int block = b->frame->ref->block;
     for (const lt_frame *open = b->frame; open; open = open->outer)
         if (open->tap == name->capture && open->run == run)
             return lt_bind_fail(b, at, "the capture \"%.80s\" reads itself, in a cycle",
                                 name->text);
-    const lt_places *places;
-    if (lt_compile_path(b->compiler, name->capture->path, &places) != LT_OK)
+    const lt_path_refs *refs;
+    if (lt_compile_path(b->compiler, name->capture->path, &refs) != LT_OK)
         return lt_error_context(b->err, "in capture \"%.80s\"", name->text);
-    const lt_place *place = places->wildcard ? NULL : &places->places.items[0];
-    for (int i = 0; places->wildcard && i < places->places.count; i++)
-        if (places->places.items[i].block == block)
-            place = &places->places.items[i];
-    if (!place)
+    const lt_path_ref *ref = refs->wildcard ? NULL : &refs->list.items[0];
+    for (int i = 0; refs->wildcard && i < refs->list.count; i++)
+        if (refs->list.items[i].block == block)
+            ref = &refs->list.items[i];
+    if (!ref)
         return lt_bind_fail(b, at,
                             "\"%.80s\" has a result for each of its blocks, and none is at hand",
                             name->text);
-    lt_frame frame = {run, name->capture, place, .indexed_run = run, .outer = b->frame};
+    lt_frame frame = {run, name->capture, ref, .indexed_run = run, .outer = b->frame};
     b->frame = &frame;
     lt_code code = lt_bind_tap(b, value);
     b->frame = frame.outer;
@@ -83,25 +83,25 @@ static lt_code bind_capture(lt_binder *b, const lt_name *name, int run, int at, 
 
 static lt_code bind_path(lt_binder *b, lt_path_syntax path, int run, lt_bound *value, int *used) {
     lt_found_path found;
-    LT_TRY(lt_find_path(b, path, b->frame->place->block, &found));
-    if (!found.place.node)
+    LT_TRY(lt_find_path(b, path, b->frame->ref->block, &found));
+    if (!found.ref.node)
         return lt_bind_fail(b, path.head->at,
                             "* is the block at hand, and the path of this tap names no block");
     *used += found.suffixes_used;
     *value = (lt_bound){LT_BOUND_TERM, path.head->at};
-    return lt_read_place(b, &found.place, run, false, &value->term);
+    return lt_read_path(b, &found.ref, run, false, &value->term);
 }
 
 // `clean`, `clean.diff` or `clean.PATH`.
 static lt_code bind_run(lt_binder *b, lt_path_syntax path, int run, lt_bound *value, int *used) {
     const lt_syntax *member = path.count ? path.suffixes[0] : NULL;
     if (!member || member->kind != LT_SYNTAX_MEMBER || strcmp(member->text, "T") == 0) {
-        if (!b->frame->place->node)
+        if (!b->frame->ref->node)
             return lt_bind_fail(b, path.head->at,
                                 "say which of its values to read, as in %s.logits",
                                 path.head->text);
         *value = (lt_bound){LT_BOUND_TERM, path.head->at};
-        if (lt_read_place(b, b->frame->place, run, false, &value->term) != LT_OK)
+        if (lt_read_path(b, b->frame->ref, run, false, &value->term) != LT_OK)
             return lt_error_context(b->err, "in %s", lt_label_run(b->compiler->plan, run).text);
         return LT_OK;
     }
@@ -147,8 +147,8 @@ static lt_code bind_built_in(lt_binder *b, lt_path_syntax path, lt_bound *value,
         return LT_OK;
     }
     if (strcmp(name, "layer") == 0 && !(path.count && path.suffixes[0]->kind == LT_SYNTAX_MEMBER)) {
-        *value = bound_number(at, frame->place->block, true);
-        return frame->place->block >= 0
+        *value = bound_number(at, frame->ref->block, true);
+        return frame->ref->block >= 0
                    ? LT_OK
                    : lt_bind_fail(b, at, "`layer` is the block at hand, and the path names none");
     }
@@ -157,7 +157,7 @@ static lt_code bind_built_in(lt_binder *b, lt_path_syntax path, lt_bound *value,
     if (strcmp(name, "positions") != 0)
         return bind_path(b, path, frame->run, value, used);
     *value = (lt_bound){LT_BOUND_TERM, at};
-    return lt_read_positions(b, frame->place, frame->run, at, &value->term);
+    return lt_read_positions(b, frame->ref, frame->run, at, &value->term);
 }
 
 // A name, and as many of the suffixes after it as are part of what it names.
@@ -167,7 +167,7 @@ static lt_code bind_name(lt_binder *b, lt_path_syntax path, lt_bound *value, int
     if (!b->formula)
         return lt_bind_fail(b, at, "a path's blocks are given as numbers, not as %.80s", text);
     // The index in a tap's path cannot see its expression's variables.
-    bool in_expression = b->frame->source != b->frame->place->source;
+    bool in_expression = b->frame->source != b->frame->ref->source;
     const lt_bound *variable = lt_map_get(&b->frame->variables, text, strlen(text));
     if (variable && in_expression) {
         *value = *variable;

@@ -29,7 +29,7 @@ typedef struct lt_bound {
 typedef struct lt_frame {
     int run;
     const lt_tap_spec *tap;
-    const lt_place *place;
+    const lt_path_ref *ref;
     const char *source; // that errors point into
     int indexed_run;    // whose prompt `prompt` is
     lt_map variables;
@@ -137,7 +137,7 @@ typedef struct {
 } lt_path_syntax;
 
 typedef struct {
-    lt_place place;
+    lt_path_ref ref;
     int suffixes_used;
     bool wildcard;
     lt_pick blocks; // that the wildcard stands for
@@ -146,11 +146,11 @@ typedef struct {
 // A wildcard is taken as `block`. Where that is -1, only `wildcard` and `blocks` are found.
 lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found);
 // The place's value in `run`, with its index applied.
-lt_code lt_read_place(lt_binder *b, const lt_place *place, int run, bool before_edit,
-                      lt_term **term);
-lt_code lt_read_positions(lt_binder *b, const lt_place *place, int run, int at, lt_term **term);
+lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_edit,
+                     lt_term **term);
+lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at, lt_term **term);
 // Sets the formula's target, and the binder's `selected` and `given_rows`.
-lt_code lt_select_place(lt_binder *b, const lt_place *place);
+lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref);
 // `selected`, with its rows in the order given.
 lt_code lt_selected_as_given(lt_binder *b, lt_term **term);
 

@@ -173,7 +173,7 @@ static lt_code bind_diagonal(const call *c, lt_term **term) {
 // does not depend on how they are cut into steps.
 static lt_code reduce_axes(const call *c, lt_reducing how, lt_term **term) {
     const lt_term *source = *term;
-    unsigned rows = source->token_axis == LT_NO_AXIS ? 0 : how.axes & 1U << source->token_axis;
+    unsigned rows = source->token_axis == LT_ABSENT_AXIS ? 0 : how.axes & 1U << source->token_axis;
     if (!rows || how.reduction == LT_ARGMAX)
         return add(c, &(lt_term){LT_TERM_REDUCE, .inputs = {*term}, .reducing = how}, term);
     for (int axis = 0; axis < source->shape.rank; axis++)

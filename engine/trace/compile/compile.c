@@ -20,15 +20,15 @@ lt_code lt_parse_once(lt_compiler *compiler, const char *source, const lt_script
     return LT_OK;
 }
 
-static lt_code add_place(lt_compiler *compiler, lt_places *places, lt_place place) {
-    lt_place *added = LT_PUSH(&compiler->scratch, &places->places);
+static lt_code add_ref(lt_compiler *compiler, lt_path_refs *refs, lt_path_ref ref) {
+    lt_path_ref *added = LT_PUSH(&compiler->scratch, &refs->list);
     if (!added)
         return lt_fail_memory(compiler->err);
-    *added = place;
+    *added = ref;
     return LT_OK;
 }
 
-static lt_code expand_path(lt_binder *b, lt_places *places) {
+static lt_code expand_path(lt_binder *b, lt_path_refs *refs) {
     const lt_script *script;
     LT_TRY(lt_parse_once(b->compiler, b->frame->source, &script));
     const lt_syntax *whole =
@@ -43,7 +43,7 @@ static lt_code expand_path(lt_binder *b, lt_places *places) {
                        "this is not a path; a formula belongs in the expression");
     lt_found_path first, found;
     LT_TRY(lt_find_path(b, path, -1, &first));
-    places->wildcard = first.wildcard;
+    refs->wildcard = first.wildcard;
     if (first.wildcard && first.blocks.count == 0)
         return lt_fail(b->err, LT_INVALID_ARGUMENT, "it selects none of the %d blocks",
                        b->compiler->facts->blocks);
@@ -53,28 +53,28 @@ static lt_code expand_path(lt_binder *b, lt_places *places) {
             return lt_bind_fail(b, path.suffixes[found.suffixes_used]->at,
                                 "a path ends with one index; the rest belongs in the expression");
         // Clients stack the results, and must not have two orders to choose from.
-        if (i > 0 && found.place.block <= places->places.items[i - 1].block)
+        if (i > 0 && found.ref.block <= refs->list.items[i - 1].block)
             return lt_fail(b->err, LT_INVALID_ARGUMENT,
                            "list its blocks in rising order, and each once");
-        LT_TRY(add_place(b->compiler, places, found.place));
+        LT_TRY(add_ref(b->compiler, refs, found.ref));
     }
     return LT_OK;
 }
 
-lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_places **places) {
-    *places = lt_map_get(&compiler->paths, path, strlen(path));
-    if (*places)
+lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs) {
+    *refs = lt_map_get(&compiler->paths, path, strlen(path));
+    if (*refs)
         return LT_OK;
-    lt_places *found = LT_NEW(&compiler->scratch, lt_places, 1);
+    lt_path_refs *found = LT_NEW(&compiler->scratch, lt_path_refs, 1);
     if (!found)
         return lt_fail_memory(compiler->err);
     lt_frame frame = {.source = path};
     lt_binder b = {compiler, &compiler->scratch, compiler->err, .frame = &frame};
-    LT_TRY(path[0] ? expand_path(&b, found) : add_place(compiler, found, (lt_place){.block = -1}));
+    LT_TRY(path[0] ? expand_path(&b, found) : add_ref(compiler, found, (lt_path_ref){.block = -1}));
     void **slot = lt_map_slot(&compiler->paths, &compiler->scratch, path, strlen(path));
     if (!slot)
         return lt_fail_memory(compiler->err);
-    *places = *slot = found;
+    *refs = *slot = found;
     return LT_OK;
 }
 
@@ -97,13 +97,13 @@ static lt_code add_results(lt_binder *b, const lt_bound *value, const char *suff
 }
 
 static lt_code bind_edit(lt_binder *b) {
-    const lt_node *node = b->frame->place->node;
+    const lt_node *node = b->frame->ref->node;
     if (!node || !b->frame->tap->expr[0])
         return lt_fail(b->err, LT_INVALID_ARGUMENT, "an edit needs both a path and an expression");
     if (!node->editable)
         return lt_fail(b->err, LT_INVALID_ARGUMENT, "%s is read-only", node->path);
     lt_bound result;
-    LT_TRY(lt_select_place(b, b->frame->place));
+    LT_TRY(lt_select_path(b, b->frame->ref));
     LT_TRY(lt_bind_tap(b, &result));
     const lt_bound *new_value = result.kind == LT_BOUND_RECORD ? NULL : &result;
     b->formula->reports = !new_value;
@@ -177,7 +177,7 @@ static lt_code compile(lt_binder *b, const void *key, size_t key_bytes) {
 }
 
 lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
-                       const lt_place *place, lt_tap_role role, const lt_formula **formula) {
+                       const lt_path_ref *ref, lt_tap_role role, const lt_formula **formula) {
     const lt_run_plan *of = &compiler->plan->runs[run];
     const lt_script *script = NULL;
     // Runs share a tap's memory, but each takes the time to read it.
@@ -191,7 +191,7 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
     // A capture does not see its own name, so two that differ only in their names may differ.
     bool hides_a_name =
         role == LT_AS_CAPTURE && tap->name[0] && lt_names_find(&compiler->names, tap->name) != NULL;
-    const uintptr_t key[] = {(uintptr_t)place,
+    const uintptr_t key[] = {(uintptr_t)ref,
                              (uintptr_t)script,
                              role,
                              (uintptr_t)of->rows,
@@ -205,7 +205,7 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
         return LT_OK;
     }
     lt_arena scratch = {.limit = compiler->scratch.limit};
-    lt_frame frame = {run, tap, place, "", .indexed_run = run};
+    lt_frame frame = {run, tap, ref, "", .indexed_run = run};
     lt_binder b = {compiler, &scratch, compiler->err, run, role, .frame = &frame};
     lt_code code = compile(&b, key, sizeof key);
     compiler->text_bytes += b.steps; // which covers the captures that it names

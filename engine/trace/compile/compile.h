@@ -25,12 +25,12 @@ typedef struct {
     int block;              // -1 outside the blocks
     const lt_syntax *index; // may be NULL
     const char *source;     // of the path
-} lt_place;
+} lt_path_ref;
 
 typedef struct {
-    LT_LIST(lt_place) places;
+    LT_LIST(lt_path_ref) list;
     bool wildcard;
-} lt_places;
+} lt_path_refs;
 
 typedef enum {
     LT_AS_CAPTURE,
@@ -38,9 +38,9 @@ typedef enum {
     LT_AS_REPORT, // what an edit's expression returns beside the new value
 } lt_tap_role;
 
-lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_places **places);
+lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs);
 lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
-                       const lt_place *place, lt_tap_role role, const lt_formula **formula);
+                       const lt_path_ref *ref, lt_tap_role role, const lt_formula **formula);
 
 // Sets each constant term's `constant_id`, in a formula that has been measured.
 lt_code lt_number_constants(lt_compiler *compiler, const lt_formula *formula);

@@ -40,11 +40,11 @@ typedef struct {
 // Leaves `made` empty unless the term works row by row on some input that has been `raised`.
 static lt_code raise_term(lt_binder *b, const lt_term *term, const risen *raised,
                           const int32_t *rising, risen *made) {
-    int axis = LT_NO_AXIS;
-    for (int i = 0; i < term->input_count && axis == LT_NO_AXIS; i++)
+    int axis = LT_ABSENT_AXIS;
+    for (int i = 0; i < term->input_count && axis == LT_ABSENT_AXIS; i++)
         if (raised[term->inputs[i]->index].term)
             axis = lt_term_follow_axis(term, i, raised[term->inputs[i]->index].axis);
-    if (axis == LT_NO_AXIS)
+    if (axis == LT_ABSENT_AXIS)
         return LT_OK;
     lt_term draft = *term;
     for (int i = 0; i < term->input_count; i++) {
@@ -163,7 +163,7 @@ lt_code lt_assign_edit(lt_binder *b, lt_term *value) {
                        lt_shape_text(&given).text, lt_shape_text(&x->shape).text,
                        b->formula->target.node->path);
     int rows = axis_of_rows(value), aligned = rows + x->shape.rank - value->shape.rank;
-    if (rows != LT_NO_AXIS && value->shape.shape[rows] != x->shape.shape[aligned])
+    if (rows != LT_ABSENT_AXIS && value->shape.shape[rows] != x->shape.shape[aligned])
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "the result is %s, and its token axis is never stretched to fit %s of %s; "
                        "drop that axis with an integer index",
@@ -246,7 +246,7 @@ static lt_code identify(lt_binder *b) {
             return LT_OK;
         uniform &= term->kind != LT_TERM_READ || (is_own_read(term) && !term->read.keys);
         for (int j = 0; j < term->input_count; j++)
-            uniform &= term->sliced[j] == LT_NO_AXIS;
+            uniform &= term->sliced[j] == LT_ABSENT_AXIS;
     }
     if (edit->mixes_rows || edit->reports || b->personal)
         return LT_OK;

@@ -66,7 +66,7 @@ static lt_code follow_input_axis(lt_binder *b, int at, lt_term *term, int which,
     const lt_term *input = term->inputs[which];
     bool picked = picks_along(term, which, from);
     int axis = picked ? from : lt_term_follow_axis(term, which, from);
-    if (axis == LT_NO_AXIS)
+    if (axis == LT_ABSENT_AXIS)
         return LT_OK;
     bool of_tokens = from == input->token_axis, of_others = input->others_row_axes >> from & 1;
     if (!picked && (of_tokens || of_others) && term->shape.shape[axis] != input->shape.shape[from])
@@ -74,7 +74,7 @@ static lt_code follow_input_axis(lt_binder *b, int at, lt_term *term, int which,
                             "a token axis of 1 row is never stretched to %" PRId64
                             "; to use that row for all, drop the axis with an integer index",
                             term->shape.shape[axis]);
-    if (of_tokens && term->token_axis == LT_NO_AXIS && (!picked || term->reordered_rows))
+    if (of_tokens && term->token_axis == LT_ABSENT_AXIS && (!picked || term->reordered_rows))
         term->token_axis = axis;
     term->position_axes |= (input->position_axes >> from & 1) << axis;
     term->others_row_axes |= (unsigned)of_others << axis;
@@ -92,8 +92,8 @@ static lt_code follow_tokens(lt_binder *b, int at, lt_term *term) {
 
 static void mark_leaf_axes(lt_term *leaf) {
     if (leaf->kind != LT_TERM_READ && leaf->kind != LT_TERM_SELECTED)
-        leaf->token_axis = LT_NO_AXIS;
-    unsigned rows = leaf->token_axis == LT_NO_AXIS ? 0 : 1U << leaf->token_axis;
+        leaf->token_axis = LT_ABSENT_AXIS;
+    unsigned rows = leaf->token_axis == LT_ABSENT_AXIS ? 0 : 1U << leaf->token_axis;
     leaf->position_axes |= rows;
     if (leaf->kind == LT_TERM_READ && leaf->read.run != LT_OWN_RUN)
         leaf->others_row_axes = rows;
@@ -110,26 +110,26 @@ static int mixed_axis(const lt_term *term, int axis) {
         for (int open = 0; open < term->reshape.rank; open++)
             if (term->reshape.shape[open] < 0)
                 return open;
-        return LT_NO_AXIS;
+        return LT_ABSENT_AXIS;
     case LT_TERM_DIAGONAL:
     case LT_TERM_GATHER:
     case LT_TERM_SCATTER:
     case LT_TERM_SOFTMAX:
         return term->shape.rank - 1;
     default:
-        return LT_NO_AXIS;
+        return LT_ABSENT_AXIS;
     }
 }
 
 static unsigned axes_that_may_shrink(const lt_term *term) {
-    unsigned axes = term->token_axis == LT_NO_AXIS ? 0 : 1U << term->token_axis;
+    unsigned axes = term->token_axis == LT_ABSENT_AXIS ? 0 : 1U << term->token_axis;
     for (int i = 0; i < term->input_count; i++) {
         for (int axis = 0; axis < term->inputs[i]->shape.rank; axis++) {
             if (!(term->inputs[i]->may_shrink >> axis & 1))
                 continue;
             int followed = lt_term_follow_axis(term, i, axis);
-            followed = followed == LT_NO_AXIS ? mixed_axis(term, axis) : followed;
-            axes |= followed == LT_NO_AXIS ? 0 : 1U << followed;
+            followed = followed == LT_ABSENT_AXIS ? mixed_axis(term, axis) : followed;
+            axes |= followed == LT_ABSENT_AXIS ? 0 : 1U << followed;
         }
     }
     return axes;
@@ -140,7 +140,7 @@ static lt_code find_shape(lt_binder *b, int at, const char *what, lt_term *term)
     for (int i = 0; i < term->input_count; i++)
         inputs[i] = term->inputs[i]->shape;
     lt_context dry = {0};
-    term->token_axis = LT_NO_AXIS;
+    term->token_axis = LT_ABSENT_AXIS;
     term->shape = lt_term_evaluate(&dry, b->compiler->plan->setting.model, term, inputs);
     lt_error failure = dry.error;
     lt_context_free(&dry);
@@ -273,7 +273,7 @@ lt_code lt_as_integer(lt_binder *b, const lt_bound *value, const char *what, int
                             value->text);
     int32_t id;
     if (lt_tokenizer_single(tokenizer, value->text, strlen(value->text), &id, b->err) != LT_OK)
-        return lt_error_place(b->err, b->frame->source, value->at);
+        return lt_error_locate(b->err, b->frame->source, value->at);
     *integer = id;
     return LT_OK;
 }
@@ -305,10 +305,10 @@ static lt_code flatten(lt_binder *b, const lt_bound *value, int axis, literal *i
     }
     double number = 0;
     LT_TRY(as_number(b, value, &number));
-    float *place = LT_PUSH(b->scratch, &into->numbers);
-    if (!place)
+    float *slot = LT_PUSH(b->scratch, &into->numbers);
+    if (!slot)
         return lt_fail_memory(b->err);
-    *place = (float)number;
+    *slot = (float)number;
     into->integral &= isfinite(number) && number == floor(number);
     return LT_OK;
 }

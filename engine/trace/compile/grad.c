@@ -264,7 +264,7 @@ static lt_code add_gradient(lt_binder *b, int at, lt_term *scalar, const lt_term
     lt_gradient *gradient = LT_NEW(&b->compiler->plan->arena, lt_gradient, 1);
     if (!gradient)
         return lt_fail_memory(b->err);
-    lt_term draft = {LT_TERM_READ, .token_axis = LT_NO_AXIS,
+    lt_term draft = {LT_TERM_READ, .token_axis = LT_ABSENT_AXIS,
                      .shape = lt_view(NULL, LT_F32, leaf->shape.rank, leaf->shape.shape),
                      .read = {"a gradient", b->frame->run == b->run ? LT_OWN_RUN : b->frame->run,
                               .rows = {.step = 1, .count = 1, .dropped = true}}};

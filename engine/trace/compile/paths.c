@@ -81,7 +81,7 @@ static lt_code find_block(lt_binder *b, const lt_syntax *suffix, const char *pre
         return lt_bind_fail(b, suffix->at,
                             "an expression reads one block at a time; %s.* is the block at hand",
                             prefix);
-    found->place.block = found->wildcard ? at_hand : (int)found->blocks.start;
+    found->ref.block = found->wildcard ? at_hand : (int)found->blocks.start;
     return LT_OK;
 }
 
@@ -89,34 +89,34 @@ lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path
     const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
     char name[PATH_BYTES];
     snprintf(name, sizeof name, "%s", path.head->text);
-    *found = (lt_found_path){.place = {.block = -1, .source = b->frame->source}};
+    *found = (lt_found_path){.ref = {.block = -1, .source = b->frame->source}};
     for (int *used = &found->suffixes_used;; ++*used) {
         const lt_syntax *next = *used < path.count ? path.suffixes[*used] : NULL;
         size_t length = strlen(name);
-        found->place.node = lt_tree_find(tree, name, length);
+        found->ref.node = lt_tree_find(tree, name, length);
         if (!next ||
-            (found->place.node && (next->kind == LT_SYNTAX_INDEX || strcmp(next->text, "T") == 0)))
+            (found->ref.node && (next->kind == LT_SYNTAX_INDEX || strcmp(next->text, "T") == 0)))
             break;
-        if (found->place.block < 0 && names_a_block(next) &&
+        if (found->ref.block < 0 && names_a_block(next) &&
             (*used + 1 < path.count || next->kind == LT_SYNTAX_MEMBER)) {
             LT_TRY(find_block(b, next, name, block, found));
-            if (found->place.block < 0)
+            if (found->ref.block < 0)
                 return LT_OK;
-            snprintf(name + length, sizeof name - length, ".%d", found->place.block);
+            snprintf(name + length, sizeof name - length, ".%d", found->ref.block);
         } else if (next->kind == LT_SYNTAX_MEMBER) {
             snprintf(name + length, sizeof name - length, ".%s", next->text);
         } else {
             break;
         }
     }
-    if (!found->place.node)
+    if (!found->ref.node)
         return fail_unknown(b, path.head, name);
-    if (found->place.node->unavailable)
+    if (found->ref.node->unavailable)
         return lt_bind_fail(b, path.head->at, "%s is not available: %s", name,
-                            found->place.node->unavailable);
+                            found->ref.node->unavailable);
     if (found->suffixes_used < path.count &&
         path.suffixes[found->suffixes_used]->kind == LT_SYNTAX_INDEX)
-        found->place.index = path.suffixes[found->suffixes_used++];
+        found->ref.index = path.suffixes[found->suffixes_used++];
     return LT_OK;
 }
 
@@ -140,10 +140,10 @@ static lt_code follow_order(lt_binder *b, const int32_t *order, lt_pick *pick) {
     return LT_OK;
 }
 
-static lt_code resolve_axes(lt_binder *b, const lt_place *place, const lt_run_plan *run,
+static lt_code resolve_axes(lt_binder *b, const lt_path_ref *ref, const lt_run_plan *run,
                             selection *s) {
-    const lt_node *node = place->node;
-    LT_TRY(lt_bind_index(b, place->index, node->rank, &s->index));
+    const lt_node *node = ref->node;
+    LT_TRY(lt_bind_index(b, ref->index, node->rank, &s->index));
     for (int i = 0, axis = 0; i < s->index.count; i++) {
         lt_index_item *item = &s->index.items[i];
         if (item->kind == LT_ITEM_NEW_AXIS)
@@ -170,16 +170,16 @@ static lt_code resolve_axes(lt_binder *b, const lt_place *place, const lt_run_pl
     return LT_OK;
 }
 
-static lt_code resolve_place(lt_binder *b, const lt_place *place, int run, selection *s) {
+static lt_code resolve_ref(lt_binder *b, const lt_path_ref *ref, int run, selection *s) {
     lt_frame *frame = b->frame;
     const char *source = frame->source;
     int indexed_run = frame->indexed_run;
     *s = (selection){0};
-    if (place == frame->place && source == place->source)
+    if (ref == frame->ref && source == ref->source)
         return lt_fail(b->err, LT_INVALID_ARGUMENT, "a path's index cannot use what it selects");
-    frame->source = place->source;
+    frame->source = ref->source;
     frame->indexed_run = run;
-    lt_code code = resolve_axes(b, place, &b->compiler->plan->runs[run], s);
+    lt_code code = resolve_axes(b, ref, &b->compiler->plan->runs[run], s);
     frame->source = source;
     frame->indexed_run = indexed_run;
     return code;
@@ -240,7 +240,7 @@ static lt_code add_read(lt_binder *b, lt_read read, int run, const lt_pick *rows
         row.shape[0] = read.rows.count;
     }
     lt_term draft = {LT_TERM_READ, .shape = lt_view(NULL, row.dtype, row.rank, row.shape),
-                     .token_axis = rows->dropped ? LT_NO_AXIS : 0,
+                     .token_axis = rows->dropped ? LT_ABSENT_AXIS : 0,
                      .position_axes = read.keys ? (1U << row.rank) >> 1 : 0, .read = read};
     LT_TRY(lt_add_term(b, 0, "", &draft, term));
     return order_as_given(b, rows, &read.rows, term);
@@ -274,7 +274,7 @@ static lt_point point_to_read(const lt_binder *b, const lt_node *node, int run) 
     const lt_frame *tap = b->frame;
     while (tap->outer)
         tap = tap->outer;
-    const lt_node *target = b->role != LT_AS_CAPTURE && run == b->run ? tap->place->node : NULL;
+    const lt_node *target = b->role != LT_AS_CAPTURE && run == b->run ? tap->ref->node : NULL;
     lt_point joined = lt_point_joined(node->point);
     bool within =
         target && target->block == node->block && lt_point_joined(target->point) == joined;
@@ -307,11 +307,11 @@ static lt_code read_value(lt_binder *b, const lt_node *node, int run, bool befor
     return add_read(b, read, run, &s->picks[0], row, term);
 }
 
-lt_code lt_read_place(lt_binder *b, const lt_place *place, int run, bool before_edit,
-                      lt_term **term) {
-    const lt_node *node = place->node;
+lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_edit,
+                     lt_term **term) {
+    const lt_node *node = ref->node;
     selection s;
-    LT_TRY(resolve_place(b, place, run, &s));
+    LT_TRY(resolve_ref(b, ref, run, &s));
     if (node->weight)
         LT_TRY(lt_add_term(b, 0, "", &(lt_term){LT_TERM_WEIGHT, .shape = node->tensor}, term));
     else
@@ -330,21 +330,21 @@ lt_code lt_read_place(lt_binder *b, const lt_place *place, int run, bool before_
     return lt_apply_index(b, &s.index, term);
 }
 
-lt_code lt_read_positions(lt_binder *b, const lt_place *place, int run, int at, lt_term **term) {
+lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at, lt_term **term) {
     selection s = {.picks = {{.step = 1, .count = b->compiler->plan->runs[run].rows}}};
-    if (place->node && place->node->weight)
+    if (ref->node && ref->node->weight)
         return lt_bind_fail(b, at, "a weight has no positions");
-    if (place->node)
-        LT_TRY(resolve_place(b, place, run, &s));
+    if (ref->node)
+        LT_TRY(resolve_ref(b, ref, run, &s));
     lt_read read = {"positions", .point = LT_AT_POSITION_IDS, .width = 1};
     return add_read(b, read, run, &s.picks[0], (lt_tensor){.dtype = LT_I32}, term);
 }
 
-lt_code lt_select_place(lt_binder *b, const lt_place *place) {
-    const lt_node *node = place->node;
+lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref) {
+    const lt_node *node = ref->node;
     lt_target *target = &b->formula->target;
     selection s;
-    LT_TRY(resolve_place(b, place, b->run, &s));
+    LT_TRY(resolve_ref(b, ref, b->run, &s));
     b->uses_prompt = false; // The target says all that came of it.
     *target = (lt_target){node, .inner = {[1] = {.step = 1, .count = 1, .dropped = true}},
                           .inner_size = {1, 1}};
@@ -373,7 +373,7 @@ lt_code lt_select_place(lt_binder *b, const lt_place *place) {
     }
     b->given_rows = s.picks[0];
     lt_term x = {LT_TERM_SELECTED, .shape = lt_view(NULL, LT_F32, rank, shape),
-                 .token_axis = s.picks[0].dropped ? LT_NO_AXIS : 0,
+                 .token_axis = s.picks[0].dropped ? LT_ABSENT_AXIS : 0,
                  .integral = node->dtype == LT_I32, .position_axes = position_axes};
     return lt_add_term(b, 0, "", &x, &b->selected);
 }

@@ -91,7 +91,7 @@ static void release_terms(lt_evaluation *ev) {
             constant->bytes = 0;
         }
     }
-    lt_release(&ev->pieces);
+    lt_release(&ev->partial);
     if (ev->held)
         *ev->held -= ev->bytes;
     ev->bytes = 0;
@@ -241,7 +241,7 @@ static survey survey_group(lt_evaluation *ev, lt_context *ctx, int group) {
             const struct lt_term_state *input = &ev->terms[term->inputs[j]->index];
             int axis = term->sliced[j];
             s.waits |= term->inputs[j]->group == LT_WHOLE && !input->done;
-            if (input->done && axis != LT_NO_AXIS && axis == term->inputs[j]->token_axis)
+            if (input->done && axis != LT_ABSENT_AXIS && axis == term->inputs[j]->token_axis)
                 survey_rows(&s, (lt_rows_ready){input->whole.shape[axis], true}, false, next);
         }
         if (term->kind == LT_TERM_SELECTED)
@@ -349,11 +349,11 @@ static void collect_inputs(const lt_evaluation *ev, lt_context *ctx, const lt_te
     for (int i = 0; i < term->input_count; i++) {
         const struct lt_term_state *input = &ev->terms[term->inputs[i]->index];
         bool by_rows = ev->sweeping != LT_WHOLE && term->inputs[i]->group != LT_WHOLE;
-        int axis = ev->sweeping == LT_WHOLE ? LT_NO_AXIS : term->sliced[i];
+        int axis = ev->sweeping == LT_WHOLE ? LT_ABSENT_AXIS : term->sliced[i];
         inputs[i] = by_rows ? input->rows : input->whole;
-        if (axis != LT_NO_AXIS && inputs[i].shape[axis] < ev->end)
+        if (axis != LT_ABSENT_AXIS && inputs[i].shape[axis] < ev->end)
             fail_short(ctx);
-        else if (axis != LT_NO_AXIS)
+        else if (axis != LT_ABSENT_AXIS)
             inputs[i] = lt_slice(inputs[i], axis, ev->begin, ev->end - ev->begin, 1);
     }
     for (int axis = 0; term->may_shrink >> axis; axis++)
@@ -429,37 +429,37 @@ static bool is_in_sweep(lt_evaluation *ev, lt_context *ctx, const lt_term *term)
     return (is_folded_by_sweeps(term) ? term->inputs[0]->group : term->group) == ev->sweeping;
 }
 
-static bool goes_in_pieces(const lt_evaluation *ev, const lt_term *term, const lt_tensor *inputs) {
-    return term->piece_length > 0 && ev->host->should_pause && !is_known(ev, term) &&
-           lt_pieces_length(term, inputs) > term->piece_length;
+static bool is_time_sliced(const lt_evaluation *ev, const lt_term *term, const lt_tensor *inputs) {
+    return term->time_slice_length > 0 && ev->host->should_pause && !is_known(ev, term) &&
+           lt_time_sliced_length(term, inputs) > term->time_slice_length;
 }
 
 // Returns whether it was the last.
-static bool add_piece(driver *d, lt_evaluation *ev, const lt_term *term, lt_tensor *inputs) {
-    int axis = term->piece_axis;
-    int64_t length = lt_pieces_length(term, inputs), first = ev->pieces_length;
-    int64_t count = lt_min(term->piece_length, length - first);
-    lt_piece_inputs(term, first, count, inputs);
+static bool add_time_slice(driver *d, lt_evaluation *ev, const lt_term *term, lt_tensor *inputs) {
+    int axis = term->time_slice_axis;
+    int64_t length = lt_time_sliced_length(term, inputs), first = ev->partial_length;
+    int64_t count = lt_min(term->time_slice_length, length - first);
+    lt_narrow_to_time_slice(term, first, count, inputs);
     lt_tensor piece = compute(d, ev, term, inputs), all = piece;
     all.shape[axis] = length;
     if (first == 0)
-        ev->pieces = lt_retain(lt_empty(d->ctx, all.dtype, all.rank, all.shape));
+        ev->partial = lt_retain(lt_empty(d->ctx, all.dtype, all.rank, all.shape));
     if (!lt_failed(d->ctx))
-        lt_copy(d->ctx, lt_slice(ev->pieces, axis, first, count, 1), piece);
+        lt_copy(d->ctx, lt_slice(ev->partial, axis, first, count, 1), piece);
     d->ctx->faults = NULL;
-    ev->pieces_length += count;
-    return ev->pieces_length == length;
+    ev->partial_length += count;
+    return ev->partial_length == length;
 }
 
 // Computes the term, or its next piece. Returns whether it is done.
 static bool work_on(driver *d, lt_evaluation *ev, const lt_term *term, lt_tensor *inputs) {
     lt_scope scope = lt_scope_open(d->ctx);
-    bool cut = goes_in_pieces(ev, term, inputs), done = !cut || add_piece(d, ev, term, inputs);
+    bool cut = is_time_sliced(ev, term, inputs), done = !cut || add_time_slice(d, ev, term, inputs);
     if (done)
-        finish_term(ev, d->ctx, term, cut ? ev->pieces : compute(d, ev, term, inputs));
-    if (done && ev->pieces_length > 0) {
-        lt_release(&ev->pieces);
-        ev->pieces_length = 0;
+        finish_term(ev, d->ctx, term, cut ? ev->partial : compute(d, ev, term, inputs));
+    if (done && ev->partial_length > 0) {
+        lt_release(&ev->partial);
+        ev->partial_length = 0;
     }
     lt_scope_close(d->ctx, scope);
     return done;
@@ -485,12 +485,12 @@ static bool gives_way(lt_evaluation *ev, lt_context *ctx) {
 static bool joins_batch(driver *d, lt_evaluation *ev, const lt_term *term) {
     lt_pending_term *pending = &d->pending[d->count];
     if (d->bursts > BATCH_BURSTS || is_known(ev, term) || is_lent(ev, term) ||
-        goes_in_pieces(ev, term, pending->inputs))
+        is_time_sliced(ev, term, pending->inputs))
         return false;
     pending->term = term;
     if (!d->stacks || ev->formula->unfused) {
         pending->form = LT_AS_PRODUCT;
-        return lt_product_likes_company(term);
+        return lt_product_gains_from_batch(term);
     }
     lt_constant *constant = constant_of(ev, term);
     if (constant && constant->in_batch) {
@@ -520,7 +520,7 @@ static bool sweep(driver *d, lt_evaluation *ev) {
             continue;
         }
         collect_inputs(ev, ctx, term, pending->inputs);
-        if (ev->sweeping == LT_WHOLE && ev->pieces_length == 0)
+        if (ev->sweeping == LT_WHOLE && ev->partial_length == 0)
             hold(ev, ctx, term);
         if (lt_failed(ctx))
             break;

@@ -59,11 +59,11 @@ struct lt_evaluation {
     struct lt_group_state *groups;
     int sweeping, next_term; // the group whose rows are on their way through its terms
     int64_t begin, end;
-    int64_t rows_bytes;    // that the sweep's terms keep for later ones
-    bool gave_way;         // in the middle of that
-    lt_tensor pieces;      // the result of the term at hand, while it is made piece by piece
-    int64_t pieces_length; // so far
-    int64_t bytes;         // its own part of `held`
+    int64_t rows_bytes;     // that the sweep's terms keep for later ones
+    bool gave_way;          // in the middle of that
+    lt_tensor partial;      // the result of the term at hand, while it is made piece by piece
+    int64_t partial_length; // so far
+    int64_t bytes;          // its own part of `held`
 };
 
 // Returns false if memory runs out. Close it either way.

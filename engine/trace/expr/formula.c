@@ -58,7 +58,7 @@ static bool works_row_by_row(const lt_term *term) {
         if (input->group == LT_WHOLE)
             continue;
         has_rows = true;
-        if (term->token_axis == LT_NO_AXIS ||
+        if (term->token_axis == LT_ABSENT_AXIS ||
             lt_term_follow_axis(term, i, input->token_axis) != term->token_axis ||
             input->shape.shape[input->token_axis] != term->shape.shape[term->token_axis])
             return false;
@@ -85,7 +85,7 @@ static void draft_term(lt_term *term, draft_group *drafts) {
     draft_group *own = &drafts[term->index];
     *own = (draft_group){.joined_to = term->index, .number = -1};
     bool from_model = term->kind == LT_TERM_READ || term->kind == LT_TERM_SELECTED;
-    bool grouped = from_model ? term->token_axis != LT_NO_AXIS
+    bool grouped = from_model ? term->token_axis != LT_ABSENT_AXIS
                               : works_row_by_row(term) && !would_wait_for_itself(term, drafts);
     term->group = grouped ? 0 : LT_WHOLE;
     term->constant = !from_model && !term->can_fault;
@@ -141,7 +141,7 @@ static void note_uses(lt_formula *formula, lt_term *term) {
             note_leaving(formula, input);
         else if (input->group != LT_WHOLE)
             term->has_own_rows |= input->has_own_rows;
-        term->sliced[i] = LT_NO_AXIS;
+        term->sliced[i] = LT_ABSENT_AXIS;
         if (input->group != LT_WHOLE && term->group == LT_WHOLE && term->kind != LT_TERM_FOLD)
             input->gathered = true;
         else if (input->group != LT_WHOLE)
@@ -238,14 +238,14 @@ static void add_up(lt_formula *formula, const lt_term *term) {
         formula->other_effort += term->effort;
 }
 
-static lt_code cut_into_pieces(const lt_formula *formula, lt_term *term, lt_error *err) {
+static lt_code plan_time_slices(const lt_formula *formula, lt_term *term, lt_error *err) {
     double effort = term->effort;
     int swept = term->kind == LT_TERM_FOLD ? term->inputs[0]->group : term->group;
     if (swept != LT_WHOLE) {
         const lt_group *group = &formula->groups.items[swept];
         effort *= (double)group->sweep_rows / (double)lt_max(1, group->rows);
     }
-    effort = lt_term_plan_pieces(term, effort, wanted_effort(formula));
+    effort = lt_plan_time_slices(term, effort, wanted_effort(formula));
     if (effort > formula->burst)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                        "its part of shape %s would take %.3g operations at a stretch, and "
@@ -275,7 +275,7 @@ lt_code lt_formula_measure(lt_formula *formula, const lt_model *model, const lt_
     LT_TRY(check_cost(total, limits, err));
     for (int i = 0; i < formula->terms.count; i++) {
         add_up(formula, formula->terms.items[i]);
-        LT_TRY(cut_into_pieces(formula, formula->terms.items[i], err));
+        LT_TRY(plan_time_slices(formula, formula->terms.items[i], err));
     }
     return LT_OK;
 }

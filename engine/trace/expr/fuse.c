@@ -29,9 +29,9 @@ static bool is_result(const lt_formula *formula, const lt_term *term) {
 // Takes a term in, if it fits.
 static bool absorb(cluster *into, lt_term *term) {
     cluster grown = *into;
-    int place = find_term(grown.inputs, grown.input_count, term);
-    if (place >= 0)
-        grown.inputs[place] = grown.inputs[--grown.input_count];
+    int found = find_term(grown.inputs, grown.input_count, term);
+    if (found >= 0)
+        grown.inputs[found] = grown.inputs[--grown.input_count];
     grown.instructions++;
     for (int i = 0; i < term->input_count; i++) {
         if (term->inputs[i]->kind == LT_TERM_NUMBER)

@@ -17,7 +17,7 @@ static bool is_one_of(char c, const char *set) {
 
 static lt_code fail_here(const lt_lexer *lexer, lt_error *err, const char *why) {
     lt_error_set(err, LT_INVALID_ARGUMENT, "%s", why);
-    return lt_error_place(err, lexer->source, lexer->token.at);
+    return lt_error_locate(err, lexer->source, lexer->token.at);
 }
 
 static const char *skip_blanks(const char *at, bool in_brackets) {
@@ -141,7 +141,7 @@ static lt_code take_symbol(lt_lexer *lexer, const char *at, lt_error *err) {
     int bytes = (int)lt_max(1, (int64_t)lt_utf8_decode(at, strnlen(at, 4), &character));
     lt_error_set(err, LT_INVALID_ARGUMENT, "'%.*s' (U+%04X) has no meaning here", bytes, at,
                  character);
-    return lt_error_place(err, lexer->source, lexer->token.at);
+    return lt_error_locate(err, lexer->source, lexer->token.at);
 }
 
 lt_code lt_lexer_next(lt_lexer *lexer, lt_error *err) {

@@ -83,11 +83,11 @@ static lt_tensor top_by_bands(lt_context *ctx, const lt_model *model, const lt_t
     for (int64_t first = 0; first < columns && !lt_failed(ctx); first += band) {
         int64_t count = lt_min(band, columns - first), kept = lt_min(k, count);
         lt_scope scope = lt_scope_open(ctx);
-        lt_tensor values, indices, place = lt_slice(best, 2, found, kept, 1);
+        lt_tensor values, indices, candidates = lt_slice(best, 2, found, kept, 1);
         lt_topk(ctx, multiply_band(ctx, model, term, inputs, offsets, first, count), kept, &values,
                 &indices);
-        lt_copy(ctx, lt_select(place, 1, 0), values);
-        lt_with_number(ctx, LT_FN_ADD, indices, (float)first, lt_select(place, 1, 1));
+        lt_copy(ctx, lt_select(candidates, 1, 0), values);
+        lt_with_number(ctx, LT_FN_ADD, indices, (float)first, lt_select(candidates, 1, 1));
         lt_scope_close(ctx, scope);
         found += kept;
     }
@@ -127,7 +127,7 @@ static bool has_tokens(const lt_term *term) {
     return term->kind == LT_TERM_HEAD && term->input_count > 1;
 }
 
-bool lt_product_likes_company(const lt_term *term) {
+bool lt_product_gains_from_batch(const lt_term *term) {
     return lt_product_can_join(term) && !term->constant && !has_tokens(term);
 }
 

@@ -10,7 +10,7 @@ lt_tensor lt_product_evaluate(lt_context *ctx, const lt_model *model, const lt_t
 
 // Whether it is a product that a batch can hold; and whether that spares reading a large matrix.
 bool lt_product_can_join(const lt_term *term);
-bool lt_product_likes_company(const lt_term *term);
+bool lt_product_gains_from_batch(const lt_term *term);
 // Roughly the memory that it adds to a batch.
 int64_t lt_product_bytes(const lt_pending_term *product);
 // Whether two of one kind can be in one batch. With `spend_work`, a few logits go together even if

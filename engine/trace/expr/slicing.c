@@ -4,13 +4,14 @@
 
 static int follow_grouped_product(lt_grouping along, int input, int axis) {
     if (along == LT_ALONG_M)
-        return input == 1 && axis == 2 ? 1 : LT_NO_AXIS;
+        return input == 1 && axis == 2 ? 1 : LT_ABSENT_AXIS;
     if (along == LT_ALONG_N)
-        return input == 0 && axis == 1 ? 0 : LT_NO_AXIS;
-    return input < 2 && axis == input ? 1 + axis : LT_NO_AXIS;
+        return input == 0 && axis == 1 ? 0 : LT_ABSENT_AXIS;
+    return input < 2 && axis == input ? 1 + axis : LT_ABSENT_AXIS;
 }
 
-// The axis of an input that goes with one of the result's, or LT_NO_AXIS if all of it is needed.
+// The axis of an input that goes with one of the result's, or LT_ABSENT_AXIS if all of it is
+// needed.
 static int input_axis(const lt_term *term, int input, int result_axis) {
     const lt_tensor *shape = &term->inputs[input]->shape;
     for (int axis = 0; axis < shape->rank; axis++) {
@@ -20,7 +21,7 @@ static int input_axis(const lt_term *term, int input, int result_axis) {
         if (followed == result_axis && shape->shape[axis] != 1)
             return axis;
     }
-    return LT_NO_AXIS;
+    return LT_ABSENT_AXIS;
 }
 
 // The other kinds pass over their tensors once or twice, so the limit on memory bounds them.
@@ -33,41 +34,41 @@ static bool can_cut(const lt_term *term, int axis) {
     if (term->group != LT_WHOLE && axis == term->token_axis) // Its sweeps do that.
         return false;
     for (int i = 0; i < term->input_count; i++)
-        if (input_axis(term, i, axis) != LT_NO_AXIS)
+        if (input_axis(term, i, axis) != LT_ABSENT_AXIS)
             return true;
     return false;
 }
 
-double lt_term_plan_pieces(lt_term *term, double effort, double wanted) {
+double lt_plan_time_slices(lt_term *term, double effort, double wanted) {
     int64_t length = 1;
     for (int axis = 0; axis < term->shape.rank; axis++) {
         if (effort > 2 * wanted && can_take_long(term->kind) && term->shape.shape[axis] > length &&
             can_cut(term, axis)) {
-            term->piece_axis = axis;
+            term->time_slice_axis = axis;
             length = term->shape.shape[axis];
         }
     }
     if (length == 1)
         return effort;
-    term->piece_length = lt_max(1, (int64_t)((double)length * wanted / effort));
-    if (term->piece_length > LT_PACKED_ROW_ALIGNMENT)
-        term->piece_length -= term->piece_length % LT_PACKED_ROW_ALIGNMENT;
-    return effort * (double)term->piece_length / (double)length;
+    term->time_slice_length = lt_max(1, (int64_t)((double)length * wanted / effort));
+    if (term->time_slice_length > LT_PACKED_ROW_ALIGNMENT)
+        term->time_slice_length -= term->time_slice_length % LT_PACKED_ROW_ALIGNMENT;
+    return effort * (double)term->time_slice_length / (double)length;
 }
 
-int64_t lt_pieces_length(const lt_term *term, const lt_tensor *inputs) {
+int64_t lt_time_sliced_length(const lt_term *term, const lt_tensor *inputs) {
     int64_t length = INT64_MAX;
     for (int i = 0; i < term->input_count; i++) {
-        int axis = input_axis(term, i, term->piece_axis);
-        length = axis == LT_NO_AXIS ? length : lt_min(length, inputs[i].shape[axis]);
+        int axis = input_axis(term, i, term->time_slice_axis);
+        length = axis == LT_ABSENT_AXIS ? length : lt_min(length, inputs[i].shape[axis]);
     }
     return length;
 }
 
-void lt_piece_inputs(const lt_term *term, int64_t first, int64_t count, lt_tensor *inputs) {
+void lt_narrow_to_time_slice(const lt_term *term, int64_t first, int64_t count, lt_tensor *inputs) {
     for (int i = 0; i < term->input_count; i++) {
-        int axis = input_axis(term, i, term->piece_axis);
-        if (axis != LT_NO_AXIS)
+        int axis = input_axis(term, i, term->time_slice_axis);
+        if (axis != LT_ABSENT_AXIS)
             inputs[i] = lt_slice(inputs[i], axis, first, count, 1);
     }
 }

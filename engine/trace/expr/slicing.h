@@ -5,13 +5,13 @@
 
 #include "trace/expr/term.h"
 
-// Sets the term's `piece_axis` and `piece_length`, if `effort` is much more than `wanted` and the
-// term can be cut. Gives the effort of one piece.
-double lt_term_plan_pieces(lt_term *term, double effort, double wanted);
+// Sets the term's `time_slice_axis` and `time_slice_length`, if `effort` is much more than `wanted`
+// and the term can be cut. Gives the effort of one piece.
+double lt_plan_time_slices(lt_term *term, double effort, double wanted);
 
-// The length that these inputs give the result along the term's `piece_axis`.
-int64_t lt_pieces_length(const lt_term *term, const lt_tensor *inputs);
+// The length that these inputs give the result along the term's `time_slice_axis`.
+int64_t lt_time_sliced_length(const lt_term *term, const lt_tensor *inputs);
 // Narrows the inputs to those of the piece that has `count` places from `first`.
-void lt_piece_inputs(const lt_term *term, int64_t first, int64_t count, lt_tensor *inputs);
+void lt_narrow_to_time_slice(const lt_term *term, int64_t first, int64_t count, lt_tensor *inputs);
 
 #endif

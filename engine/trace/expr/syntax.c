@@ -34,7 +34,7 @@ typedef lt_code item_parser(parser *p, lt_syntax **item);
 static lt_code parse_formula(parser *p, lt_syntax **formula);
 static lt_code parse_signed(parser *p, lt_syntax **value);
 
-lt_code lt_error_place(lt_error *err, const char *source, int at) {
+lt_code lt_error_locate(lt_error *err, const char *source, int at) {
     int line = 1, column = 1;
     for (int i = 0; i < at; i++) {
         line += source[i] == '\n';
@@ -47,7 +47,7 @@ lt_code lt_error_place(lt_error *err, const char *source, int at) {
 
 static lt_code fail_here(parser *p, const char *why) {
     lt_error_set(p->err, LT_INVALID_ARGUMENT, "%s", why);
-    lt_error_place(p->err, p->lexer.source, p->lexer.token.at);
+    lt_error_locate(p->err, p->lexer.source, p->lexer.token.at);
     return LT_INVALID_ARGUMENT;
 }
 
@@ -89,10 +89,10 @@ static lt_code make(parser *p, lt_syntax_kind kind, lt_syntax **node) {
 }
 
 static lt_code adopt(parser *p, lt_syntax *parent, lt_syntax *child) {
-    lt_syntax **place = LT_PUSH(p->lexer.arena, &parent->children);
-    if (!place)
+    lt_syntax **slot = LT_PUSH(p->lexer.arena, &parent->children);
+    if (!slot)
         return lt_fail_memory(p->err);
-    *place = child;
+    *slot = child;
     return LT_OK;
 }
 

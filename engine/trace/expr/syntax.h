@@ -58,6 +58,6 @@ lt_code lt_parse(const char *source, const lt_limits *limits, lt_arena *arena,
                  const lt_script **script, lt_error *err);
 
 // Puts the line and column of the source's byte `at` before the message, and returns its code.
-lt_code lt_error_place(lt_error *err, const char *source, int at);
+lt_code lt_error_locate(lt_error *err, const char *source, int at);
 
 #endif

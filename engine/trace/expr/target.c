@@ -13,22 +13,21 @@ lt_tensor lt_target_select(lt_context *ctx, const lt_target *target, lt_tensor r
             selection->listed_axis = axis;
             selection->indices = lt_upload(ctx, pick->list, LT_I32, LT_SHAPE(pick->count));
         } else {
-            selection->place =
-                lt_slice(selection->place, axis, pick->start, pick->count, pick->step);
+            selection->view = lt_slice(selection->view, axis, pick->start, pick->count, pick->step);
         }
     }
     return lt_present(&selection->indices)
-               ? lt_index_select(ctx, selection->place, selection->listed_axis, selection->indices)
-               : selection->place;
+               ? lt_index_select(ctx, selection->view, selection->listed_axis, selection->indices)
+               : selection->view;
 }
 
 void lt_selection_write(lt_context *ctx, const lt_selection *selection, int64_t first_row,
                         lt_tensor value) {
-    lt_tensor place = lt_slice(selection->place, 0, first_row, value.shape[0], 1);
+    lt_tensor view = lt_slice(selection->view, 0, first_row, value.shape[0], 1);
     if (lt_present(&selection->indices))
-        lt_index_put(ctx, place, selection->listed_axis, selection->indices, value);
+        lt_index_put(ctx, view, selection->listed_axis, selection->indices, value);
     else
-        lt_copy(ctx, place, value);
+        lt_copy(ctx, view, value);
 }
 
 lt_tensor lt_target_drop_axes(const lt_target *target, lt_tensor full) {

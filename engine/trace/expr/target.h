@@ -5,7 +5,7 @@
 #include "trace/expr/formula.h"
 
 typedef struct {
-    lt_tensor place, indices; // [rows, inner, inner], but for the axis that `indices` picks on
+    lt_tensor view, indices; // [rows, inner, inner], but for the axis that `indices` picks on
     int listed_axis;
 } lt_selection;
 

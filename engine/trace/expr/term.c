@@ -38,22 +38,22 @@ static lt_tensor diagonal(lt_tensor source, int64_t offset, const int axes[2]) {
 static lt_tensor reshape(lt_context *ctx, const lt_term *term, lt_tensor source) {
     lt_tensor wanted = {.dtype = source.dtype, .rank = term->reshape.rank};
     memcpy(wanted.shape, term->reshape.shape, sizeof wanted.shape);
-    if (term->token_axis != LT_NO_AXIS) {
+    if (term->token_axis != LT_ABSENT_AXIS) {
         memcpy(wanted.shape, term->shape.shape, sizeof wanted.shape);
         wanted.shape[term->token_axis] = source.shape[term->inputs[0]->token_axis];
     }
     int64_t known = 1, elements = lt_elements(&source);
-    int open = LT_NO_AXIS;
+    int open = LT_ABSENT_AXIS;
     for (int axis = 0; axis < wanted.rank; axis++) {
         if (wanted.shape[axis] < 0)
             open = axis;
         else
             known = lt_times(known, wanted.shape[axis]);
     }
-    if (open == LT_NO_AXIS ? known != elements : known == 0 || elements % known != 0)
+    if (open == LT_ABSENT_AXIS ? known != elements : known == 0 || elements % known != 0)
         return lt_context_fail(ctx, LT_INVALID_ARGUMENT, "cannot reshape %s to %s",
                                lt_shape_text(&source).text, lt_shape_text(&wanted).text);
-    if (open != LT_NO_AXIS)
+    if (open != LT_ABSENT_AXIS)
         wanted.shape[open] = elements / known;
     return lt_reshape(ctx, source, wanted.rank, wanted.shape);
 }
@@ -229,24 +229,24 @@ static int follow_reshape(const lt_tensor *from, int axis, const lt_tensor *to) 
     for (int i = 0; i < to->rank; passed = lt_times(passed, to->shape[i++]))
         if (passed == before && to->shape[i] == from->shape[axis])
             return i;
-    return LT_NO_AXIS;
+    return LT_ABSENT_AXIS;
 }
 
 static int follow_product(const lt_term *term, int input, int axis) {
     int rank = term->inputs[input]->shape.rank, a_rank = term->inputs[0]->shape.rank;
     if (term->kind == LT_TERM_HEAD)
-        return input == 0 && axis < rank - 1 ? axis : LT_NO_AXIS;
+        return input == 0 && axis < rank - 1 ? axis : LT_ABSENT_AXIS;
     // b is never a vector, so the product ends in its columns.
     int b_rank = term->inputs[1]->shape.rank;
     int product_rank = a_rank == 1 ? b_rank - 1 : (int)lt_max(a_rank, b_rank);
     int followed = axis + product_rank - rank;
     if ((input == 0 && axis == rank - 1) || (input == 1 && axis == rank - 2))
-        return LT_NO_AXIS;
+        return LT_ABSENT_AXIS;
     if (input == 1 && a_rank == 1 && axis < rank - 2)
         return axis;
     const lt_epilogue *epilogue = term->product.epilogue;
     bool folds_columns = term->product.top || (epilogue && epilogue->reductions[0]);
-    return folds_columns && followed == product_rank - 1 ? LT_NO_AXIS : followed;
+    return folds_columns && followed == product_rank - 1 ? LT_ABSENT_AXIS : followed;
 }
 
 int lt_term_follow_axis(const lt_term *term, int input, int axis) {
@@ -263,41 +263,41 @@ int lt_term_follow_axis(const lt_term *term, int input, int axis) {
     case LT_TERM_SCATTER:
     case LT_TERM_SOFTMAX:
     case LT_TERM_FINAL_NORM:
-        return last ? LT_NO_AXIS : broadcast;
+        return last ? LT_ABSENT_AXIS : broadcast;
     case LT_TERM_RMS_NORM:
-        return axis >= from->rank - term->norm.axes ? LT_NO_AXIS : axis;
+        return axis >= from->rank - term->norm.axes ? LT_ABSENT_AXIS : axis;
     case LT_TERM_TOPK:
-        return last ? LT_NO_AXIS : axis;
+        return last ? LT_ABSENT_AXIS : axis;
     case LT_TERM_SLICE:
     case LT_TERM_CONCAT:
-        return axis == along ? LT_NO_AXIS : axis;
+        return axis == along ? LT_ABSENT_AXIS : axis;
     case LT_TERM_SELECT:
-        return axis == along ? LT_NO_AXIS : axis - (axis > along);
+        return axis == along ? LT_ABSENT_AXIS : axis - (axis > along);
     case LT_TERM_UNSQUEEZE:
         return axis + (axis >= along);
     case LT_TERM_TAKE:
         if (input == 1)
             return along + axis;
-        return axis == along ? LT_NO_AXIS : axis < along ? axis : broadcast;
+        return axis == along ? LT_ABSENT_AXIS : axis < along ? axis : broadcast;
     case LT_TERM_PERMUTE:
         for (int i = 0; i < from->rank; i++)
             if (term->permutation[i] == axis)
                 return i;
-        return LT_NO_AXIS;
+        return LT_ABSENT_AXIS;
     case LT_TERM_DIAGONAL: {
         const int *gone = term->diagonal.axes;
-        return axis == gone[0] || axis == gone[1] ? LT_NO_AXIS
+        return axis == gone[0] || axis == gone[1] ? LT_ABSENT_AXIS
                                                   : axis - (axis > gone[0]) - (axis > gone[1]);
     }
     case LT_TERM_RESHAPE:
         return follow_reshape(from, axis, &term->shape);
     case LT_TERM_REDUCE:
     case LT_TERM_FOLD:
-        return term->reducing.axes >> axis & 1 ? LT_NO_AXIS : axis;
+        return term->reducing.axes >> axis & 1 ? LT_ABSENT_AXIS : axis;
     case LT_TERM_MATMUL:
     case LT_TERM_HEAD:
         return follow_product(term, input, axis);
     default:
-        return LT_NO_AXIS;
+        return LT_ABSENT_AXIS;
     }
 }

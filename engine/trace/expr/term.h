@@ -6,7 +6,7 @@
 #include "model/forward/forward.h"
 #include "trace/expr/pick.h"
 
-enum { LT_OWN_RUN = -1, LT_WHOLE = -1, LT_NO_AXIS = -1, LT_TERM_INPUTS = 8 };
+enum { LT_OWN_RUN = -1, LT_WHOLE = -1, LT_ABSENT_AXIS = -1, LT_TERM_INPUTS = 8 };
 // Indices pass through float32, which is exact up to here.
 enum { LT_LARGEST_FLOAT_INDEX = 1 << 24 };
 
@@ -89,7 +89,7 @@ typedef struct lt_term {
     int input_count;
     struct lt_term *inputs[LT_TERM_INPUTS];
     lt_tensor shape;     // with every row that the runs can reach
-    int token_axis;      // where its rows are, or LT_NO_AXIS
+    int token_axis;      // where its rows are, or LT_ABSENT_AXIS
     unsigned may_shrink; // a bit for each axis that is shorter if a run stops early
     bool integral;       // holds whole numbers, so it can be an index
     bool boolean;        // PyTorch would hold it as bools, so as an index it would be a mask
@@ -108,13 +108,13 @@ typedef struct lt_term {
     int constant_id;            // among the request's constants
     bool has_own_rows;          // it is in a group, and depends there on its own run
     bool gathered;              // it is in a group, and something needs all its rows at once
-    bool in_recipe;       // it depends on an edit's x, and row ops compute it; see row_recipe.h
-    int uses;             // by other terms
-    int64_t kept_bytes;   // that it takes of its own, if it is whole or gathered
-    int last_use;         // the index of the last term in its group that uses it
-    double effort;        // its time over all rows, counted in a product's operations
-    int piece_axis;       // see pieces.h
-    int64_t piece_length; // 0 if it is not cut
+    bool in_recipe;      // it depends on an edit's x, and row ops compute it; see row_recipe.h
+    int uses;            // by other terms
+    int64_t kept_bytes;  // that it takes of its own, if it is whole or gathered
+    int last_use;        // the index of the last term in its group that uses it
+    double effort;       // its time over all rows, counted in a product's operations
+    int time_slice_axis; // see slicing.h
+    int64_t time_slice_length; // 0 if it is not cut
 
     union {
         float number;
@@ -159,8 +159,8 @@ static inline bool lt_term_multiplies(lt_term_kind kind) {
 lt_tensor lt_term_evaluate(lt_context *ctx, const lt_model *model, const lt_term *term,
                            const lt_tensor *inputs);
 
-// The axis of the term that an axis of one of its inputs becomes, index for index. LT_NO_AXIS where
-// the term mixes that axis's elements.
+// The axis of the term that an axis of one of its inputs becomes, index for index. LT_ABSENT_AXIS
+// where the term mixes that axis's elements.
 int lt_term_follow_axis(const lt_term *term, int input, int axis);
 
 // A reduction that goes piece by piece: the total to start from, and what it comes to.

@@ -73,10 +73,10 @@ static inline int lt_site_of(const lt_read *read) {
 }
 
 // Replaces a retained tensor.
-static inline void lt_keep(lt_tensor *place, lt_tensor value) {
+static inline void lt_keep(lt_tensor *slot, lt_tensor value) {
     value = lt_retain(value);
-    lt_release(place);
-    *place = value;
+    lt_release(slot);
+    *slot = value;
 }
 
 static inline lt_tensor lt_context_fail_memory(lt_context *ctx) {

@@ -75,8 +75,8 @@ static void draw(outline *o, const lt_gradient_plan *pass) {
     }
 }
 
-lt_code lt_find_company(lt_map *known, lt_arena *scratch, const lt_model *model,
-                        lt_gradient_plan *pass, lt_error *err) {
+lt_code lt_find_batch_key(lt_map *known, lt_arena *scratch, const lt_model *model,
+                          lt_gradient_plan *pass, lt_error *err) {
     const size_t bytes =
         sizeof(outline) + (size_t)lt_site(lt_model_facts_of(model)->blocks - 1, LT_POINT_COUNT);
     outline *o = calloc(1, bytes);
@@ -94,6 +94,6 @@ lt_code lt_find_company(lt_map *known, lt_arena *scratch, const lt_model *model,
         *slot = lt_arena_copy(scratch, &(int){(int)known->count}, sizeof(int));
     if (!alone && !(slot && *slot))
         return lt_fail_memory(err);
-    pass->company = alone ? 0 : *(const int *)*slot;
+    pass->batch_key = alone ? 0 : *(const int *)*slot;
     return LT_OK;
 }

@@ -26,8 +26,8 @@ lt_code lt_gradient_pass_measure(const lt_plan *plan, lt_gradient_plan *pass, in
 
 // gradient_company.c
 
-// Sets the pass's `company`. `known` starts zeroed, and serves all of a plan's passes.
-lt_code lt_find_company(lt_map *known, lt_arena *scratch, const lt_model *model,
-                        lt_gradient_plan *pass, lt_error *err);
+// Sets the pass's `batch_key`. `known` starts zeroed, and serves all of a plan's passes.
+lt_code lt_find_batch_key(lt_map *known, lt_arena *scratch, const lt_model *model,
+                          lt_gradient_plan *pass, lt_error *err);
 
 #endif

@@ -85,17 +85,17 @@ static bool same_form(const lt_gradient_plan *a, const lt_gradient_plan *b) {
 }
 
 bool lt_batch_form_cohorts(lt_gradient_batch *batch, lt_gradient_pass *const *passes) {
-    enum { SOLITARY, SOCIABLE, PLACED };
+    enum { ALONE, STACKABLE, ASSIGNED };
     lt_arena *arena = &batch->arena;
     uint8_t *states = LT_NEW(arena, uint8_t, batch->count);
     lt_gradient_pass **next = batch->passes = LT_NEW(arena, lt_gradient_pass *, batch->count);
     if (!states || !next)
         return false;
     for (int i = 0; i < batch->count; i++)
-        states[i] = all_stack(passes[i]) ? SOCIABLE : SOLITARY;
+        states[i] = all_stack(passes[i]) ? STACKABLE : ALONE;
     for (int i = 0; i < batch->count; i++) {
         const lt_gradient_plan *plan = passes[i]->plan;
-        if (states[i] == PLACED)
+        if (states[i] == ASSIGNED)
             continue;
         lt_cohort *cohort = LT_PUSH(arena, &batch->cohorts);
         if (!cohort)
@@ -105,9 +105,9 @@ bool lt_batch_form_cohorts(lt_gradient_batch *batch, lt_gradient_pass *const *pa
         if (!cohort->inputs || !cohort->leaves)
             return false;
         *next++ = passes[i];
-        for (int j = i + 1; states[i] == SOCIABLE && j < batch->count; j++) {
-            if (states[j] == SOCIABLE && same_form(plan, passes[j]->plan)) {
-                states[j] = PLACED;
+        for (int j = i + 1; states[i] == STACKABLE && j < batch->count; j++) {
+            if (states[j] == STACKABLE && same_form(plan, passes[j]->plan)) {
+                states[j] = ASSIGNED;
                 *next++ = passes[j];
                 cohort->count++;
             }
@@ -369,12 +369,12 @@ void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx
     const lt_target *target = &formula_of(plan, number)->target;
     const lt_zone zone =
         lt_zone_at(plan, plan->replayed->edits.items[plan->first_edit + index].stage);
-    const lt_flat_rows places =
+    const lt_flat_rows edited =
         lt_find_flat_rows(ctx, cohort->passes, cohort->count, zone, edited_rows, number);
-    if (lt_failed(ctx) || places.count == 0 || cohort->passes[0]->failure)
+    if (lt_failed(ctx) || edited.count == 0 || cohort->passes[0]->failure)
         return;
     lt_selection selection;
-    const lt_tensor rows = lt_take_flat_rows(ctx, flat, &places);
+    const lt_tensor rows = lt_take_flat_rows(ctx, flat, &edited);
     const lt_tensor old = lt_target_select(ctx, target, rows, &selection);
     if (lt_failed(ctx) || lt_elements(&old) == 0)
         return;
@@ -388,9 +388,9 @@ void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx
         return;
     if (lt_elements(&made) == lt_elements(&rows) && lt_is_contiguous(&old) &&
         !lt_present(&selection.indices)) {
-        lt_put_flat_rows(ctx, flat, &places, lt_reshape(ctx, made, rows.rank, rows.shape));
+        lt_put_flat_rows(ctx, flat, &edited, lt_reshape(ctx, made, rows.rank, rows.shape));
         return;
     }
     lt_selection_write(ctx, &selection, 0, made);
-    lt_put_flat_rows(ctx, flat, &places, rows);
+    lt_put_flat_rows(ctx, flat, &edited, rows);
 }

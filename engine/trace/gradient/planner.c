@@ -14,7 +14,7 @@ typedef struct {
     lt_map measured; // the passes that are known to fit the limits
     int64_t ops;     // of those
     int64_t rows;    // that all the request's passes replay
-    lt_map companies;
+    lt_map batch_keys;
     int added; // counts what has been asked of the passes, to tell when nothing more is
     lt_error *err;
     lt_reach_checker reach;
@@ -30,14 +30,14 @@ static const lt_read *read_of(const lt_formula *formula, int index) {
 
 // Finding things
 
-static int find(const lt_map *places, const void *key, size_t bytes) {
-    const int *index = lt_map_get(places, key, bytes);
+static int find(const lt_map *indices, const void *key, size_t bytes) {
+    const int *index = lt_map_get(indices, key, bytes);
     return index ? *index : -1;
 }
 
 // Unless the key has an index already.
-static lt_code note(const planner *p, lt_map *places, const void *key, size_t bytes, int index) {
-    void **slot = lt_map_slot(places, &p->plan->arena, key, bytes);
+static lt_code note(const planner *p, lt_map *indices, const void *key, size_t bytes, int index) {
+    void **slot = lt_map_slot(indices, &p->plan->arena, key, bytes);
     if (slot && !*slot)
         *slot = lt_arena_copy(&p->plan->arena, &index, sizeof index);
     return slot && *slot ? LT_OK : lt_fail_memory(p->err);
@@ -50,15 +50,15 @@ int lt_find_pass(const lt_run_plan *run, const lt_scalar *scalar) {
 }
 
 int lt_find_gradient(const lt_gradient_plan *pass, const lt_gradient *gradient) {
-    return find(&pass->places, BY_ADDRESS(gradient));
+    return find(&pass->indices, BY_ADDRESS(gradient));
 }
 
 int lt_find_operand_gradient(const lt_gradient_plan *pass, int operand) {
-    return find(&pass->places, &operand, sizeof operand);
+    return find(&pass->indices, &operand, sizeof operand);
 }
 
 int lt_find_pass_input(const lt_gradient_plan *pass, const lt_read *asked) {
-    return find(&pass->places, BY_ADDRESS(asked));
+    return find(&pass->indices, BY_ADDRESS(asked));
 }
 
 // The passes, their scalars and their gradients
@@ -95,9 +95,9 @@ static lt_code add_gradient(planner *p, const lt_gradient *gradient) {
     if (lt_find_gradient(p->pass, gradient) >= 0)
         return LT_OK;
     LT_TRY(check_size(p));
-    LT_TRY(note(p, &p->pass->places, BY_ADDRESS(gradient), index));
+    LT_TRY(note(p, &p->pass->indices, BY_ADDRESS(gradient), index));
     if (gradient->target.kind == LT_TERM_OPERAND)
-        LT_TRY(note(p, &p->pass->places, &gradient->target.operand, sizeof(int), index));
+        LT_TRY(note(p, &p->pass->indices, &gradient->target.operand, sizeof(int), index));
     const lt_gradient **listed = LT_PUSH(&p->plan->arena, &p->pass->gradients);
     if (!listed)
         return lt_fail_memory(p->err);
@@ -336,7 +336,7 @@ static lt_code add_reads(planner *p, const lt_formula *formula, int scalar_run,
         input.stored = !input.varies || input.late || input.part < tape_start;
         if (input.varies)
             input.read.rows.count = lt_pick_below(&read->rows, pass->end_row);
-        LT_TRY(note(p, &p->pass->places, BY_ADDRESS(read), pass->inputs.count));
+        LT_TRY(note(p, &p->pass->indices, BY_ADDRESS(read), pass->inputs.count));
         LT_TRY(add_input(p, input));
     }
     return LT_OK;
@@ -515,7 +515,8 @@ static lt_code plan_passes(planner *p) {
         LT_TRY(lt_check_operands_reach(&p->reach, p->pass, p->run, p->err));
         LT_TRY(add_inputs(p));
         LT_TRY(fit_limits(p));
-        LT_TRY(lt_find_company(&p->companies, p->scratch, p->plan->setting.model, p->pass, p->err));
+        LT_TRY(
+            lt_find_batch_key(&p->batch_keys, p->scratch, p->plan->setting.model, p->pass, p->err));
         LT_TRY(lt_plan_may_go_on(p->plan, p->err));
     }
     return LT_OK;

@@ -173,7 +173,7 @@ static lt_tensor sum_of(lt_context *ctx, lt_tensor a, lt_tensor b) {
 // Adding 0 drops the sign.
 static lt_tensor found_by(const lt_gradient_batch *batch, lt_context *ctx, const lt_mark *mark) {
     const lt_tensor found = lt_mark_gradient(mark);
-    return lt_present(&found) && batch->plan->company
+    return lt_present(&found) && batch->plan->batch_key
                ? lt_with_number(ctx, LT_FN_ADD, found, 0, found)
                : found;
 }

@@ -185,15 +185,15 @@ static lt_tensor select_each(const lt_stack *s, int index, lt_tensor source) {
     const int64_t size = source.shape[axis], start = term->along.bounds.start;
     if (!members_differ(s, index))
         return copy_as(s, lt_select(source, axis, start < 0 ? start + size : start), term);
-    int32_t *places = malloc((size_t)s->members * sizeof *places);
-    if (!places || s->members * size > INT32_MAX) {
-        free(places);
+    int32_t *chosen = malloc((size_t)s->members * sizeof *chosen);
+    if (!chosen || s->members * size > INT32_MAX) {
+        free(chosen);
         return lt_context_fail(s->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
     }
     for (int i = 0; i < s->members; i++)
-        places[i] = (int32_t)(i * size + (term_of(s, i, index)->along.bounds.start + size) % size);
-    const lt_tensor indices = lt_upload(s->ctx, places, LT_I32, LT_SHAPE(s->members));
-    free(places);
+        chosen[i] = (int32_t)(i * size + (term_of(s, i, index)->along.bounds.start + size) % size);
+    const lt_tensor indices = lt_upload(s->ctx, chosen, LT_I32, LT_SHAPE(s->members));
+    free(chosen);
     for (int at = axis; at > 1; at--)
         source = lt_transpose(source, at, at - 1);
     source = lt_reshape(s->ctx, source, LT_SHAPE(s->members * size, lt_elements(&term->shape)));

@@ -105,7 +105,7 @@ static double least_burst(const lt_plan *plan, const lt_lane *lane) {
     return constants + fmax(prompt, row);
 }
 
-lt_code lt_check_demands(const lt_plan *plan, lt_error *err) {
+lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err) {
     const lt_limits *limits = plan->setting.limits;
     if (plan->least_held > limits->max_held_memory)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,

@@ -17,8 +17,8 @@ bool lt_row_writes_keys(const lt_row *row, int blocks) {
 
 bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position) {
     const lt_row *row = lt_lane_row(lane, position);
-    return position >= edit->from && edit->fork < row->edited && row->join <= edit->stage &&
-           edit->stage < row->leave;
+    return position >= edit->first_changed && edit->fork < row->edited &&
+           row->join <= edit->stage && edit->stage < row->leave;
 }
 
 lt_store_id lt_entry_store_id(const lt_plan *plan, int stage) {

@@ -98,6 +98,6 @@ lt_code lt_find_needs(lt_plan *plan, lt_error *err);
 // And then the memory that they hold.
 lt_code lt_count_held(lt_plan *plan, lt_error *err);
 // Refuses lanes that would hold too much, or whose edits would hold up a step.
-lt_code lt_check_demands(const lt_plan *plan, lt_error *err);
+lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err);
 
 #endif

@@ -32,8 +32,8 @@ static lt_code find_store(needs *n, lt_lane *lane, const lt_store_id *id, lt_sto
         const struct {
             int32_t lane;
             lt_store_id id;
-        } place = {lane->index, *id};
-        void **slot = lt_map_slot(&n->stores, &n->scratch, &place, sizeof place);
+        } wanted = {lane->index, *id};
+        void **slot = lt_map_slot(&n->stores, &n->scratch, &wanted, sizeof wanted);
         if (slot && !*slot) {
             lt_store made = {*id, .index = n->plan->store_count++};
             lt_store **listed = LT_PUSH(&n->plan->lane_arena, &lane->stores);

@@ -7,7 +7,7 @@ typedef struct {
     int edit_reads;
     int next_read, came_from;
     int last_reader; // 1 + the last run that listed this one
-    enum { UNSEEN, OPEN, PLACED } state;
+    enum { UNSEEN, OPEN, ORDERED } state;
 } visit;
 
 static lt_code list_read(lt_plan *plan, visit *visits, int run, const lt_read *read,
@@ -42,16 +42,16 @@ static lt_code list_pass_reads(lt_plan *plan, visit *visits, int run, bool befor
 }
 
 // Places a run after all that its edits read, depth first and without recursion.
-static lt_code place(lt_plan *plan, visit *visits, int run, int *placed, lt_error *err) {
-    if (visits[run].state == PLACED)
+static lt_code append(lt_plan *plan, visit *visits, int run, int *ordered, lt_error *err) {
+    if (visits[run].state == ORDERED)
         return LT_OK;
     visits[run].came_from = -1;
     while (run >= 0) {
         visit *at = &visits[run];
         at->state = OPEN;
         if (at->next_read == at->edit_reads) {
-            at->state = PLACED;
-            plan->order[(*placed)++] = run;
+            at->state = ORDERED;
+            plan->order[(*ordered)++] = run;
             run = at->came_from;
             continue;
         }
@@ -69,11 +69,11 @@ static lt_code place(lt_plan *plan, visit *visits, int run, int *placed, lt_erro
 }
 
 // And after those that its captures read.
-static lt_code place_with_sources(lt_plan *plan, visit *visits, int run, int *placed,
-                                  lt_error *err) {
+static lt_code append_with_sources(lt_plan *plan, visit *visits, int run, int *ordered,
+                                   lt_error *err) {
     for (int i = visits[run].edit_reads; i < visits[run].reads.count; i++)
-        LT_TRY(place(plan, visits, visits[run].reads.items[i], placed, err));
-    return place(plan, visits, run, placed, err);
+        LT_TRY(append(plan, visits, visits[run].reads.items[i], ordered, err));
+    return append(plan, visits, run, ordered, err);
 }
 
 lt_code lt_order_runs(lt_plan *plan, lt_arena *scratch, lt_error *err) {
@@ -94,11 +94,11 @@ lt_code lt_order_runs(lt_plan *plan, lt_arena *scratch, lt_error *err) {
     }
     // A source waits for its first reader, so that its values are held briefly wherever it is
     // listed. Those that generate keep their places, where they can share their many steps.
-    int placed = 0;
+    int ordered = 0;
     for (int i = 0; i < plan->run_count; i++)
         if (!plan->runs[i].is_read || plan->runs[i].new_tokens > 1)
-            LT_TRY(place_with_sources(plan, visits, i, &placed, err));
+            LT_TRY(append_with_sources(plan, visits, i, &ordered, err));
     for (int i = 0; i < plan->run_count; i++)
-        LT_TRY(place_with_sources(plan, visits, i, &placed, err));
+        LT_TRY(append_with_sources(plan, visits, i, &ordered, err));
     return LT_OK;
 }

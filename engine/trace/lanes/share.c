@@ -107,7 +107,7 @@ static int first_change(const sharing *s, const sharer *run) {
         first = (int)lt_min(first, first_row_from(&edits[i], unchanged));
     }
     for (int i = run->edit; i < run->edit_end; i++)
-        edits[i].from = first;
+        edits[i].first_changed = first;
     return first;
 }
 
@@ -204,7 +204,7 @@ static lt_lane *add_lane(sharing *s, int run, int users, int first, lt_lane *par
 }
 
 // A row goes in the lane of the row before it, if the same runs use both.
-static lt_code place_shared_rows(sharing *s, int run) {
+static lt_code assign_shared_rows(sharing *s, int run) {
     const sharer *of = &s->runs[run];
     for (int p = 0; p < of->once_shared; p++) {
         for (shared_row *row = of->rows[p]; row && !row->lane; row = row->twin) {
@@ -250,7 +250,7 @@ static lt_code add_lanes(sharing *s, int run, int head_stage) {
     const sharer *of = &s->runs[run];
     int start = plan->lanes.count;
     LT_TRY(lt_plan_may_go_on(plan, s->err));
-    LT_TRY(place_shared_rows(s, run));
+    LT_TRY(assign_shared_rows(s, run));
     // A run samples from its own rows, so it takes the prompt's last into the head itself.
     int first = (int)lt_min(of->shared, of->plan->prompt - (of->plan->new_tokens > 0));
     lt_lane *own = add_lane(s, run, 1, first, first ? of->rows[first - 1]->lane : NULL);

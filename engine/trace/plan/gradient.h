@@ -49,7 +49,7 @@ typedef struct lt_gradient_plan {
     // The tokens, then the stream that each replayed tape starts with, then each mixture's choice
     // of experts, then the rest.
     LT_LIST(lt_pass_input) inputs;
-    lt_map places; // see lt_find_gradient and the like
+    lt_map indices; // see lt_find_gradient and the like
     int first_part, end_part;
     int first_edit, end_edit;          // of the replayed run's, that it applies
     int last_stage;                    // that a scalar reads, or a late input
@@ -59,7 +59,7 @@ typedef struct lt_gradient_plan {
     bool before_rows;                  // its run's edits wait for it
     // Passes with the same number go through the same ops, so they can be one batch. 0: like no
     // other.
-    int company;
+    int batch_key;
     int64_t bytes;    // the most that it holds at once
     int64_t tape_ops; // the most that one of its tapes has
 } lt_gradient_plan;

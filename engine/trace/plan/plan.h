@@ -20,9 +20,10 @@ typedef struct {
     const lt_formula *formula;
     const char *label; // for messages
     int site, stage;
-    int fork; // the latest stage, up to its own, at which a row can join
-    // Its rows before this position would be replaced with what they hold already.
-    int from;
+    int fork;   // the latest stage, up to its own, at which a row can join
+    int listed; // 1 + its index among the run's edits, in the order that the request gives them
+    // The edit's rows before this position would be replaced with what they hold already.
+    int first_changed;
 } lt_edit;
 
 typedef struct {

@@ -24,7 +24,7 @@ typedef struct {
 } reduction_planner;
 
 lt_tensor lt_row_shape(const lt_tensor *result, int token_axis) {
-    lt_tensor row = token_axis == LT_NO_AXIS ? *result : lt_select(*result, token_axis, 0);
+    lt_tensor row = token_axis == LT_ABSENT_AXIS ? *result : lt_select(*result, token_axis, 0);
     return lt_view(NULL, LT_F32, row.rank, row.shape);
 }
 
@@ -42,7 +42,7 @@ static lt_code check_spec(const lt_reduction_spec *how, lt_error *err) {
 // Given a choice, a term's rows are its own run's.
 static row_origin origin_of(const reduction_planner *p, const lt_term *term) {
     row_origin found = {0};
-    if (term->token_axis == LT_NO_AXIS)
+    if (term->token_axis == LT_ABSENT_AXIS)
         return found;
     if (term->kind == LT_TERM_READ)
         return (row_origin){&term->read.rows, term->read.run};
@@ -87,11 +87,11 @@ static const lt_pick *only_position(const lt_formula *formula) {
     return only;
 }
 
-static void place_rows(const reduction_planner *p, int run, const lt_formula *formula,
-                       const lt_term *result, lt_contribution *contribution) {
+static void find_positions(const reduction_planner *p, int run, const lt_formula *formula,
+                           const lt_term *result, lt_contribution *contribution) {
     row_origin origin = p->origins[result->index];
     contribution->positions =
-        result->token_axis == LT_NO_AXIS ? only_position(formula) : origin.positions;
+        result->token_axis == LT_ABSENT_AXIS ? only_position(formula) : origin.positions;
     if (!origin.positions || origin.positions->list || origin.positions->step > 0)
         return;
     // A run that stops early lacks the first rows of a falling slice. How many shows only in a
@@ -180,13 +180,13 @@ static lt_code add_result(reduction_planner *p, int run, const lt_capture *captu
                      : add_reduction(p, capture, result, &reduction));
     *slot = reduction;
     *contribution = (lt_contribution){reduction, reduction->runs.count};
-    place_rows(p, run, capture->formula, term, contribution);
+    find_positions(p, run, capture->formula, term, contribution);
     int *listed = LT_PUSH(&p->plan->arena, &reduction->runs);
     if (!listed)
         return lt_fail_memory(p->err);
     *listed = run;
     reduction->most_rows +=
-        term->token_axis == LT_NO_AXIS ? 1 : term->shape.shape[term->token_axis];
+        term->token_axis == LT_ABSENT_AXIS ? 1 : term->shape.shape[term->token_axis];
     return LT_OK;
 }
 

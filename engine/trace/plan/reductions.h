@@ -22,7 +22,7 @@ typedef struct lt_reduction_plan {
 // One result of one run, as a part of its reduction.
 typedef struct lt_contribution {
     const lt_reduction_plan *reduction;
-    int place;                // among the reduction's runs
+    int run_index;            // among the reduction's runs
     const lt_pick *positions; // of its rows, for top-k; NULL where they have none
     bool lacks_first_rows;    // not the last, if it has fewer rows than positions
 } lt_contribution;
@@ -31,7 +31,7 @@ typedef struct lt_contribution {
 // large.
 lt_code lt_plan_reductions(lt_plan *plan, lt_arena *scratch, lt_error *err);
 
-// The shape of a result without its token axis, which may be LT_NO_AXIS.
+// The shape of a result without its token axis, which may be LT_ABSENT_AXIS.
 lt_tensor lt_row_shape(const lt_tensor *result, int token_axis);
 
 #endif
