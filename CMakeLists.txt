@@ -1,5 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(layertap VERSION 0.1.0 LANGUAGES C)
+
+# Every part takes its version from the Python client, which must also build with no other folder.
+set(version_file ${CMAKE_CURRENT_SOURCE_DIR}/client/python/src/layertap/__init__.py)
+file(STRINGS ${version_file} version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${version_file})
+project(layertap VERSION ${version} LANGUAGES C)
 
 option(LAYERTAP_TESTS "Build the test suites" ON)
 option(LAYERTAP_WERROR "Treat warnings as errors" ON)

@@ -26,7 +26,7 @@ from ._stream import Stream
 from ._tensors import Array, Layout, Operand
 from ._tokens import Tokens
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",
