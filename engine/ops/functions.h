@@ -5,6 +5,7 @@
 #define LT_OPS_FUNCTIONS_H
 
 #include "ops/op.h"
+#include "ops/recurrence.h"
 
 // Layout
 
@@ -139,6 +140,29 @@ lt_tensor lt_attention_mix(lt_context *ctx, const lt_attending *at, lt_tensor pr
 
 lt_tensor lt_sequence_attention(lt_context *ctx, lt_sequence_attributes how, lt_tensor queries,
                                 lt_tensor keys, lt_tensor values, lt_tensor out);
+
+// Recurrence
+
+// Some rows, and the records of the block that they are in, which may be absent.
+typedef struct {
+    lt_tensor rows, records;
+    lt_recurrent_form form;
+} lt_recurring;
+
+typedef struct {
+    lt_tensor queries, keys, values, decays, betas;
+} lt_scan_inputs;
+
+lt_tensor lt_convolve(lt_context *ctx, const lt_recurring *at, lt_tensor x, lt_tensor weight,
+                      lt_tensor bias);
+lt_tensor lt_scan(lt_context *ctx, const lt_recurring *at, const lt_scan_inputs *inputs,
+                  lt_tensor out);
+// One row of a scan in simpler ops, which have gradients of any order. `matrices` is [heads,
+// key_dim, value_dim]. The first gives new ones, and the second what the row's queries read there.
+lt_tensor lt_scan_write(lt_context *ctx, const lt_recurrent_form *form,
+                        const lt_scan_inputs *inputs, int64_t row, lt_tensor matrices);
+lt_tensor lt_scan_read(lt_context *ctx, const lt_recurrent_form *form, const lt_scan_inputs *inputs,
+                       int64_t row, lt_tensor matrices);
 
 // Fused backward ops. Each allocates the outputs that are absent.
 
