@@ -9,23 +9,23 @@ typedef struct {
     const char *details;  // paragraphs, with a newline between them
     const char *examples; // commands, with a newline between them
     uint64_t flags;
-    lt_code (*run)(const lt_args *args, lt_error *err);
-} lt_command;
+    lt_code (*run)(const cli_args *args, lt_error *err);
+} cli_command;
 
 // clang-format off
-#define LT_COMMANDS(X) \
+#define CLI_COMMANDS(X) \
     X(describe) X(tokens) X(trace) X(generate) X(lens) X(attention) X(patch) X(attribute) \
     X(harvest) X(completion) X(manual)
 // clang-format on
 
-#define LT_COMMAND_DECLARATION(name) extern const lt_command lt_##name##_command;
-LT_COMMANDS(LT_COMMAND_DECLARATION)
+#define CLI_COMMAND_DECLARATION(name) extern const cli_command cli_##name##_command;
+CLI_COMMANDS(CLI_COMMAND_DECLARATION)
 
 // Ends with NULL.
-extern const lt_command *const lt_commands[];
+extern const cli_command *const cli_commands[];
 
 // X(constant, code, meaning). Those up to 4, and 7, mean what they do for the server.
-#define LT_EXITS(X)                                                                         \
+#define CLI_EXITS(X)                                                                        \
     X(OK, 0, "success")                                                                     \
     X(FAILURE, 1, "any other failure, such as a full disk")                                 \
     X(USAGE, 2, "a wrong flag, file or request")                                            \
@@ -38,10 +38,10 @@ extern const lt_command *const lt_commands[];
     X(RUN, 9, "a run failed midway, and its values were not written")                       \
     X(TIMEOUT, 10, "the time of --timeout passed")
 
-#define LT_EXIT_CONSTANT(constant, code, meaning) LT_EXIT_##constant = (code),
-typedef enum { LT_EXITS(LT_EXIT_CONSTANT) } lt_exit;
+#define CLI_EXIT_CONSTANT(constant, code, meaning) CLI_EXIT_##constant = (code),
+typedef enum { CLI_EXITS(CLI_EXIT_CONSTANT) } cli_exit;
 
-void lt_print_overview(void);
-void lt_print_help(const lt_command *command);
+void cli_print_overview(void);
+void cli_print_help(const cli_command *command);
 
 #endif

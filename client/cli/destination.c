@@ -31,25 +31,25 @@ static bool holds_a_picture(const char *path) {
 // The command cannot know a running server's folder, or a hub id's, so any checkpoint is spared.
 static bool lies_in_a_checkpoint(const char *path) {
     json_t *config = NULL;
-    (void)lt_json_read(LT_FORMAT("%s/config.json", dirname(LT_FORMAT("%s", path))), &config,
+    (void)lt_json_read(CLI_FORMAT("%s/config.json", dirname(CLI_FORMAT("%s", path))), &config,
                        &(lt_error){0});
     bool checkpoint = json_object_get(config, "model_type");
     json_decref(config);
     return checkpoint;
 }
 
-lt_code lt_check_destination(const lt_args *args, const char *extensions, lt_error *err) {
-    const char *path = lt_flag_text(args, LT_FLAG_OUT, NULL);
+lt_code cli_check_destination(const cli_args *args, const char *extensions, lt_error *err) {
+    const char *path = cli_flag_text(args, CLI_FLAG_OUT, NULL);
     if (!path)
         return LT_OK;
-    LT_TRY(lt_output_check(path, extensions, err));
+    LT_TRY(cli_output_check(path, extensions, err));
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size == 0)
         return LT_OK;
     const char *what = NULL;
-    if (lt_has_extension(path, ".safetensors") && !holds_a_result(path))
+    if (cli_has_extension(path, ".safetensors") && !holds_a_result(path))
         what = "a safetensors file that no --out FILE of layertap's wrote";
-    if (lt_has_extension(path, ".json") && lies_in_a_checkpoint(path) && !holds_a_picture(path))
+    if (cli_has_extension(path, ".json") && lies_in_a_checkpoint(path) && !holds_a_picture(path))
         what = "a file of a checkpoint";
     if (what)
         return lt_fail(err, LT_INVALID_ARGUMENT,

@@ -7,6 +7,6 @@
 // Fails for a file that cannot be written, and for one that must not be lost: an input of the
 // command, a part of a checkpoint, or a safetensors file that layertap did not write.
 // `extensions` are those allowed, with spaces between them. Without --out, all is well.
-lt_code lt_check_destination(const lt_args *args, const char *extensions, lt_error *err);
+lt_code cli_check_destination(const cli_args *args, const char *extensions, lt_error *err);
 
 #endif

@@ -5,10 +5,10 @@
 #include "cli/session.h"
 
 // Prints each value's type, shape and bytes, and the totals.
-lt_code lt_dry_run(const lt_args *args, const lt_session *session, layertap_request *request,
-                   lt_error *err);
+lt_code cli_dry_run(const cli_args *args, const cli_session *session, layertap_request *request,
+                    lt_error *err);
 // The same for a job of one or more requests.
-lt_code lt_dry_run_all(const lt_args *args, const lt_session *session,
-                       layertap_request *const *requests, int count, lt_error *err);
+lt_code cli_dry_run_all(const cli_args *args, const cli_session *session,
+                        layertap_request *const *requests, int count, lt_error *err);
 
 #endif

@@ -9,10 +9,10 @@
 #include <string.h>
 
 #define FLAG_ROW(constant, name, letter, kind, value, help) \
-    {name, letter, LT_TAKES_##kind, value, help},
-const lt_flag_info lt_flag_table[LT_FLAG_COUNT] = {LT_FLAG_LIST(FLAG_ROW)};
+    {name, letter, CLI_TAKES_##kind, value, help},
+const cli_flag_info cli_flag_table[CLI_FLAG_COUNT] = {CLI_FLAG_LIST(FLAG_ROW)};
 
-_Static_assert(LT_FLAG_COUNT < 64, "a set of flags is one word");
+_Static_assert(CLI_FLAG_COUNT < 64, "a set of flags is one word");
 
 // Insertions, deletions, changes and swaps of neighbours.
 static int edit_distance(const char *a, const char *b) {
@@ -33,7 +33,7 @@ static int edit_distance(const char *a, const char *b) {
     return cost[rows][columns];
 }
 
-const char *lt_nearest(const char *word, const char *const *candidates, int count) {
+const char *cli_nearest(const char *word, const char *const *candidates, int count) {
     const char *nearest = NULL;
     int least = (int)strlen(word) / 3 + 2;
     for (int i = 0; i < count; i++) {
@@ -51,24 +51,24 @@ const char *lt_nearest(const char *word, const char *const *candidates, int coun
 }
 
 static bool is_choice(const char *choices, const char *value) {
-    return !strchr(value, '|') && strstr(LT_FORMAT("|%s|", choices), LT_FORMAT("|%s|", value));
+    return !strchr(value, '|') && strstr(CLI_FORMAT("|%s|", choices), CLI_FORMAT("|%s|", value));
 }
 
-static lt_code check_value(const lt_flag_info *flag, const char *value, lt_error *err) {
+static lt_code check_value(const cli_flag_info *flag, const char *value, lt_error *err) {
     char *end = NULL;
     const char *wanted = NULL;
-    if (flag->kind == LT_TAKES_CHOICE && !is_choice(flag->value, value)) {
-        wanted = LT_FORMAT("one of %s", flag->value);
-    } else if (flag->kind == LT_TAKES_WHOLE || flag->kind == LT_TAKES_COUNT) {
-        int least = flag->kind == LT_TAKES_COUNT;
+    if (flag->kind == CLI_TAKES_CHOICE && !is_choice(flag->value, value)) {
+        wanted = CLI_FORMAT("one of %s", flag->value);
+    } else if (flag->kind == CLI_TAKES_WHOLE || flag->kind == CLI_TAKES_COUNT) {
+        int least = flag->kind == CLI_TAKES_COUNT;
         long number = strtol(value, &end, 10);
         if (end == value || *end || number < least || number > INT32_MAX)
-            wanted = LT_FORMAT("a whole number from %d to %d", least, INT32_MAX);
-    } else if (flag->kind == LT_TAKES_NUMBER) {
+            wanted = CLI_FORMAT("a whole number from %d to %d", least, INT32_MAX);
+    } else if (flag->kind == CLI_TAKES_NUMBER) {
         double number = strtod(value, &end);
         if (end == value || *end || !isfinite(number) || number < 0)
             wanted = "a number that is 0 or more, like 0.8";
-    } else if (flag->kind == LT_TAKES_FILE && !*value) {
+    } else if (flag->kind == CLI_TAKES_FILE && !*value) {
         wanted = "a path";
     }
     if (wanted)
@@ -77,12 +77,12 @@ static lt_code check_value(const lt_flag_info *flag, const char *value, lt_error
     return LT_OK;
 }
 
-static lt_code find_flag(const char *command, uint64_t allowed, const char *spelt, lt_flag *found,
+static lt_code find_flag(const char *command, uint64_t allowed, const char *spelt, cli_flag *found,
                          lt_error *err) {
-    const char *name = spelt + strspn(spelt, "-"), *names[LT_FLAG_COUNT] = {0};
+    const char *name = spelt + strspn(spelt, "-"), *names[CLI_FLAG_COUNT] = {0};
     bool is_long = name - spelt == 2, of_another_command = false;
-    for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++) {
-        const lt_flag_info *info = &lt_flag_table[flag];
+    for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
+        const cli_flag_info *info = &cli_flag_table[flag];
         bool matches = is_long ? strcmp(name, info->name) == 0
                                : info->letter && spelt[1] == info->letter && !spelt[2];
         if (allowed >> flag & 1)
@@ -93,7 +93,7 @@ static lt_code find_flag(const char *command, uint64_t allowed, const char *spel
         }
         of_another_command |= matches;
     }
-    const char *nearest = of_another_command ? NULL : lt_nearest(name, names, LT_FLAG_COUNT);
+    const char *nearest = of_another_command ? NULL : cli_nearest(name, names, CLI_FLAG_COUNT);
     if (nearest)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s has no flag %s; did you mean --%s?", command,
                        spelt, nearest);
@@ -103,19 +103,19 @@ static lt_code find_flag(const char *command, uint64_t allowed, const char *spel
                    command, spelt, command);
 }
 
-static lt_code set_flag(lt_args *args, lt_flag flag, const char *value, lt_error *err) {
-    const lt_flag_info *info = &lt_flag_table[flag];
+static lt_code set_flag(cli_args *args, cli_flag flag, const char *value, lt_error *err) {
+    const cli_flag_info *info = &cli_flag_table[flag];
     // The private server checks the value of the one switch that is on by default.
-    if (info->kind == LT_TAKES_NOTHING && value && flag != LT_FLAG_DENSE_EMBEDDINGS)
+    if (info->kind == CLI_TAKES_NOTHING && value && flag != CLI_FLAG_DENSE_EMBEDDINGS)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--%s takes no value", info->name);
-    if (info->kind != LT_TAKES_NOTHING && !value)
+    if (info->kind != CLI_TAKES_NOTHING && !value)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--%s needs a value: --%s %s", info->name,
                        info->name, info->value);
-    if (value && info->kind != LT_TAKES_TEXTS && lt_given(args, flag))
+    if (value && info->kind != CLI_TAKES_TEXTS && cli_given(args, flag))
         return lt_fail(err, LT_INVALID_ARGUMENT, "--%s is given twice; keep one", info->name);
     if (value)
         LT_TRY(check_value(info, value, err));
-    *LT_APPEND(&args->values[flag]) = value ? value : "";
+    *CLI_APPEND(&args->values[flag]) = value ? value : "";
     return LT_OK;
 }
 
@@ -123,20 +123,20 @@ static bool looks_like_flag(const char *word) {
     return word[0] == '-' && isalpha((unsigned char)word[word[1] == '-' ? 2 : 1]);
 }
 
-lt_code lt_args_parse(const char *command, uint64_t allowed, int argc, char **argv, lt_args *args,
-                      lt_error *err) {
+lt_code cli_args_parse(const char *command, uint64_t allowed, int argc, char **argv, cli_args *args,
+                       lt_error *err) {
     bool only_words = false;
     for (int i = 0; i < argc; i++) {
         if (!only_words && strcmp(argv[i], "--") == 0) {
             only_words = true;
         } else if (only_words || !looks_like_flag(argv[i])) {
-            *LT_APPEND(&args->words) = argv[i];
+            *CLI_APPEND(&args->words) = argv[i];
         } else {
             size_t length = strcspn(argv[i], "=");
             const char *value = argv[i][length] ? argv[i] + length + 1 : NULL;
-            lt_flag flag;
-            LT_TRY(find_flag(command, allowed, lt_substring(argv[i], length), &flag, err));
-            if (!value && lt_flag_table[flag].kind != LT_TAKES_NOTHING && i + 1 < argc &&
+            cli_flag flag;
+            LT_TRY(find_flag(command, allowed, cli_substring(argv[i], length), &flag, err));
+            if (!value && cli_flag_table[flag].kind != CLI_TAKES_NOTHING && i + 1 < argc &&
                 !looks_like_flag(argv[i + 1]))
                 value = argv[++i];
             LT_TRY(set_flag(args, flag, value, err));
@@ -145,30 +145,30 @@ lt_code lt_args_parse(const char *command, uint64_t allowed, int argc, char **ar
     return LT_OK;
 }
 
-bool lt_given(const lt_args *args, lt_flag flag) {
+bool cli_given(const cli_args *args, cli_flag flag) {
     return args->values[flag].count > 0;
 }
 
-const char *lt_flag_text(const lt_args *args, lt_flag flag, const char *otherwise) {
-    return lt_given(args, flag) ? args->values[flag].items[0] : otherwise;
+const char *cli_flag_text(const cli_args *args, cli_flag flag, const char *otherwise) {
+    return cli_given(args, flag) ? args->values[flag].items[0] : otherwise;
 }
 
-int lt_flag_integer(const lt_args *args, lt_flag flag, int otherwise) {
-    return lt_given(args, flag) ? (int)strtol(lt_flag_text(args, flag, ""), NULL, 10) : otherwise;
+int cli_flag_integer(const cli_args *args, cli_flag flag, int otherwise) {
+    return cli_given(args, flag) ? (int)strtol(cli_flag_text(args, flag, ""), NULL, 10) : otherwise;
 }
 
-double lt_flag_number(const lt_args *args, lt_flag flag, double otherwise) {
-    return lt_given(args, flag) ? strtod(lt_flag_text(args, flag, ""), NULL) : otherwise;
+double cli_flag_number(const cli_args *args, cli_flag flag, double otherwise) {
+    return cli_given(args, flag) ? strtod(cli_flag_text(args, flag, ""), NULL) : otherwise;
 }
 
-lt_code lt_refuse_flags(const lt_args *args, uint64_t set, const char *why, lt_error *err) {
-    for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++)
-        if ((set >> flag & 1) && lt_given(args, flag))
-            return lt_fail(err, LT_INVALID_ARGUMENT, "--%s %s", lt_flag_table[flag].name, why);
+lt_code cli_refuse_flags(const cli_args *args, uint64_t set, const char *why, lt_error *err) {
+    for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
+        if ((set >> flag & 1) && cli_given(args, flag))
+            return lt_fail(err, LT_INVALID_ARGUMENT, "--%s %s", cli_flag_table[flag].name, why);
     return LT_OK;
 }
 
-bool lt_parse_unsigned(const char *text, uint64_t *number) {
+bool cli_parse_unsigned(const char *text, uint64_t *number) {
     char *end;
     errno = 0;
     *number = strtoull(text, &end, 10);
@@ -184,9 +184,9 @@ static long read_index(const char **cursor, int count) {
     return !found ? -1 : index < 0 ? index + count : index;
 }
 
-bool lt_parse_selection(const char *list, int count, lt_integers *chosen) {
+bool cli_parse_selection(const char *list, int count, cli_integers *chosen) {
     const char *cursor = list;
-    bool *seen = LT_MAKE(bool, count);
+    bool *seen = CLI_MAKE(bool, count);
     do {
         long first = read_index(&cursor, count), last = first;
         if (*cursor == '-') {
@@ -197,17 +197,17 @@ bool lt_parse_selection(const char *list, int count, lt_integers *chosen) {
             return false;
         for (long index = first; index <= last; seen[index++] = true)
             if (!seen[index])
-                *LT_APPEND(chosen) = (int32_t)index;
+                *CLI_APPEND(chosen) = (int32_t)index;
     } while (*cursor++);
     return true;
 }
 
-lt_code lt_flag_selection(const lt_args *args, lt_flag flag, int count, lt_integers *chosen,
-                          lt_error *err) {
-    const char *list = lt_flag_text(args, flag, "0--1");
-    if (lt_parse_selection(list, count, chosen))
+lt_code cli_flag_selection(const cli_args *args, cli_flag flag, int count, cli_integers *chosen,
+                           lt_error *err) {
+    const char *list = cli_flag_text(args, flag, "0--1");
+    if (cli_parse_selection(list, count, chosen))
         return LT_OK;
     return lt_fail(err, LT_INVALID_ARGUMENT,
                    "--%s takes numbers and ranges from 0 to %d, as in 0,2-4,-1, not '%s'",
-                   lt_flag_table[flag].name, count - 1, list);
+                   cli_flag_table[flag].name, count - 1, list);
 }

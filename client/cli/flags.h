@@ -8,24 +8,24 @@
 #include <stdint.h>
 
 typedef enum {
-    LT_TAKES_NOTHING,
-    LT_TAKES_TEXT,
-    LT_TAKES_TEXTS, // may be given many times
-    LT_TAKES_FILE,
-    LT_TAKES_CHOICE, // one of the words of `value`
-    LT_TAKES_WHOLE,  // an integer from 0
-    LT_TAKES_COUNT,  // an integer from 1
-    LT_TAKES_NUMBER, // 0 or more
-} lt_flag_kind;
+    CLI_TAKES_NOTHING,
+    CLI_TAKES_TEXT,
+    CLI_TAKES_TEXTS, // may be given many times
+    CLI_TAKES_FILE,
+    CLI_TAKES_CHOICE, // one of the words of `value`
+    CLI_TAKES_WHOLE,  // an integer from 0
+    CLI_TAKES_COUNT,  // an integer from 1
+    CLI_TAKES_NUMBER, // 0 or more
+} cli_flag_kind;
 
 // X(constant, name, letter, kind, value, help)
 // clang-format off
-#define LT_FLAG_LIST(X) \
+#define CLI_FLAG_LIST(X) \
     X(CAPTURE, "capture", 'c', TEXTS, "SPEC", "Return a value: '[NAME:] PATH', '[NAME:] PATH -> EXPR' or '[NAME:] EXPR'") \
     X(EDIT, "edit", 'e', TEXTS, "SPEC", "Change a value: '[NAME:] PATH = EXPR'; @FILE reads EXPR from a file") \
     X(OPERAND, "operand", 0, TEXTS, "NAME=FILE", "A tensor for expressions: v=v.npy, v=v.pt, v=f.safetensors:KEY, v=[1,2], W:mxfp8=W.npy to quantise it, or every tensor of f.safetensors") \
     X(SOURCE, "source", 0, TEXTS, "NAME=TEXT", "Another prompt, run unedited, whose values expressions read by that name") \
-    X(DTYPE, "dtype", 0, CHOICE, "float32|float16|bfloat16|" LT_SCALED_TYPES, "The type that captures come in (default float32)") \
+    X(DTYPE, "dtype", 0, CHOICE, "float32|float16|bfloat16|" CLI_SCALED_TYPES, "The type that captures come in (default float32)") \
     X(REQUEST, "request", 0, FILE, "FILE", "Read the request from a JSON file; - is standard input") \
     X(IDS, "ids", 0, TEXTS, "ID,ID,...", "A prompt as token ids") \
     X(PROMPTS, "prompts", 0, FILE, "FILE", "Read prompts from text, JSON Lines or CSV, gzipped or not; - is standard input") \
@@ -80,54 +80,54 @@ typedef enum {
     X(HELP, "help", 'h', NOTHING, "", "Show this help")
 // clang-format on
 
-#define LT_FLAG_CONSTANT(constant, ...) LT_FLAG_##constant,
-typedef enum { LT_FLAG_LIST(LT_FLAG_CONSTANT) LT_FLAG_COUNT } lt_flag;
+#define CLI_FLAG_CONSTANT(constant, ...) CLI_FLAG_##constant,
+typedef enum { CLI_FLAG_LIST(CLI_FLAG_CONSTANT) CLI_FLAG_COUNT } cli_flag;
 
 typedef struct {
     const char *name;
     char letter;
-    lt_flag_kind kind;
+    cli_flag_kind kind;
     const char *value, *help;
-} lt_flag_info;
+} cli_flag_info;
 
-extern const lt_flag_info lt_flag_table[LT_FLAG_COUNT];
+extern const cli_flag_info cli_flag_table[CLI_FLAG_COUNT];
 
 // Sets of flags, one bit each.
-#define LT_WITH(constant) ((uint64_t)1 << LT_FLAG_##constant)
-#define LT_WITH_ALL(first, last) (2 * LT_WITH(last) - LT_WITH(first))
-#define LT_WITH_CONNECTION LT_WITH_ALL(SERVER, RETRIES)
+#define CLI_WITH(constant) ((uint64_t)1 << CLI_FLAG_##constant)
+#define CLI_WITH_ALL(first, last) (2 * CLI_WITH(last) - CLI_WITH(first))
+#define CLI_WITH_CONNECTION CLI_WITH_ALL(SERVER, RETRIES)
 
-typedef LT_LIST(const char *) lt_strings;
+typedef LT_LIST(const char *) cli_strings;
 
 typedef struct {
-    lt_strings words; // the arguments that are not flags
-    lt_strings values[LT_FLAG_COUNT];
-} lt_args;
+    cli_strings words; // the arguments that are not flags
+    cli_strings values[CLI_FLAG_COUNT];
+} cli_args;
 
 // Checks each value against its flag's kind. `command` is for messages.
-lt_code lt_args_parse(const char *command, uint64_t allowed, int argc, char **argv, lt_args *args,
-                      lt_error *err);
+lt_code cli_args_parse(const char *command, uint64_t allowed, int argc, char **argv, cli_args *args,
+                       lt_error *err);
 
-bool lt_given(const lt_args *args, lt_flag flag);
-const char *lt_flag_text(const lt_args *args, lt_flag flag, const char *otherwise);
-int lt_flag_integer(const lt_args *args, lt_flag flag, int otherwise);
-double lt_flag_number(const lt_args *args, lt_flag flag, double otherwise);
+bool cli_given(const cli_args *args, cli_flag flag);
+const char *cli_flag_text(const cli_args *args, cli_flag flag, const char *otherwise);
+int cli_flag_integer(const cli_args *args, cli_flag flag, int otherwise);
+double cli_flag_number(const cli_args *args, cli_flag flag, double otherwise);
 
 // Fails if any of the set was given: "--FLAG `why`".
-lt_code lt_refuse_flags(const lt_args *args, uint64_t set, const char *why, lt_error *err);
+lt_code cli_refuse_flags(const cli_args *args, uint64_t set, const char *why, lt_error *err);
 
-typedef LT_LIST(int32_t) lt_integers;
+typedef LT_LIST(int32_t) cli_integers;
 
 // Whether the text is a list like "0,5-8,-1" of numbers below `count`.
-bool lt_parse_selection(const char *list, int count, lt_integers *chosen);
+bool cli_parse_selection(const char *list, int count, cli_integers *chosen);
 // A flag's such list. All the numbers when the flag was not given.
-lt_code lt_flag_selection(const lt_args *args, lt_flag flag, int count, lt_integers *chosen,
-                          lt_error *err);
+lt_code cli_flag_selection(const cli_args *args, cli_flag flag, int count, cli_integers *chosen,
+                           lt_error *err);
 
 // Whether the text is a whole number that fits 64 bits.
-bool lt_parse_unsigned(const char *text, uint64_t *number);
+bool cli_parse_unsigned(const char *text, uint64_t *number);
 
 // The candidate that `word` is most likely a slip for, or NULL. A candidate may be NULL.
-const char *lt_nearest(const char *word, const char *const *candidates, int count);
+const char *cli_nearest(const char *word, const char *const *candidates, int count);
 
 #endif

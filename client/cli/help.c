@@ -8,8 +8,8 @@
 
 enum { PAGE_WIDTH = 100, FLAG_WIDTH = 30 };
 
-#define COMMAND_ADDRESS(name) &lt_##name##_command,
-const lt_command *const lt_commands[] = {LT_COMMANDS(COMMAND_ADDRESS) NULL};
+#define COMMAND_ADDRESS(name) &cli_##name##_command,
+const cli_command *const cli_commands[] = {CLI_COMMANDS(COMMAND_ADDRESS) NULL};
 
 static const char TAGLINE[] = "read and change what happens inside a language model";
 
@@ -18,7 +18,7 @@ typedef struct {
 } definition;
 
 #define EXIT_ROW(constant, code, meaning) {#code, meaning},
-static const definition EXITS[] = {LT_EXITS(EXIT_ROW){"130", "interrupted with Ctrl-C"}};
+static const definition EXITS[] = {CLI_EXITS(EXIT_ROW){"130", "interrupted with Ctrl-C"}};
 
 static const definition ENVIRONMENT[] = {
     {"LAYERTAP_ADDRESS", "the server to use, without --server or --model"},
@@ -50,30 +50,30 @@ static void print_definition(const char *term, int width, const char *meaning) {
     print_wrapped(meaning, width);
 }
 
-static const char *flag_term(const lt_flag_info *flag) {
-    return LT_FORMAT("%s--%s%s%s", flag->letter ? LT_FORMAT("-%c, ", flag->letter) : "", flag->name,
-                     *flag->value ? " " : "", flag->value);
+static const char *flag_term(const cli_flag_info *flag) {
+    return CLI_FORMAT("%s--%s%s%s", flag->letter ? CLI_FORMAT("-%c, ", flag->letter) : "",
+                      flag->name, *flag->value ? " " : "", flag->value);
 }
 
 static void print_flags(const char *heading, uint64_t set) {
     if (set)
         printf("\n%s:\n", heading);
-    for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++) {
-        const lt_flag_info *info = &lt_flag_table[flag];
+    for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
+        const cli_flag_info *info = &cli_flag_table[flag];
         if (set >> flag & 1)
-            print_definition(LT_FORMAT("%s%s", info->letter ? "" : "    ", flag_term(info)),
+            print_definition(CLI_FORMAT("%s%s", info->letter ? "" : "    ", flag_term(info)),
                              FLAG_WIDTH, info->help);
     }
 }
 
-void lt_print_overview(void) {
+void cli_print_overview(void) {
     printf("layertap: %s\n\nUsage: layertap COMMAND (--model MODEL | --server ADDRESS) ...\n\n"
            "Commands:\n",
            TAGLINE);
-    for (const lt_command *const *command = lt_commands; *command; command++)
+    for (const cli_command *const *command = cli_commands; *command; command++)
         print_definition((*command)->name, 15, (*command)->summary);
-    printf("\nExample:\n  %.*s\n\nEnvironment:\n", (int)strcspn(lt_trace_command.examples, "\n"),
-           lt_trace_command.examples);
+    printf("\nExample:\n  %.*s\n\nEnvironment:\n", (int)strcspn(cli_trace_command.examples, "\n"),
+           cli_trace_command.examples);
     for (int i = 0; i < LT_COUNT(ENVIRONMENT); i++)
         print_definition(ENVIRONMENT[i].term, 21, ENVIRONMENT[i].meaning);
     puts("\nExit codes:");
@@ -82,15 +82,15 @@ void lt_print_overview(void) {
     puts("\n'layertap COMMAND --help' has a command's flags and examples.");
 }
 
-void lt_print_help(const lt_command *command) {
+void cli_print_help(const cli_command *command) {
     printf("Usage: layertap %s %s\n\n", command->name, command->arguments);
-    print_wrapped(LT_FORMAT("%s. %s", command->summary, command->details), 0);
+    print_wrapped(CLI_FORMAT("%s. %s", command->summary, command->details), 0);
     printf("\nExamples:\n  ");
     for (const char *c = command->examples; *c; c++)
         printf("%c%s", *c, *c == '\n' ? "  " : "");
     putchar('\n');
-    print_flags("Flags", command->flags & ~LT_WITH_CONNECTION);
-    print_flags("The server", command->flags & LT_WITH_CONNECTION);
+    print_flags("Flags", command->flags & ~CLI_WITH_CONNECTION);
+    print_flags("The server", command->flags & CLI_WITH_CONNECTION);
 }
 
 static void print_roff(const char *text, const char *line_break) {
@@ -113,12 +113,12 @@ static void print_roff_definition(const char *term, const char *meaning) {
 }
 
 static void print_roff_flags(uint64_t set) {
-    for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++)
+    for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
         if (set >> flag & 1)
-            print_roff_definition(flag_term(&lt_flag_table[flag]), lt_flag_table[flag].help);
+            print_roff_definition(flag_term(&cli_flag_table[flag]), cli_flag_table[flag].help);
 }
 
-static lt_code print_manual(const lt_args *args, lt_error *err) {
+static lt_code print_manual(const cli_args *args, lt_error *err) {
     if (args->words.count > 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "manual takes no arguments");
     printf(".TH LAYERTAP 1 \"\" \"layertap %s\"\n.ad l\n.nh\n.SH NAME\nlayertap \\- %s\n"
@@ -126,18 +126,18 @@ static lt_code print_manual(const lt_args *args, lt_error *err) {
            "(\\fB\\-\\-model\\fP \\fIMODEL\\fP | \\fB\\-\\-server\\fP \\fIADDRESS\\fP) ...\n"
            ".SH COMMANDS\n",
            layertap_version(), TAGLINE);
-    for (const lt_command *const *each = lt_commands; *each; each++) {
-        const lt_command *command = *each;
+    for (const cli_command *const *each = cli_commands; *each; each++) {
+        const cli_command *command = *each;
         puts(".SS");
-        print_roff(LT_FORMAT("layertap %s %s", command->name, command->arguments), " ");
-        print_roff(LT_FORMAT("%s. %s", command->summary, command->details), "\n.PP\n\\&");
+        print_roff(CLI_FORMAT("layertap %s %s", command->name, command->arguments), " ");
+        print_roff(CLI_FORMAT("%s. %s", command->summary, command->details), "\n.PP\n\\&");
         puts(".PP\n.RS\n.EX");
         print_roff(command->examples, "\n\\&");
         puts(".EE\n.RE");
-        print_roff_flags(command->flags & ~LT_WITH_CONNECTION);
+        print_roff_flags(command->flags & ~CLI_WITH_CONNECTION);
     }
     puts(".SH THE SERVER");
-    print_roff_flags(LT_WITH_CONNECTION);
+    print_roff_flags(CLI_WITH_CONNECTION);
     puts(".SH ENVIRONMENT");
     for (int i = 0; i < LT_COUNT(ENVIRONMENT); i++)
         print_roff_definition(ENVIRONMENT[i].term, ENVIRONMENT[i].meaning);
@@ -147,7 +147,7 @@ static lt_code print_manual(const lt_args *args, lt_error *err) {
     return LT_OK;
 }
 
-const lt_command lt_manual_command = {
+const cli_command cli_manual_command = {
     .name = "manual",
     .arguments = "",
     .summary = "Print the manual page",

@@ -60,24 +60,24 @@ static bool is_path(const char *text) {
 }
 
 // Takes "NAME:" off the front.
-static const char *take_name(const char *spec, lt_tap *tap) {
+static const char *take_name(const char *spec, cli_tap *tap) {
     const char *start = spec + strspn(spec, " "), *end = start;
     while (is_name_character(*end))
         end++;
     const char *colon = end + strspn(end, " ");
     bool named = end > start && *colon == ':';
-    *tap = (lt_tap){named ? lt_substring(start, (size_t)(end - start)) : "", "", ""};
+    *tap = (cli_tap){named ? cli_substring(start, (size_t)(end - start)) : "", "", ""};
     return named ? colon + 1 : spec;
 }
 
-static lt_code set_expression(const char *text, lt_tap *tap, lt_error *err) {
-    tap->expr = lt_trimmed(text, strlen(text));
-    return tap->expr[0] == '@' ? lt_text_read_all(tap->expr + 1, &tap->expr, err) : LT_OK;
+static lt_code set_expression(const char *text, cli_tap *tap, lt_error *err) {
+    tap->expr = cli_trimmed(text, strlen(text));
+    return tap->expr[0] == '@' ? cli_text_read_all(tap->expr + 1, &tap->expr, err) : LT_OK;
 }
 
-lt_code lt_parse_edit(const char *spec, lt_tap *edit, lt_error *err) {
+lt_code cli_parse_edit(const char *spec, cli_tap *edit, lt_error *err) {
     const char *rest = take_name(spec, edit), *equals = find_assignment(rest);
-    edit->path = lt_trimmed(rest, (size_t)(equals - rest));
+    edit->path = cli_trimmed(rest, (size_t)(equals - rest));
     if (*equals)
         LT_TRY(set_expression(equals + 1, edit, err));
     if (!*edit->path || !*edit->expr || !is_path(edit->path))
@@ -88,9 +88,9 @@ lt_code lt_parse_edit(const char *spec, lt_tap *edit, lt_error *err) {
     return LT_OK;
 }
 
-lt_code lt_parse_capture(const char *spec, lt_tap *capture, lt_error *err) {
+lt_code cli_parse_capture(const char *spec, cli_tap *capture, lt_error *err) {
     const char *rest = take_name(spec, capture), *arrow = find_arrow(rest);
-    const char *before = lt_trimmed(rest, (size_t)(arrow - rest));
+    const char *before = cli_trimmed(rest, (size_t)(arrow - rest));
     bool one_statement = !*find_outside(before, ";\n");
     if (*arrow || is_path(before))
         capture->path = before;
@@ -104,7 +104,7 @@ lt_code lt_parse_capture(const char *spec, lt_tap *capture, lt_error *err) {
     return LT_OK;
 }
 
-lt_code lt_parse_reduction(const char *text, lt_tap *capture, lt_error *err) {
+lt_code cli_parse_reduction(const char *text, cli_tap *capture, lt_error *err) {
     uint64_t k = 0;
     if (strcmp(text, "sum") == 0)
         capture->reduction = LAYERTAP_SUM;
@@ -112,7 +112,7 @@ lt_code lt_parse_reduction(const char *text, lt_tap *capture, lt_error *err) {
         capture->reduction = LAYERTAP_MEAN_OVER_TOKENS;
     else if (strcmp(text, "mean-over-runs") == 0)
         capture->reduction = LAYERTAP_MEAN_OVER_RUNS;
-    else if (strncmp(text, "top-", 4) == 0 && lt_parse_unsigned(text + 4, &k) && k > 0 &&
+    else if (strncmp(text, "top-", 4) == 0 && cli_parse_unsigned(text + 4, &k) && k > 0 &&
              k <= UINT32_MAX)
         capture->reduction = LAYERTAP_TOP_K;
     else
@@ -123,41 +123,41 @@ lt_code lt_parse_reduction(const char *text, lt_tap *capture, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code parse_source(const char *spec, lt_source *source, lt_error *err) {
+static lt_code parse_source(const char *spec, cli_source *source, lt_error *err) {
     const char *end = spec;
     while (is_name_character(*end))
         end++;
     if (end == spec || *end != '=')
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "a source is NAME=TEXT, as in clean='The Colosseum is in', not '%s'", spec);
-    *source = (lt_source){lt_substring(spec, (size_t)(end - spec)), {.text = end + 1}};
+    *source = (cli_source){cli_substring(spec, (size_t)(end - spec)), {.text = end + 1}};
     return LT_OK;
 }
 
-lt_code lt_read_taps(const lt_args *args, lt_inputs *inputs, lt_error *err) {
-    const lt_strings *edits = &args->values[LT_FLAG_EDIT];
-    const lt_strings *captures = &args->values[LT_FLAG_CAPTURE];
-    const lt_strings *operands = &args->values[LT_FLAG_OPERAND];
-    const lt_strings *sources = &args->values[LT_FLAG_SOURCE];
-    inputs->special_tokens = !lt_given(args, LT_FLAG_NO_SPECIAL_TOKENS);
-    inputs->dtype = lt_dtype_named(lt_flag_text(args, LT_FLAG_DTYPE, "float32"));
+lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err) {
+    const cli_strings *edits = &args->values[CLI_FLAG_EDIT];
+    const cli_strings *captures = &args->values[CLI_FLAG_CAPTURE];
+    const cli_strings *operands = &args->values[CLI_FLAG_OPERAND];
+    const cli_strings *sources = &args->values[CLI_FLAG_SOURCE];
+    inputs->special_tokens = !cli_given(args, CLI_FLAG_NO_SPECIAL_TOKENS);
+    inputs->dtype = cli_dtype_named(cli_flag_text(args, CLI_FLAG_DTYPE, "float32"));
     for (int i = 0; i < edits->count; i++)
-        LT_TRY(lt_parse_edit(edits->items[i], LT_APPEND(&inputs->edits), err));
+        LT_TRY(cli_parse_edit(edits->items[i], CLI_APPEND(&inputs->edits), err));
     for (int i = 0; i < captures->count; i++)
-        LT_TRY(lt_parse_capture(captures->items[i], LT_APPEND(&inputs->captures), err));
-    for (int i = 0; lt_given(args, LT_FLAG_REDUCE) && i < captures->count; i++)
-        LT_TRY(lt_parse_reduction(lt_flag_text(args, LT_FLAG_REDUCE, ""),
-                                  &inputs->captures.items[i], err));
+        LT_TRY(cli_parse_capture(captures->items[i], CLI_APPEND(&inputs->captures), err));
+    for (int i = 0; cli_given(args, CLI_FLAG_REDUCE) && i < captures->count; i++)
+        LT_TRY(cli_parse_reduction(cli_flag_text(args, CLI_FLAG_REDUCE, ""),
+                                   &inputs->captures.items[i], err));
     for (int i = 0; i < sources->count; i++)
-        LT_TRY(parse_source(sources->items[i], LT_APPEND(&inputs->sources), err));
+        LT_TRY(parse_source(sources->items[i], CLI_APPEND(&inputs->sources), err));
     for (int i = 0; i < operands->count; i++)
-        LT_TRY(lt_operands_add(operands->items[i], &inputs->operands, err));
+        LT_TRY(cli_operands_add(operands->items[i], &inputs->operands, err));
     return LT_OK;
 }
 
-static lt_code parse_ids(const char *list, lt_prompt *prompt, lt_error *err) {
+static lt_code parse_ids(const char *list, cli_prompt *prompt, lt_error *err) {
     static const char BETWEEN[] = "[], \t\n";
-    lt_integers ids = {0};
+    cli_integers ids = {0};
     const char *cursor = list + strspn(list, BETWEEN);
     do {
         char *end;
@@ -165,74 +165,74 @@ static lt_code parse_ids(const char *list, lt_prompt *prompt, lt_error *err) {
         if (end == cursor || id < 0 || id > INT32_MAX || !strchr(BETWEEN, *end))
             return lt_fail(err, LT_INVALID_ARGUMENT,
                            "--ids takes token ids, as in 464,412,733, not '%s'", list);
-        *LT_APPEND(&ids) = (int32_t)id;
+        *CLI_APPEND(&ids) = (int32_t)id;
         cursor = end + strspn(end, BETWEEN);
     } while (*cursor);
-    *prompt = (lt_prompt){.ids = ids.items, .id_count = (size_t)ids.count};
+    *prompt = (cli_prompt){.ids = ids.items, .id_count = (size_t)ids.count};
     return LT_OK;
 }
 
-lt_prompt_options lt_prompt_options_of(const lt_args *args) {
-    return (lt_prompt_options){lt_flag_text(args, LT_FLAG_FORMAT, NULL),
-                               lt_flag_text(args, LT_FLAG_COLUMN, NULL),
-                               lt_flag_text(args, LT_FLAG_ENCODING, NULL)};
+cli_prompt_options cli_prompt_options_of(const cli_args *args) {
+    return (cli_prompt_options){cli_flag_text(args, CLI_FLAG_FORMAT, NULL),
+                                cli_flag_text(args, CLI_FLAG_COLUMN, NULL),
+                                cli_flag_text(args, CLI_FLAG_ENCODING, NULL)};
 }
 
-static lt_code read_prompt_file(const lt_args *args, lt_inputs *inputs, lt_error *err) {
-    const char *path = lt_flag_text(args, LT_FLAG_PROMPTS, NULL);
+static lt_code read_prompt_file(const cli_args *args, cli_inputs *inputs, lt_error *err) {
+    const char *path = cli_flag_text(args, CLI_FLAG_PROMPTS, NULL);
     if (!path)
-        return lt_refuse_flags(args, LT_WITH_ALL(FORMAT, ENCODING), "goes with --prompts", err);
-    lt_prompt_options options = lt_prompt_options_of(args);
-    lt_prompts *file;
-    LT_TRY(lt_prompts_open(path, &options, &file, err));
+        return cli_refuse_flags(args, CLI_WITH_ALL(FORMAT, ENCODING), "goes with --prompts", err);
+    cli_prompt_options options = cli_prompt_options_of(args);
+    cli_prompts *file;
+    LT_TRY(cli_prompts_open(path, &options, &file, err));
     int before = inputs->prompts.count;
     lt_code code;
-    for (const lt_prompt *next; (code = lt_prompts_next(file, &next, err)) == LT_OK && next;) {
-        lt_prompt *copy = LT_APPEND(&inputs->prompts);
+    for (const cli_prompt *next; (code = cli_prompts_next(file, &next, err)) == LT_OK && next;) {
+        cli_prompt *copy = CLI_APPEND(&inputs->prompts);
         *copy = *next;
         if (next->text)
-            copy->text = LT_FORMAT("%s", next->text);
+            copy->text = CLI_FORMAT("%s", next->text);
         else
-            copy->ids = (int32_t *)lt_substring((const char *)next->ids,
-                                                next->id_count * sizeof *next->ids);
+            copy->ids = (int32_t *)cli_substring((const char *)next->ids,
+                                                 next->id_count * sizeof *next->ids);
     }
-    lt_prompts_close(file);
+    cli_prompts_close(file);
     if (code == LT_OK && inputs->prompts.count == before)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no prompts", path);
     return code;
 }
 
-lt_code lt_read_prompts(const lt_args *args, lt_inputs *inputs, lt_error *err) {
+lt_code cli_read_prompts(const cli_args *args, cli_inputs *inputs, lt_error *err) {
     for (int i = 0; i < args->words.count; i++) {
         const char *text = args->words.items[i];
         if (!lt_utf8_valid(text, strlen(text)))
             return lt_fail(err, LT_INVALID_ARGUMENT, "the prompt '%s' is not UTF-8", text);
-        LT_APPEND(&inputs->prompts)->text = text;
+        CLI_APPEND(&inputs->prompts)->text = text;
     }
-    const lt_strings *lists = &args->values[LT_FLAG_IDS];
+    const cli_strings *lists = &args->values[CLI_FLAG_IDS];
     for (int i = 0; i < lists->count; i++)
-        LT_TRY(parse_ids(lists->items[i], LT_APPEND(&inputs->prompts), err));
+        LT_TRY(parse_ids(lists->items[i], CLI_APPEND(&inputs->prompts), err));
     LT_TRY(read_prompt_file(args, inputs, err));
     if (inputs->prompts.count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "give a prompt, as text in quotes or with --ids");
     bool has_text = inputs->sources.count > 0;
     for (int i = 0; i < inputs->prompts.count; i++)
         has_text |= inputs->prompts.items[i].text != NULL;
-    return lt_refuse_flags(args, has_text ? 0 : LT_WITH(NO_SPECIAL_TOKENS),
-                           "is for text; ids are run as they are given", err);
+    return cli_refuse_flags(args, has_text ? 0 : CLI_WITH(NO_SPECIAL_TOKENS),
+                            "is for text; ids are run as they are given", err);
 }
 
-lt_code lt_read_inputs(const lt_args *args, int count, lt_inputs *inputs, lt_error *err) {
-    LT_TRY(lt_read_taps(args, inputs, err));
-    LT_TRY(lt_read_prompts(args, inputs, err));
+lt_code cli_read_inputs(const cli_args *args, int count, cli_inputs *inputs, lt_error *err) {
+    LT_TRY(cli_read_taps(args, inputs, err));
+    LT_TRY(cli_read_prompts(args, inputs, err));
     if (inputs->prompts.count != count)
         return lt_fail(err, LT_INVALID_ARGUMENT, "give %s, in quotes, not %d",
                        count == 1 ? "one prompt" : "two prompts", inputs->prompts.count);
     return LT_OK;
 }
 
-layertap_run *lt_add_prompt(layertap_request *request, const lt_inputs *inputs,
-                            const lt_prompt *prompt) {
+layertap_run *cli_add_prompt(layertap_request *request, const cli_inputs *inputs,
+                             const cli_prompt *prompt) {
     if (!prompt->text)
         return layertap_request_add_tokens(request, prompt->ids, prompt->id_count);
     layertap_run *run = layertap_request_add_text(request, prompt->text);
@@ -240,9 +240,9 @@ layertap_run *lt_add_prompt(layertap_request *request, const lt_inputs *inputs,
     return run;
 }
 
-void lt_add_edits(layertap_request *request, layertap_run *run, const lt_taps *edits) {
+void cli_add_edits(layertap_request *request, layertap_run *run, const cli_taps *edits) {
     for (int i = 0; i < edits->count; i++) {
-        const lt_tap *edit = &edits->items[i];
+        const cli_tap *edit = &edits->items[i];
         if (run)
             layertap_run_add_edit(run, edit->path, edit->expr, edit->name);
         else
@@ -250,10 +250,10 @@ void lt_add_edits(layertap_request *request, layertap_run *run, const lt_taps *e
     }
 }
 
-void lt_add_captures(layertap_request *request, layertap_run *run, const lt_taps *captures,
-                     layertap_dtype dtype) {
+void cli_add_captures(layertap_request *request, layertap_run *run, const cli_taps *captures,
+                      layertap_dtype dtype) {
     for (int i = 0; i < captures->count; i++) {
-        const lt_tap *tap = &captures->items[i];
+        const cli_tap *tap = &captures->items[i];
         if (tap->reduction && run)
             layertap_run_add_reduction(run, tap->path, tap->expr, tap->name, dtype, tap->reduction,
                                        tap->k);
@@ -267,15 +267,15 @@ void lt_add_captures(layertap_request *request, layertap_run *run, const lt_taps
     }
 }
 
-void lt_add_referents(layertap_request *request, const lt_inputs *inputs) {
+void cli_add_referents(layertap_request *request, const cli_inputs *inputs) {
     for (int i = 0; i < inputs->operands.count; i++) {
-        const lt_array *array = &inputs->operands.items[i];
+        const cli_array *array = &inputs->operands.items[i];
         layertap_request_add_scaled_operand(request, array->name, array->dtype,
-                                            lt_array_layout(array), array->rank, array->shape,
+                                            cli_array_layout(array), array->rank, array->shape,
                                             array->data);
     }
     for (int i = 0; i < inputs->sources.count; i++) {
-        const lt_source *source = &inputs->sources.items[i];
-        layertap_run_set_name(lt_add_prompt(request, inputs, &source->prompt), source->name);
+        const cli_source *source = &inputs->sources.items[i];
+        layertap_run_set_name(cli_add_prompt(request, inputs, &source->prompt), source->name);
     }
 }

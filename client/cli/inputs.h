@@ -12,52 +12,52 @@ typedef struct {
     const char *name, *path, *expr;
     layertap_reduction reduction; // of a capture; 0 for none
     uint32_t k;
-} lt_tap;
+} cli_tap;
 
-typedef LT_LIST(lt_tap) lt_taps;
+typedef LT_LIST(cli_tap) cli_taps;
 
 typedef struct {
     const char *name;
-    lt_prompt prompt;
-} lt_source;
+    cli_prompt prompt;
+} cli_source;
 
 typedef struct {
-    LT_LIST(lt_prompt) prompts;
-    LT_LIST(lt_source) sources;
+    LT_LIST(cli_prompt) prompts;
+    LT_LIST(cli_source) sources;
     bool special_tokens;
-    lt_taps edits, captures;
+    cli_taps edits, captures;
     layertap_dtype dtype;
-    lt_arrays operands;
-} lt_inputs;
+    cli_arrays operands;
+} cli_inputs;
 
-#define LT_WITH_PROMPT (LT_WITH(IDS) | LT_WITH(NO_SPECIAL_TOKENS))
-#define LT_WITH_EDITS LT_WITH_ALL(EDIT, SOURCE)
+#define CLI_WITH_PROMPT (CLI_WITH(IDS) | CLI_WITH(NO_SPECIAL_TOKENS))
+#define CLI_WITH_EDITS CLI_WITH_ALL(EDIT, SOURCE)
 
 // "[NAME:] PATH = EXPR"
-lt_code lt_parse_edit(const char *spec, lt_tap *edit, lt_error *err);
+lt_code cli_parse_edit(const char *spec, cli_tap *edit, lt_error *err);
 // "[NAME:] PATH", "[NAME:] PATH -> EXPR" or "[NAME:] EXPR"
-lt_code lt_parse_capture(const char *spec, lt_tap *capture, lt_error *err);
+lt_code cli_parse_capture(const char *spec, cli_tap *capture, lt_error *err);
 
 // "sum", "mean", "mean-over-runs" or "top-5"
-lt_code lt_parse_reduction(const char *text, lt_tap *capture, lt_error *err);
+lt_code cli_parse_reduction(const char *text, cli_tap *capture, lt_error *err);
 
 // Everything but the prompts.
-lt_code lt_read_taps(const lt_args *args, lt_inputs *inputs, lt_error *err);
+lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err);
 // The words of the command line, then --ids, then --prompts.
-lt_code lt_read_prompts(const lt_args *args, lt_inputs *inputs, lt_error *err);
+lt_code cli_read_prompts(const cli_args *args, cli_inputs *inputs, lt_error *err);
 // Both, for a command that takes exactly `count` prompts.
-lt_code lt_read_inputs(const lt_args *args, int count, lt_inputs *inputs, lt_error *err);
+lt_code cli_read_inputs(const cli_args *args, int count, cli_inputs *inputs, lt_error *err);
 
-lt_prompt_options lt_prompt_options_of(const lt_args *args);
+cli_prompt_options cli_prompt_options_of(const cli_args *args);
 
 // These read `inputs` alone, so any thread may call them.
-layertap_run *lt_add_prompt(layertap_request *request, const lt_inputs *inputs,
-                            const lt_prompt *prompt);
+layertap_run *cli_add_prompt(layertap_request *request, const cli_inputs *inputs,
+                             const cli_prompt *prompt);
 // Each adds to `run`, or to every run of the request where that is NULL.
-void lt_add_edits(layertap_request *request, layertap_run *run, const lt_taps *edits);
-void lt_add_captures(layertap_request *request, layertap_run *run, const lt_taps *captures,
-                     layertap_dtype dtype);
+void cli_add_edits(layertap_request *request, layertap_run *run, const cli_taps *edits);
+void cli_add_captures(layertap_request *request, layertap_run *run, const cli_taps *captures,
+                      layertap_dtype dtype);
 // Adds what expressions refer to: the operands, and the sources as the request's last runs.
-void lt_add_referents(layertap_request *request, const lt_inputs *inputs);
+void cli_add_referents(layertap_request *request, const cli_inputs *inputs);
 
 #endif

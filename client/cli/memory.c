@@ -14,7 +14,7 @@ typedef struct {
 static lt_arena command_arena;
 static LT_LIST(deferral) deferred;
 
-void *lt_must(void *allocated) {
+void *cli_must(void *allocated) {
     if (!allocated) {
         fputs("layertap: out of memory; ask for fewer or smaller values\n", stderr);
         _exit(EXIT_FAILURE);
@@ -22,19 +22,19 @@ void *lt_must(void *allocated) {
     return allocated;
 }
 
-lt_arena *lt_command_arena(void) {
+lt_arena *cli_command_arena(void) {
     return &command_arena;
 }
 
-char *lt_substring(const char *text, size_t bytes) {
-    return lt_must(lt_arena_copy(&command_arena, text, bytes));
+char *cli_substring(const char *text, size_t bytes) {
+    return cli_must(lt_arena_copy(&command_arena, text, bytes));
 }
 
-void lt_defer(void (*release)(void *), void *resource) {
-    *LT_APPEND(&deferred) = (deferral){release, resource};
+void cli_defer(void (*release)(void *), void *resource) {
+    *CLI_APPEND(&deferred) = (deferral){release, resource};
 }
 
-void lt_end_command(void) {
+void cli_end_command(void) {
     while (deferred.count > 0) {
         deferral last = deferred.items[--deferred.count];
         last.release(last.resource);
@@ -44,35 +44,35 @@ void lt_end_command(void) {
 }
 
 // Lengthens the buffer, and points to the new bytes.
-static char *extend(lt_buffer *buffer, size_t bytes) {
+static char *extend(cli_buffer *buffer, size_t bytes) {
     if (!buffer->data || buffer->bytes + bytes >= buffer->capacity) {
         buffer->capacity = buffer->bytes + buffer->bytes / 2 + bytes + 64;
-        buffer->data = lt_must(realloc(buffer->data, buffer->capacity));
+        buffer->data = cli_must(realloc(buffer->data, buffer->capacity));
     }
     buffer->bytes += bytes;
     buffer->data[buffer->bytes] = '\0';
     return buffer->data + buffer->bytes - bytes;
 }
 
-void lt_buffer_add(lt_buffer *buffer, const void *data, size_t bytes) {
+void cli_buffer_add(cli_buffer *buffer, const void *data, size_t bytes) {
     char *end = extend(buffer, bytes);
     if (bytes > 0)
         memcpy(end, data, bytes);
 }
 
-void lt_buffer_format(lt_buffer *buffer, const char *format, ...) {
+void cli_buffer_format(cli_buffer *buffer, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     char *text;
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    lt_buffer_add(buffer, lt_must(length < 0 ? NULL : text), (size_t)length);
+    cli_buffer_add(buffer, cli_must(length < 0 ? NULL : text), (size_t)length);
     free(text);
 }
 
-char *lt_buffer_keep(lt_buffer *buffer) {
-    char *text = lt_substring(buffer->data, buffer->bytes);
+char *cli_buffer_keep(cli_buffer *buffer) {
+    char *text = cli_substring(buffer->data, buffer->bytes);
     free(buffer->data);
-    *buffer = (lt_buffer){0};
+    *buffer = (cli_buffer){0};
     return text;
 }

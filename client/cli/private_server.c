@@ -72,25 +72,25 @@ static void run_server(const private_server *private, char **argv, int output, p
 static const char *server_program(void) {
     char self[PATH_MAX] = "";
     char *slash = readlink("/proc/self/exe", self, sizeof self - 1) > 0 ? strrchr(self, '/') : NULL;
-    const char *beside = LT_FORMAT("%.*s/layertap-server", slash ? (int)(slash - self) : 0, self);
+    const char *beside = CLI_FORMAT("%.*s/layertap-server", slash ? (int)(slash - self) : 0, self);
     return slash && access(beside, X_OK) == 0 ? beside : "layertap-server";
 }
 
-static char **server_arguments(const char *model, const lt_args *args, const char *address) {
+static char **server_arguments(const char *model, const cli_args *args, const char *address) {
     // The empty flags undo what the environment may hold for a shared server.
     const char *always[] = {server_program(),   "--exit-with-stdin", "--log=off",
                             "--token-file=",    "--tls-cert=",       "--tls-key=",
                             "--tls-client-ca=", "--metrics-listen=", NULL};
-    lt_strings list = {0};
+    cli_strings list = {0};
     for (const char **word = always; *word; word++)
-        *LT_APPEND(&list) = *word;
-    *LT_APPEND(&list) = LT_FORMAT("--model=%s", model);
-    *LT_APPEND(&list) = LT_FORMAT("--listen=%s", address);
-    for (lt_flag flag = LT_FLAG_DEVICE; flag <= LT_FLAG_THREADS; flag++)
-        if (lt_given(args, flag))
-            *LT_APPEND(&list) =
-                LT_FORMAT("--%s=%s", lt_flag_table[flag].name, lt_flag_text(args, flag, ""));
-    *LT_APPEND(&list) = NULL;
+        *CLI_APPEND(&list) = *word;
+    *CLI_APPEND(&list) = CLI_FORMAT("--model=%s", model);
+    *CLI_APPEND(&list) = CLI_FORMAT("--listen=%s", address);
+    for (cli_flag flag = CLI_FLAG_DEVICE; flag <= CLI_FLAG_THREADS; flag++)
+        if (cli_given(args, flag))
+            *CLI_APPEND(&list) =
+                CLI_FORMAT("--%s=%s", cli_flag_table[flag].name, cli_flag_text(args, flag, ""));
+    *CLI_APPEND(&list) = NULL;
     return (char **)list.items;
 }
 
@@ -99,8 +99,8 @@ static void close_file(void *file) {
 }
 
 static lt_code await_listening(private_server *private, int output, int *exit_code, lt_error *err) {
-    FILE *lines = lt_must(fdopen(output, "r"));
-    lt_defer(close_file, lines);
+    FILE *lines = cli_must(fdopen(output, "r"));
+    cli_defer(close_file, lines);
     for (char line[256]; fgets(line, sizeof line, lines);)
         if (strncmp(line, "listening on ", strlen("listening on ")) == 0)
             return LT_OK;
@@ -117,20 +117,20 @@ static lt_code cannot_start(lt_error *err) {
     return lt_fail(err, LT_UNKNOWN, "cannot start a private server: %s", strerror(errno));
 }
 
-lt_code lt_private_server_start(const char *model, const lt_args *args, const char **address,
-                                int *exit_code, lt_error *err) {
+lt_code cli_private_server_start(const char *model, const cli_args *args, const char **address,
+                                 int *exit_code, lt_error *err) {
     const char *base = getenv("TMPDIR");
     if (!base || base[0] != '/' || strlen(base) > LONGEST_TMPDIR || strpbrk(base, ",%?# "))
         base = "/tmp";
-    private_server *private = LT_MAKE(private_server, 1);
-    private->folder = LT_FORMAT("%s/layertap-XXXXXX", base);
+    private_server *private = CLI_MAKE(private_server, 1);
+    private->folder = CLI_FORMAT("%s/layertap-XXXXXX", base);
     private->lifeline[0] = private->lifeline[1] = -1;
     if (!mkdtemp(private->folder))
         return lt_fail(err, LT_UNKNOWN, "cannot make a folder in %s (%s); set TMPDIR to another",
                        base, strerror(errno));
-    private->socket = LT_FORMAT("%s/socket", private->folder);
-    *address = LT_FORMAT("unix:%s", private->socket);
-    lt_defer(stop, private);
+    private->socket = CLI_FORMAT("%s/socket", private->folder);
+    *address = CLI_FORMAT("unix:%s", private->socket);
+    cli_defer(stop, private);
 
     if (pipe2(private->lifeline, O_CLOEXEC) != 0 || (private->janitor = fork()) < 0)
         return cannot_start(err);

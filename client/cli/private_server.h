@@ -7,7 +7,7 @@
 
 // Waits until it listens. This forks, so call it before any thread starts. If the server gives up,
 // it has said why on standard error, and `exit_code` is set to its own.
-lt_code lt_private_server_start(const char *model, const lt_args *args, const char **address,
-                                int *exit_code, lt_error *err);
+lt_code cli_private_server_start(const char *model, const cli_args *args, const char **address,
+                                 int *exit_code, lt_error *err);
 
 #endif

@@ -5,31 +5,31 @@
 #include "cli/session.h"
 
 typedef struct {
-    const lt_args *args;
-    lt_session *session;
-    lt_strings run_names; // of the first runs, which are those reported; empty for no name
+    const cli_args *args;
+    cli_session *session;
+    cli_strings run_names; // of the first runs, which are those reported; empty for no name
     const layertap_result *result;
-} lt_report;
+} cli_report;
 
-static inline size_t lt_report_runs(const lt_report *report) {
+static inline size_t cli_report_runs(const cli_report *report) {
     return (size_t)report->run_names.count;
 }
 
-#define LT_VALUE_EXTENSIONS ".safetensors .npy"
+#define CLI_VALUE_EXTENSIONS ".safetensors .npy"
 
 // What tables and files call a value: its name, with a wildcard's block filled in or its path
 // added.
-const char *lt_value_label(const layertap_run_result *run, const layertap_value *value);
+const char *cli_value_label(const layertap_run_result *run, const layertap_value *value);
 
 // The run's prompt as its tokens, on one line.
-void lt_report_prompt(const lt_report *report, size_t run);
+void cli_report_prompt(const cli_report *report, size_t run);
 // A table of the run's values, if it has any.
-lt_code lt_report_values(const lt_report *report, size_t run, lt_error *err);
+lt_code cli_report_values(const cli_report *report, size_t run, lt_error *err);
 // Likewise for the request's reduced values.
-lt_code lt_report_reduced(const lt_report *report, lt_error *err);
+lt_code cli_report_reduced(const cli_report *report, lt_error *err);
 // The whole result. Values' numbers are left out if they go to a file.
-lt_code lt_report_json(const lt_report *report, lt_error *err);
+lt_code cli_report_json(const cli_report *report, lt_error *err);
 // Writes the values to --out, if that was given.
-lt_code lt_report_write(const lt_report *report, lt_error *err);
+lt_code cli_report_write(const cli_report *report, lt_error *err);
 
 #endif

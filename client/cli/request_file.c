@@ -14,7 +14,7 @@
 typedef struct {
     json_t *json;
     const char *where; // "runs[2].generation."
-    lt_strings asked;  // the keys that are known
+    cli_strings asked; // the keys that are known
     lt_error *err;
 } object;
 
@@ -26,11 +26,11 @@ static void complain(const object *at, const char *key, const char *why) {
 static object enter(const object *parent, const char *key, json_t *json) {
     if (json && !json_is_object(json))
         complain(parent, key, "must be an object");
-    return (object){json, LT_FORMAT("%s%s.", parent->where, key), .err = parent->err};
+    return (object){json, CLI_FORMAT("%s%s.", parent->where, key), .err = parent->err};
 }
 
 static const char *camel_case(const char *key) {
-    char *camel = LT_FORMAT("%s", key), *end = camel;
+    char *camel = CLI_FORMAT("%s", key), *end = camel;
     for (; *key; key++)
         *end++ = *key == '_' ? (char)toupper((unsigned char)*++key) : *key;
     *end = '\0';
@@ -39,8 +39,8 @@ static const char *camel_case(const char *key) {
 
 static json_t *field(object *at, const char *key) {
     const char *camel = camel_case(key);
-    *LT_APPEND(&at->asked) = key;
-    *LT_APPEND(&at->asked) = camel;
+    *CLI_APPEND(&at->asked) = key;
+    *CLI_APPEND(&at->asked) = camel;
     json_t *value = json_object_get(at->json, key), *other = json_object_get(at->json, camel);
     if (value && other && value != other)
         complain(at, key, "is given twice");
@@ -56,10 +56,10 @@ static void leave(const object *at) {
         bool known = false;
         for (int i = 0; i < at->asked.count; i++)
             known |= strcmp(key, at->asked.items[i]) == 0;
-        const char *nearest = known ? NULL : lt_nearest(key, at->asked.items, at->asked.count);
+        const char *nearest = known ? NULL : cli_nearest(key, at->asked.items, at->asked.count);
         if (!known)
             complain(at, key,
-                     nearest ? LT_FORMAT("is not a field; did you mean %s?", nearest)
+                     nearest ? CLI_FORMAT("is not a field; did you mean %s?", nearest)
                              : "is not a field; docs/cli.md lists them");
     }
 }
@@ -98,9 +98,10 @@ static uint64_t as_whole(const object *at, const char *key, const json_t *value,
         sound = (double)whole == real;
     }
     if (json_is_string(value))
-        sound = lt_parse_unsigned(json_string_value(value), &whole);
+        sound = cli_parse_unsigned(json_string_value(value), &whole);
     if (!sound || whole > most)
-        complain(at, key, LT_FORMAT("must be a whole number up to %llu", (unsigned long long)most));
+        complain(at, key,
+                 CLI_FORMAT("must be a whole number up to %llu", (unsigned long long)most));
     return whole;
 }
 
@@ -118,7 +119,7 @@ static json_t *list(object *at, const char *key) {
 // "float16" for itself, and for the mapping's "DTYPE_FLOAT16" under the key "dtype".
 static const char *choice(object *at, const char *key, const char *usual) {
     const char *given = text(at, key);
-    char *name = LT_FORMAT("%s", given ? given : usual);
+    char *name = CLI_FORMAT("%s", given ? given : usual);
     for (char *c = name; *c; c++)
         *c = (char)tolower((unsigned char)*c);
     const size_t length = strlen(key);
@@ -126,9 +127,9 @@ static const char *choice(object *at, const char *key, const char *usual) {
 }
 
 static layertap_dtype dtype(object *at) {
-    layertap_dtype found = lt_dtype_named(choice(at, "dtype", "float32"));
+    layertap_dtype found = cli_dtype_named(choice(at, "dtype", "float32"));
     if (!found)
-        complain(at, "dtype", "must be float32, float16, bfloat16, int32 or " LT_SCALED_TYPES);
+        complain(at, "dtype", "must be float32, float16, bfloat16, int32 or " CLI_SCALED_TYPES);
     return found;
 }
 
@@ -143,7 +144,7 @@ static layertap_scale_layout scale_layout(object *at) {
 }
 
 // Takes [1, 2], and the mapping's {"ids": [1, 2]}.
-static bool token_ids(object *at, const char *key, lt_integers *ids) {
+static bool token_ids(object *at, const char *key, cli_integers *ids) {
     json_t *value = field(at, key), *items = value;
     if (json_is_object(value)) {
         object inner = enter(at, key, value);
@@ -153,8 +154,8 @@ static bool token_ids(object *at, const char *key, lt_integers *ids) {
         complain(at, key, "must be a list of token ids");
     }
     for (size_t i = 0; i < json_array_size(items); i++)
-        *LT_APPEND(ids) = (int32_t)as_whole(at, LT_FORMAT("%s[%zu]", key, i),
-                                            json_array_get(items, i), INT32_MAX);
+        *CLI_APPEND(ids) = (int32_t)as_whole(at, CLI_FORMAT("%s[%zu]", key, i),
+                                             json_array_get(items, i), INT32_MAX);
     return value != NULL;
 }
 
@@ -164,13 +165,13 @@ static void add_context(const object *at, const char *key, lt_code code, const l
 }
 
 // Takes what --reduce does, and the mapping's {"kind": "KIND_TOP_K", "k": 5}.
-static void read_reduction(object *at, lt_tap *capture) {
+static void read_reduction(object *at, cli_tap *capture) {
     static const char *const KINDS[] = {"KIND_SUM", "KIND_MEAN_OVER_TOKENS", "KIND_MEAN_OVER_RUNS",
                                         "KIND_TOP_K"};
     json_t *value = field(at, "reduction");
     if (json_is_string(value)) {
         lt_error why;
-        add_context(at, "reduction", lt_parse_reduction(json_string_value(value), capture, &why),
+        add_context(at, "reduction", cli_parse_reduction(json_string_value(value), capture, &why),
                     &why);
     } else if (value) {
         object inner = enter(at, "reduction", value);
@@ -192,13 +193,13 @@ static void read_taps(object *at, bool captures, layertap_request *request, laye
     json_t *items = list(at, key), *item;
     size_t i;
     json_array_foreach(items, i, item) {
-        const char *place = LT_FORMAT("%s[%zu]", key, i);
-        lt_tap tap = {0};
+        const char *place = CLI_FORMAT("%s[%zu]", key, i);
+        cli_tap tap = {0};
         layertap_dtype type = LAYERTAP_FLOAT32;
         if (json_is_string(item)) {
             lt_error why;
-            lt_code code =
-                (captures ? lt_parse_capture : lt_parse_edit)(json_string_value(item), &tap, &why);
+            lt_code code = (captures ? cli_parse_capture : cli_parse_edit)(json_string_value(item),
+                                                                           &tap, &why);
             add_context(at, place, code, &why);
         } else {
             object inner = enter(at, place, item);
@@ -210,30 +211,30 @@ static void read_taps(object *at, bool captures, layertap_request *request, laye
                 read_reduction(&inner, &tap);
             leave(&inner);
         }
-        lt_taps one = {&tap, 1};
+        cli_taps one = {&tap, 1};
         if (captures)
-            lt_add_captures(request, run, &one, type);
+            cli_add_captures(request, run, &one, type);
         else
-            lt_add_edits(request, run, &one);
+            cli_add_edits(request, run, &one);
     }
 }
 
 // The mapping's Tensor, whose data is in base64.
-static void read_tensor(object *at, lt_array *array) {
+static void read_tensor(object *at, cli_array *array) {
     array->dtype = dtype(at);
     if (layertap_dtype_is_scaled(array->dtype))
         array->layout = scale_layout(at);
     const json_t *shape = list(at, "shape");
-    for (; array->rank < json_array_size(shape) && array->rank < LT_ARRAY_RANK; array->rank++)
+    for (; array->rank < json_array_size(shape) && array->rank < CLI_ARRAY_RANK; array->rank++)
         array->shape[array->rank] =
             (int64_t)as_whole(at, "shape", json_array_get(shape, array->rank), INT32_MAX);
     const char *given = text(at, "data"), *encoded = given ? given : "";
     size_t length = strlen(encoded);
-    unsigned char *data = LT_MAKE(unsigned char, length);
+    unsigned char *data = CLI_MAKE(unsigned char, length);
     int bytes = EVP_DecodeBlock(data, (const unsigned char *)encoded, (int)length);
     for (; length > 0 && encoded[length - 1] == '='; length--)
         bytes--;
-    if (bytes != lt_array_bytes(array) || array->rank < json_array_size(shape))
+    if (bytes != cli_array_bytes(array) || array->rank < json_array_size(shape))
         complain(at, "data", "must be the tensor's bytes in base64, as many as its shape needs");
     array->data = data;
     leave(at);
@@ -245,27 +246,28 @@ static void read_operands(object *at, const char *folder, layertap_request *requ
     const char *name;
     json_t *value;
     json_object_foreach(operands.json, name, value) {
-        lt_array array = {0};
+        cli_array array = {0};
         lt_error why;
         const char *source = json_string_value(value);
         if (source && !strchr("/~", source[0]))
-            source = LT_FORMAT("%s/%s", folder, source);
+            source = CLI_FORMAT("%s/%s", folder, source);
         if (json_is_object(value)) {
             object inner = enter(&operands, name, value);
             read_tensor(&inner, &array);
         } else if (source) {
-            add_context(at, "operands", lt_operand_load(name, source, &array, &why), &why);
+            add_context(at, "operands", cli_operand_load(name, source, &array, &why), &why);
         } else {
-            add_context(&operands, name, lt_array_from_json(value, &array, &why), &why);
+            add_context(&operands, name, cli_array_from_json(value, &array, &why), &why);
         }
         if (at->err->code != LT_OK)
             return;
         if (run)
-            layertap_run_add_scaled_operand(run, name, array.dtype, lt_array_layout(&array),
+            layertap_run_add_scaled_operand(run, name, array.dtype, cli_array_layout(&array),
                                             array.rank, array.shape, array.data);
         else
-            layertap_request_add_scaled_operand(request, name, array.dtype, lt_array_layout(&array),
-                                                array.rank, array.shape, array.data);
+            layertap_request_add_scaled_operand(request, name, array.dtype,
+                                                cli_array_layout(&array), array.rank, array.shape,
+                                                array.data);
     }
 }
 
@@ -282,7 +284,7 @@ static void read_generation(object *at, layertap_run *run) {
     for (size_t i = 0; i < json_array_size(stop); i++)
         layertap_run_add_stop(run, as_text(at, "stop[]", json_array_get(stop, i)));
     const char *forced = text(at, "forced_text");
-    lt_integers ids = {0};
+    cli_integers ids = {0};
     if (token_ids(at, "forced_tokens", &ids) && forced)
         complain(at, "forced_text", "and forced_tokens cannot both be given");
     if (forced)
@@ -293,15 +295,15 @@ static void read_generation(object *at, layertap_run *run) {
 }
 
 static void read_run(object *at, const char *folder, layertap_request *request,
-                     lt_strings *run_names) {
+                     cli_strings *run_names) {
     const char *prompt = text(at, "text"), *name = text(at, "name");
-    lt_integers ids = {0};
+    cli_integers ids = {0};
     bool has_ids = token_ids(at, "tokens", &ids);
     layertap_run *run =
-        lt_must(prompt ? layertap_request_add_text(request, prompt)
-                       : layertap_request_add_tokens(request, ids.items, (size_t)ids.count));
+        cli_must(prompt ? layertap_request_add_text(request, prompt)
+                        : layertap_request_add_tokens(request, ids.items, (size_t)ids.count));
     layertap_run_set_name(run, name);
-    *LT_APPEND(run_names) = name ? name : "";
+    *CLI_APPEND(run_names) = name ? name : "";
     layertap_run_set_special_tokens(run, !truth(at, "no_special_tokens"));
     read_taps(at, false, request, run);
     read_taps(at, true, request, run);
@@ -320,8 +322,8 @@ static void read_run(object *at, const char *folder, layertap_request *request,
         complain(at, "text", "or tokens must be given, and not both");
 }
 
-lt_code lt_request_from_json(json_t *json, const char *folder, layertap_request *request,
-                             lt_strings *run_names, lt_error *err) {
+lt_code cli_request_from_json(json_t *json, const char *folder, layertap_request *request,
+                              cli_strings *run_names, lt_error *err) {
     if (!json_is_object(json))
         return lt_fail(err, LT_INVALID_ARGUMENT, "a request is an object with a list of \"runs\"");
     err->code = LT_OK;
@@ -329,7 +331,7 @@ lt_code lt_request_from_json(json_t *json, const char *folder, layertap_request 
     json_t *runs = list(&top, "runs"), *run;
     size_t i;
     json_array_foreach(runs, i, run) {
-        object inner = enter(&top, LT_FORMAT("runs[%zu]", i), run);
+        object inner = enter(&top, CLI_FORMAT("runs[%zu]", i), run);
         read_run(&inner, folder, request, run_names);
     }
     read_taps(&top, false, request, NULL);
@@ -344,11 +346,11 @@ lt_code lt_request_from_json(json_t *json, const char *folder, layertap_request 
     return err->code;
 }
 
-lt_code lt_request_read(const char *path, layertap_request *request, lt_strings *run_names,
-                        lt_error *err) {
+lt_code cli_request_read(const char *path, layertap_request *request, cli_strings *run_names,
+                         lt_error *err) {
     json_t *json;
-    LT_TRY(lt_read_json_file(path, &json, err));
-    if (lt_request_from_json(json, dirname(LT_FORMAT("%s", path)), request, run_names, err))
+    LT_TRY(cli_read_json_file(path, &json, err));
+    if (cli_request_from_json(json, dirname(CLI_FORMAT("%s", path)), request, run_names, err))
         return lt_error_context(err, "%s", path);
     return LT_OK;
 }

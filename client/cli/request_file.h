@@ -9,11 +9,11 @@
 #include <jansson.h>
 
 // Adds the file's contents to `request`, and each run's name, maybe empty, to `run_names`.
-lt_code lt_request_read(const char *path, layertap_request *request, lt_strings *run_names,
-                        lt_error *err);
+lt_code cli_request_read(const char *path, layertap_request *request, cli_strings *run_names,
+                         lt_error *err);
 
 // The same for parsed JSON. Operands' files are relative to `folder`.
-lt_code lt_request_from_json(json_t *json, const char *folder, layertap_request *request,
-                             lt_strings *run_names, lt_error *err);
+lt_code cli_request_from_json(json_t *json, const char *folder, layertap_request *request,
+                              cli_strings *run_names, lt_error *err);
 
 #endif

@@ -9,118 +9,120 @@
 
 static const char CAPTURE_NAME[] = "picture";
 
-static lt_code tokenize(lt_study *study, const lt_prompt *given, lt_study_prompt *prompt,
+static lt_code tokenize(cli_study *study, const cli_prompt *given, cli_study_prompt *prompt,
                         lt_error *err) {
-    *prompt = (lt_study_prompt){given->ids, (int)given->id_count};
+    *prompt = (cli_study_prompt){given->ids, (int)given->id_count};
     if (given->text) {
         const layertap_tokens *tokens;
-        const bool answered = lt_given(study->args, LT_FLAG_ANSWER);
-        LT_TRY(lt_session_tokenize(&study->session, given->text, study->inputs.special_tokens,
-                                   answered ? LAYERTAP_OPENING : LAYERTAP_WHOLE, &tokens, err));
-        *prompt = (lt_study_prompt){tokens->ids, (int)tokens->count};
+        const bool answered = cli_given(study->args, CLI_FLAG_ANSWER);
+        LT_TRY(cli_session_tokenize(&study->session, given->text, study->inputs.special_tokens,
+                                    answered ? LAYERTAP_OPENING : LAYERTAP_WHOLE, &tokens, err));
+        *prompt = (cli_study_prompt){tokens->ids, (int)tokens->count};
     }
     if (prompt->count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the prompt is empty");
     const char *const *names;
     LT_TRY(
-        lt_session_name_tokens(&study->session, prompt->ids, (size_t)prompt->count, &names, err));
+        cli_session_name_tokens(&study->session, prompt->ids, (size_t)prompt->count, &names, err));
     prompt->names = names;
-    lt_buffer joined = {0};
+    cli_buffer joined = {0};
     for (int i = 0; i < prompt->count; i++)
-        lt_buffer_format(&joined, "%s", prompt->names[i]);
-    const char *text = lt_buffer_keep(&joined);
-    prompt->quoted = lt_escaped(given->text ? given->text : text, LT_AS_QUOTED);
+        cli_buffer_format(&joined, "%s", prompt->names[i]);
+    const char *text = cli_buffer_keep(&joined);
+    prompt->quoted = cli_escaped(given->text ? given->text : text, CLI_AS_QUOTED);
     return LT_OK;
 }
 
-lt_code lt_study_begin(const lt_args *args, int prompt_count, lt_study *study, lt_error *err) {
-    *study = (lt_study){args, .blocks = {"block"}, .heads = {"head"}, .positions = {"position"}};
-    LT_TRY(lt_read_inputs(args, prompt_count, &study->inputs, err));
-    LT_TRY(lt_check_destination(args, LT_PICTURE_EXTENSIONS, err));
-    LT_TRY(lt_session_open(args, &study->session, err));
-    LT_TRY(lt_session_describe(&study->session, err));
+lt_code cli_study_begin(const cli_args *args, int prompt_count, cli_study *study, lt_error *err) {
+    *study = (cli_study){args, .blocks = {"block"}, .heads = {"head"}, .positions = {"position"}};
+    LT_TRY(cli_read_inputs(args, prompt_count, &study->inputs, err));
+    LT_TRY(cli_check_destination(args, CLI_PICTURE_EXTENSIONS, err));
+    LT_TRY(cli_session_open(args, &study->session, err));
+    LT_TRY(cli_session_describe(&study->session, err));
     const layertap_description *model = study->session.model;
     study->picture.model = model->model;
     study->picture.fingerprint = model->fingerprint;
     for (int i = 0; i < prompt_count; i++)
         LT_TRY(tokenize(study, &study->inputs.prompts.items[i], &study->prompts[i], err));
-    const lt_study_prompt *last = &study->prompts[prompt_count - 1];
+    const cli_study_prompt *last = &study->prompts[prompt_count - 1];
     study->positions.tokens = last->names;
-    LT_TRY(lt_flag_selection(args, LT_FLAG_POSITIONS, last->count, &study->positions.numbers, err));
-    LT_TRY(lt_flag_selection(args, LT_FLAG_HEADS, (int)model->heads, &study->heads.numbers, err));
-    return lt_flag_selection(args, LT_FLAG_LAYERS, (int)model->layers, &study->blocks.numbers, err);
+    LT_TRY(
+        cli_flag_selection(args, CLI_FLAG_POSITIONS, last->count, &study->positions.numbers, err));
+    LT_TRY(cli_flag_selection(args, CLI_FLAG_HEADS, (int)model->heads, &study->heads.numbers, err));
+    return cli_flag_selection(args, CLI_FLAG_LAYERS, (int)model->layers, &study->blocks.numbers,
+                              err);
 }
 
-lt_code lt_study_token(const lt_study *study, lt_flag flag, int32_t *id, lt_error *err) {
-    const char *text = lt_flag_text(study->args, flag, ""), *name = lt_flag_table[flag].name;
+lt_code cli_study_token(const cli_study *study, cli_flag flag, int32_t *id, lt_error *err) {
+    const char *text = cli_flag_text(study->args, flag, ""), *name = cli_flag_table[flag].name;
     uint32_t vocabulary = study->session.model->vocab_size;
     uint64_t number;
-    if (text[0] == '#' && lt_parse_unsigned(text + 1, &number)) {
+    if (text[0] == '#' && cli_parse_unsigned(text + 1, &number)) {
         *id = (int32_t)number;
         return number < vocabulary ? LT_OK
                                    : lt_fail(err, LT_INVALID_ARGUMENT, "--%s %s: ids end at %u",
                                              name, text, vocabulary - 1);
     }
     const layertap_tokens *tokens;
-    LT_TRY(lt_session_tokenize(&study->session, text, false, LAYERTAP_CONTINUATION, &tokens, err));
+    LT_TRY(cli_session_tokenize(&study->session, text, false, LAYERTAP_CONTINUATION, &tokens, err));
     if (tokens->count == 1) {
         *id = tokens->ids[0];
         return LT_OK;
     }
-    lt_buffer parts = {0};
+    cli_buffer parts = {0};
     for (size_t i = 0; tokens->pieces && i < tokens->count; i++)
-        lt_buffer_format(&parts, " %s", lt_escaped(tokens->pieces[i], LT_AS_QUOTED));
+        cli_buffer_format(&parts, " %s", cli_escaped(tokens->pieces[i], CLI_AS_QUOTED));
     return lt_fail(err, LT_INVALID_ARGUMENT,
                    "--%s takes one token, and '%s' is %zu:%s; mind the space before a word, or "
                    "give an id as '#ID'",
-                   name, text, tokens->count, lt_buffer_keep(&parts));
+                   name, text, tokens->count, cli_buffer_keep(&parts));
 }
 
-const char *lt_study_index(const lt_study *study, const lt_axis *axis) {
-    if (!lt_given(study->args, axis == &study->heads ? LT_FLAG_HEADS : LT_FLAG_POSITIONS))
+const char *cli_study_index(const cli_study *study, const cli_axis *axis) {
+    if (!cli_given(study->args, axis == &study->heads ? CLI_FLAG_HEADS : CLI_FLAG_POSITIONS))
         return ":";
-    lt_buffer list = {0};
+    cli_buffer list = {0};
     for (int i = 0; i < axis->numbers.count; i++)
-        lt_buffer_format(&list, "%s%d", i ? ", " : "", axis->numbers.items[i]);
-    return LT_FORMAT("[%s]", lt_buffer_keep(&list));
+        cli_buffer_format(&list, "%s%d", i ? ", " : "", axis->numbers.items[i]);
+    return CLI_FORMAT("[%s]", cli_buffer_keep(&list));
 }
 
-void lt_study_add_captures(const lt_study *study, layertap_run *run, const char *rest,
-                           const char *expr) {
-    bool all = !lt_given(study->args, LT_FLAG_LAYERS);
+void cli_study_add_captures(const cli_study *study, layertap_run *run, const char *rest,
+                            const char *expr) {
+    bool all = !cli_given(study->args, CLI_FLAG_LAYERS);
     for (int i = 0; i < (all ? 1 : study->blocks.numbers.count); i++) {
-        const char *block = all ? "" : LT_FORMAT("%d", study->blocks.numbers.items[i]);
-        layertap_run_add_capture(run, LT_FORMAT("layers.%s.%s", all ? "*" : block, rest), expr,
-                                 LT_FORMAT("%s%s", CAPTURE_NAME, block), LAYERTAP_FLOAT32);
+        const char *block = all ? "" : CLI_FORMAT("%d", study->blocks.numbers.items[i]);
+        layertap_run_add_capture(run, CLI_FORMAT("layers.%s.%s", all ? "*" : block, rest), expr,
+                                 CLI_FORMAT("%s%s", CAPTURE_NAME, block), LAYERTAP_FLOAT32);
     }
 }
 
-lt_code lt_study_capture(lt_study *study, const char *rest, const char *expr,
-                         const layertap_run_result **run, lt_error *err) {
-    const lt_study_prompt *prompt = &study->prompts[0];
-    layertap_request *request = lt_new_request();
+lt_code cli_study_capture(cli_study *study, const char *rest, const char *expr,
+                          const layertap_run_result **run, lt_error *err) {
+    const cli_study_prompt *prompt = &study->prompts[0];
+    layertap_request *request = cli_new_request();
     layertap_run *only = layertap_request_add_tokens(request, prompt->ids, (size_t)prompt->count);
-    lt_add_edits(request, only, &study->inputs.edits);
-    lt_add_referents(request, &study->inputs);
-    lt_study_add_captures(study, only, rest, expr);
-    *LT_APPEND(&study->picture.notes) = prompt->quoted;
-    const lt_strings *edits = &study->args->values[LT_FLAG_EDIT];
+    cli_add_edits(request, only, &study->inputs.edits);
+    cli_add_referents(request, &study->inputs);
+    cli_study_add_captures(study, only, rest, expr);
+    *CLI_APPEND(&study->picture.notes) = prompt->quoted;
+    const cli_strings *edits = &study->args->values[CLI_FLAG_EDIT];
     for (int i = 0; i < edits->count; i++)
-        *LT_APPEND(&study->picture.notes) = LT_FORMAT("edit: %s", edits->items[i]);
+        *CLI_APPEND(&study->picture.notes) = CLI_FORMAT("edit: %s", edits->items[i]);
 
     *run = NULL;
-    if (lt_given(study->args, LT_FLAG_DRY_RUN))
-        return lt_dry_run(study->args, &study->session, request, err);
-    LT_TRY(lt_picture_allocate(&study->picture, err));
+    if (cli_given(study->args, CLI_FLAG_DRY_RUN))
+        return cli_dry_run(study->args, &study->session, request, err);
+    LT_TRY(cli_picture_allocate(&study->picture, err));
     const layertap_result *result;
-    LT_TRY(lt_session_trace(&study->session, request, &result, err));
+    LT_TRY(cli_session_trace(&study->session, request, &result, err));
     *run = result->runs[0];
     return LT_OK;
 }
 
-lt_code lt_study_value(const layertap_run_result *run, int block, const char *part, int64_t count,
-                       const void **data, lt_error *err) {
-    const char *path = LT_FORMAT("layers.%d.", block);
+lt_code cli_study_value(const layertap_run_result *run, int block, const char *part, int64_t count,
+                        const void **data, lt_error *err) {
+    const char *path = CLI_FORMAT("layers.%d.", block);
     for (size_t i = 0; i < run->value_count; i++) {
         const layertap_value *value = run->values[i];
         *data = value->data;

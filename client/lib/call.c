@@ -16,17 +16,17 @@ static gpr_timespec after(double seconds) {
                         gpr_time_from_micros((int64_t)(seconds * 1e6), GPR_TIMESPAN));
 }
 
-static bool is_cancelled(lt_call *call) {
+static bool is_cancelled(client_call *call) {
     return atomic_load(&call->cancelled) || atomic_load(&call->client->cancelled);
 }
 
-static void start_batch(lt_call *call, const grpc_op *ops, int count, void *tag) {
+static void start_batch(client_call *call, const grpc_op *ops, int count, void *tag) {
     // gRPC refuses a batch only if it is malformed or out of turn, which is a fault in this file.
     if (grpc_call_start_batch(call->handle, ops, (size_t)count, tag, NULL) != GRPC_CALL_OK)
         abort();
 }
 
-static bool await_batch(lt_call *call, void *tag) {
+static bool await_batch(client_call *call, void *tag) {
     grpc_event event;
     do {
         if (is_cancelled(call))
@@ -36,7 +36,7 @@ static bool await_batch(lt_call *call, void *tag) {
     return event.success;
 }
 
-static bool perform(lt_call *call, grpc_op op) {
+static bool perform(client_call *call, grpc_op op) {
     start_batch(call, &op, 1, &op);
     return await_batch(call, &op);
 }
@@ -51,17 +51,17 @@ static char *metadata_text(const grpc_metadata_array *all, const char *name) {
 
 // Follows the request with the operands that the server's headers ask for. If the server ends the
 // call meanwhile, its status will say why.
-static void upload(lt_call *call) {
+static void upload(client_call *call) {
     bool open = await_batch(call, &call->sending), has_memory = true;
     perform(call, (grpc_op){.op = GRPC_OP_RECV_INITIAL_METADATA,
                             .data.recv_initial_metadata = {&call->headers}});
     call->headers_asked = true;
     char *missing = metadata_text(&call->headers, LT_MISSING_OPERANDS);
     for (int i = 0; missing && i < call->large->list.count; i++) {
-        const lt_large_operand *operand = call->large->list.items[i];
-        bool wanted = lt_large_operand_is_missing(operand, missing);
+        const client_large_operand *operand = call->large->list.items[i];
+        bool wanted = client_large_operand_is_missing(operand, missing);
         for (size_t sent = 0; open && wanted && sent < operand->bytes;) {
-            grpc_byte_buffer *chunk = lt_large_operand_chunk(operand, &sent);
+            grpc_byte_buffer *chunk = client_large_operand_chunk(operand, &sent);
             has_memory = chunk != NULL;
             open = chunk && perform(call, (grpc_op){.op = GRPC_OP_SEND_MESSAGE,
                                                     .data.send_message = {chunk}});
@@ -71,13 +71,13 @@ static void upload(lt_call *call) {
     gpr_free(missing);
     start_batch(call, &(grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT}, 1, &call->sending);
     if (!has_memory)
-        lt_call_abandon(call, &(lt_error){LT_RESOURCE_EXHAUSTED, "out of memory"});
+        client_call_abandon(call, &(lt_error){LT_RESOURCE_EXHAUSTED, "out of memory"});
 }
 
-static void begin_attempt(lt_call *call) {
+static void begin_attempt(client_call *call) {
     const char *authorization = call->client->authorization;
     call->attempts++;
-    call->replica = lt_client_take_replica(call->client);
+    call->replica = client_take_replica(call->client);
     call->handle = grpc_channel_create_call(
         call->replica->channel, NULL, GRPC_PROPAGATE_DEFAULTS, call->queue,
         grpc_slice_from_static_string(call->method), NULL, call->deadline, NULL);
@@ -110,7 +110,7 @@ static double read_pushback(const grpc_metadata_array *trailers) {
 }
 
 // gRPC's account of a failed connection is a chain of causes, of which the last says most.
-static void explain_unavailable(lt_call *call, const char *details) {
+static void explain_unavailable(client_call *call, const char *details) {
     const char *cause = details;
     if (strstr(details, "last error: "))
         cause = strrchr(details, ':') + 2;
@@ -125,7 +125,7 @@ static void explain_unavailable(lt_call *call, const char *details) {
                  call->replica->address, cause, remedy);
 }
 
-static void set_status(lt_call *call, lt_code code, const char *details) {
+static void set_status(client_call *call, lt_code code, const char *details) {
     if (code != LT_OK && is_cancelled(call))
         lt_error_set(&call->status, LT_CANCELLED, "cancelled");
     else if (code == LT_UNAVAILABLE)
@@ -144,7 +144,7 @@ static bool is_broken(grpc_status_code code, const char *details) {
            (strstr(details, "Stream removed") || strstr(details, "RST_STREAM"));
 }
 
-static void end_attempt(lt_call *call) {
+static void end_attempt(client_call *call) {
     grpc_status_code code = GRPC_STATUS_UNKNOWN;
     grpc_slice details = grpc_empty_slice();
     grpc_op op = {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
@@ -160,8 +160,8 @@ static void end_attempt(lt_call *call) {
     gpr_free(text);
     grpc_slice_unref(details);
     call->pushback = code == GRPC_STATUS_RESOURCE_EXHAUSTED ? read_pushback(&call->trailers) : -1;
-    lt_client_return_replica(call->client, call->replica,
-                             code == GRPC_STATUS_UNAVAILABLE || call->pushback >= 0);
+    client_return_replica(call->client, call->replica,
+                          code == GRPC_STATUS_UNAVAILABLE || call->pushback >= 0);
     grpc_metadata_array_destroy(&call->headers);
     grpc_metadata_array_destroy(&call->trailers);
     grpc_byte_buffer_destroy(call->sending);
@@ -169,7 +169,7 @@ static void end_attempt(lt_call *call) {
     call->handle = NULL;
 }
 
-static lt_code begin_call(lt_call *call, const ProtobufCMessage *request, lt_error *err) {
+static lt_code begin_call(client_call *call, const ProtobufCMessage *request, lt_error *err) {
     const layertap_client *client = call->client;
     if (protobuf_c_message_get_packed_size(request) > INT32_MAX)
         return lt_fail(err, LT_RESOURCE_EXHAUSTED,
@@ -184,19 +184,19 @@ static lt_code begin_call(lt_call *call, const ProtobufCMessage *request, lt_err
     return LT_OK;
 }
 
-lt_code lt_call_open(lt_call *call, layertap_client *client, const char *method,
-                     const ProtobufCMessage *request, lt_error *err) {
-    *call = (lt_call){.client = client, .method = method};
+lt_code client_call_open(client_call *call, layertap_client *client, const char *method,
+                         const ProtobufCMessage *request, lt_error *err) {
+    *call = (client_call){.client = client, .method = method};
     return begin_call(call, request, err);
 }
 
-lt_code lt_call_open_upload(lt_call *call, layertap_client *client, const lt_large_operands *large,
-                            lt_error *err) {
-    *call = (lt_call){.client = client, .method = LT_METHOD_TRACE_UPLOAD, .large = large};
+lt_code client_call_open_upload(client_call *call, layertap_client *client,
+                                const client_large_operands *large, lt_error *err) {
+    *call = (client_call){.client = client, .method = LT_METHOD_TRACE_UPLOAD, .large = large};
     return begin_call(call, &large->opening.base, err);
 }
 
-static grpc_byte_buffer *receive(lt_call *call) {
+static grpc_byte_buffer *receive(client_call *call) {
     grpc_byte_buffer *buffer = NULL;
     grpc_op ops[] = {
         {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &buffer},
@@ -209,14 +209,14 @@ static grpc_byte_buffer *receive(lt_call *call) {
     return buffer;
 }
 
-ProtobufCMessage *lt_call_read(lt_call *call, const ProtobufCMessageDescriptor *type,
-                               lt_arena *arena) {
+ProtobufCMessage *client_call_read(client_call *call, const ProtobufCMessageDescriptor *type,
+                                   lt_arena *arena) {
     if (!call->handle)
         return NULL;
     lt_error why;
     if (is_cancelled(call)) {
         lt_error_set(&why, LT_CANCELLED, "cancelled");
-        lt_call_abandon(call, &why);
+        client_call_abandon(call, &why);
         return NULL;
     }
     grpc_byte_buffer *buffer = receive(call);
@@ -232,12 +232,12 @@ ProtobufCMessage *lt_call_read(lt_call *call, const ProtobufCMessageDescriptor *
     if (code == LT_INVALID_ARGUMENT)
         why.code = LT_DATA_LOSS;
     lt_error_context(&why, "reading the answer of %s", call->replica->address);
-    lt_call_abandon(call, &why);
+    client_call_abandon(call, &why);
     return NULL;
 }
 
 // False if the call's time would run out first, or it is cancelled meanwhile.
-static bool back_off(lt_call *call, double seconds) {
+static bool back_off(client_call *call, double seconds) {
     if (gpr_time_cmp(after(seconds), call->deadline) >= 0)
         return false;
     for (double end = lt_now() + seconds; lt_now() < end;) {
@@ -251,7 +251,7 @@ static bool back_off(lt_call *call, double seconds) {
     return true;
 }
 
-bool lt_call_retry(lt_call *call) {
+bool client_call_retry(client_call *call) {
     bool busy = call->status.code == LT_RESOURCE_EXHAUSTED && call->pushback >= 0;
     if (call->status.code != LT_UNAVAILABLE && !busy)
         return false;
@@ -267,7 +267,7 @@ bool lt_call_retry(lt_call *call) {
     return true;
 }
 
-void lt_call_abandon(lt_call *call, const lt_error *why) {
+void client_call_abandon(client_call *call, const lt_error *why) {
     if (call->handle) {
         grpc_call_cancel(call->handle, NULL);
         end_attempt(call);
@@ -276,28 +276,28 @@ void lt_call_abandon(lt_call *call, const lt_error *why) {
     call->pushback = -1;
 }
 
-void lt_call_close(lt_call *call) {
-    lt_call_abandon(call, &(lt_error){0});
+void client_call_close(client_call *call) {
+    client_call_abandon(call, &(lt_error){0});
     grpc_completion_queue_shutdown(call->queue);
     grpc_completion_queue_destroy(call->queue);
     grpc_byte_buffer_destroy(call->request);
 }
 
-lt_code lt_call_unary(layertap_client *client, const char *method, const ProtobufCMessage *request,
-                      const ProtobufCMessageDescriptor *type, lt_arena *arena,
-                      ProtobufCMessage **response, lt_error *err) {
-    lt_call call;
-    LT_TRY(lt_call_open(&call, client, method, request, err));
+lt_code client_call_unary(layertap_client *client, const char *method,
+                          const ProtobufCMessage *request, const ProtobufCMessageDescriptor *type,
+                          lt_arena *arena, ProtobufCMessage **response, lt_error *err) {
+    client_call call;
+    LT_TRY(client_call_open(&call, client, method, request, err));
     do {
         *response = NULL;
-        for (ProtobufCMessage *next; (next = lt_call_read(&call, type, arena));)
+        for (ProtobufCMessage *next; (next = client_call_read(&call, type, arena));)
             *response = next;
-    } while (lt_call_retry(&call));
+    } while (client_call_retry(&call));
     lt_code code = call.status.code;
     if (code != LT_OK)
         *err = call.status;
     else if (!*response)
         code = lt_fail(err, LT_DATA_LOSS, "%s sent no answer", call.replica->address);
-    lt_call_close(&call);
+    client_call_close(&call);
     return code;
 }

@@ -98,7 +98,7 @@ static lt_code add_replica(layertap_client *client, const char *address,
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "the token would travel to %s unencrypted; use TLS, or allow plaintext",
                        address);
-    lt_replica *replica = LT_PUSH(&client->arena, &client->replicas);
+    client_replica *replica = LT_PUSH(&client->arena, &client->replicas);
     if (!replica)
         return lt_fail_memory(err);
     replica->address = address;
@@ -114,7 +114,7 @@ static lt_code add_replicas(layertap_client *client, const char *addresses,
     if (!list)
         return lt_fail_memory(err);
     grpc_channel_credentials *credentials = NULL;
-    LT_TRY(lt_client_credentials(options, &credentials, err));
+    LT_TRY(client_credentials(options, &credentials, err));
     lt_code code = LT_OK;
     while (list && code == LT_OK) {
         char *address = strsep(&list, ",");
@@ -150,20 +150,20 @@ static lt_code configure(layertap_client *client, const char *addresses,
     client->timeout = options->timeout;
     client->retries = options->retries;
     if (options->fingerprint && *options->fingerprint)
-        LT_TRY(lt_client_pin(client, options->fingerprint, err));
+        LT_TRY(client_pin(client, options->fingerprint, err));
     LT_TRY(set_token(client, options->token, err));
     return add_replicas(client, addresses ? addresses : "", options, err);
 }
 
 layertap_code layertap_connect(const char *addresses, const layertap_options *options,
                                layertap_client **client) {
-    lt_error *err = lt_client_error();
+    lt_error *err = client_error();
     *client = calloc(1, sizeof **client);
     if (!*client)
         return (layertap_code)lt_fail_memory(err);
     pthread_mutex_init(&(*client)->lock, NULL);
     grpc_init();
-    lt_code code = configure(*client, addresses, options ? options : &LT_DEFAULT_OPTIONS, err);
+    lt_code code = configure(*client, addresses, options ? options : &CLIENT_DEFAULT_OPTIONS, err);
     if (code != LT_OK) {
         layertap_close(*client);
         *client = NULL;
@@ -191,7 +191,7 @@ void layertap_close(layertap_client *client) {
     free(client);
 }
 
-static bool is_better(const lt_replica *replica, const lt_replica *best, double now) {
+static bool is_better(const client_replica *replica, const client_replica *best, double now) {
     double failed = replica->failed_at, best_failed = best->failed_at;
     if ((failed > 0 && now - failed < SHUNNED_SECONDS) ||
         (best_failed > 0 && now - best_failed < SHUNNED_SECONDS))
@@ -199,13 +199,13 @@ static bool is_better(const lt_replica *replica, const lt_replica *best, double 
     return replica->calls < best->calls;
 }
 
-lt_replica *lt_client_take_replica(layertap_client *client) {
+client_replica *client_take_replica(layertap_client *client) {
     double now = lt_now();
     int count = client->replicas.count;
     pthread_mutex_lock(&client->lock);
-    lt_replica *best = &client->replicas.items[client->turn];
+    client_replica *best = &client->replicas.items[client->turn];
     for (int i = 1; i < count; i++) {
-        lt_replica *replica = &client->replicas.items[(client->turn + i) % count];
+        client_replica *replica = &client->replicas.items[(client->turn + i) % count];
         if (is_better(replica, best, now))
             best = replica;
     }
@@ -215,21 +215,21 @@ lt_replica *lt_client_take_replica(layertap_client *client) {
     return best;
 }
 
-void lt_client_return_replica(layertap_client *client, lt_replica *replica, bool failed) {
+void client_return_replica(layertap_client *client, client_replica *replica, bool failed) {
     pthread_mutex_lock(&client->lock);
     replica->calls--;
     replica->failed_at = failed ? lt_now() : 0;
     pthread_mutex_unlock(&client->lock);
 }
 
-const char *lt_client_fingerprint(layertap_client *client) {
+const char *client_fingerprint(layertap_client *client) {
     pthread_mutex_lock(&client->lock);
     const char *pinned = client->fingerprint;
     pthread_mutex_unlock(&client->lock);
     return pinned ? pinned : "";
 }
 
-lt_code lt_client_pin(layertap_client *client, const char *fingerprint, lt_error *err) {
+lt_code client_pin(layertap_client *client, const char *fingerprint, lt_error *err) {
     pthread_mutex_lock(&client->lock);
     if (!client->fingerprint)
         client->fingerprint = lt_arena_copy(&client->arena, fingerprint, strlen(fingerprint));

@@ -16,11 +16,11 @@ typedef struct {
     // Under the client's lock:
     int calls;
     double failed_at; // by lt_now; 0 once it has answered again
-} lt_replica;
+} client_replica;
 
 struct layertap_client {
     lt_arena arena;
-    LT_LIST(lt_replica) replicas;
+    LT_LIST(client_replica) replicas;
     int servers;               // behind those: a host name may stand for several
     const char *authorization; // the header's value, or NULL
     bool tls;
@@ -33,12 +33,12 @@ struct layertap_client {
 };
 
 // The least busy replica that has not failed lately, or else the one that failed longest ago.
-lt_replica *lt_client_take_replica(layertap_client *client);
-void lt_client_return_replica(layertap_client *client, lt_replica *replica, bool failed);
+client_replica *client_take_replica(layertap_client *client);
+void client_return_replica(layertap_client *client, client_replica *replica, bool failed);
 
 // What a request should insist on: empty until a server has answered. It lasts as the client does.
-const char *lt_client_fingerprint(layertap_client *client);
+const char *client_fingerprint(layertap_client *client);
 // Takes an answer's fingerprint as the client's if it is the first, and fails if it is another.
-lt_code lt_client_pin(layertap_client *client, const char *fingerprint, lt_error *err);
+lt_code client_pin(layertap_client *client, const char *fingerprint, lt_error *err);
 
 #endif

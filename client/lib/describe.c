@@ -56,10 +56,10 @@ static lt_code describe(layertap_client *client, owned_description *owner, lt_er
     Layertap__V1__DescribeRequest request = LAYERTAP__V1__DESCRIBE_REQUEST__INIT;
     lt_arena *arena = &owner->arena;
     ProtobufCMessage *message;
-    LT_TRY(lt_call_unary(client, LT_METHOD_DESCRIBE, &request.base,
-                         &layertap__v1__describe_response__descriptor, arena, &message, err));
+    LT_TRY(client_call_unary(client, LT_METHOD_DESCRIBE, &request.base,
+                             &layertap__v1__describe_response__descriptor, arena, &message, err));
     const Layertap__V1__DescribeResponse *response = (Layertap__V1__DescribeResponse *)message;
-    LT_TRY(lt_client_pin(client, response->fingerprint, err));
+    LT_TRY(client_pin(client, response->fingerprint, err));
 
     layertap_node *nodes = LT_NEW(arena, layertap_node, response->n_nodes);
     const layertap_node **node_list = LT_NEW(arena, const layertap_node *, response->n_nodes);
@@ -105,7 +105,7 @@ static lt_code describe(layertap_client *client, owned_description *owner, lt_er
 }
 
 layertap_code layertap_describe(layertap_client *client, layertap_description **description) {
-    lt_error *err = lt_client_error();
+    lt_error *err = client_error();
     owned_description *owner = calloc(1, sizeof *owner);
     lt_code code = owner ? describe(client, owner, err) : lt_fail_memory(err);
     *description = code == LT_OK ? &owner->record : NULL;
@@ -122,19 +122,19 @@ void layertap_description_free(layertap_description *description) {
 
 static layertap_code tokenize(layertap_client *client, Layertap__V1__TokenizeRequest *request,
                               layertap_tokens **tokens) {
-    lt_error *err = lt_client_error();
+    lt_error *err = client_error();
     *tokens = NULL;
     owned_tokens *owner = calloc(1, sizeof *owner);
     if (!owner)
         return (layertap_code)lt_fail_memory(err);
-    request->fingerprint = (char *)lt_client_fingerprint(client);
+    request->fingerprint = (char *)client_fingerprint(client);
     ProtobufCMessage *message = NULL;
-    lt_code code =
-        lt_call_unary(client, LT_METHOD_TOKENIZE, &request->base,
-                      &layertap__v1__tokenize_response__descriptor, &owner->arena, &message, err);
+    lt_code code = client_call_unary(client, LT_METHOD_TOKENIZE, &request->base,
+                                     &layertap__v1__tokenize_response__descriptor, &owner->arena,
+                                     &message, err);
     const Layertap__V1__TokenizeResponse *response = (Layertap__V1__TokenizeResponse *)message;
     if (code == LT_OK)
-        code = lt_client_pin(client, response->fingerprint, err);
+        code = client_pin(client, response->fingerprint, err);
     if (code != LT_OK) {
         layertap_tokens_free(&owner->record);
         return (layertap_code)code;

@@ -2,13 +2,13 @@
 
 #include "wire/wire.h"
 
-lt_error *lt_client_error(void) {
+lt_error *client_error(void) {
     static _Thread_local lt_error last;
     return &last;
 }
 
 const char *layertap_error_message(void) {
-    return lt_client_error()->message;
+    return client_error()->message;
 }
 
 const char *layertap_code_name(layertap_code code) {

@@ -5,6 +5,6 @@
 #include "base/status.h"
 #include "layertap.h"
 
-lt_error *lt_client_error(void);
+lt_error *client_error(void);
 
 #endif

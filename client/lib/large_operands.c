@@ -8,7 +8,7 @@
 enum { CHUNK_BYTES = 1020 << 10 }; // so that its message is under 1 MiB
 
 typedef struct {
-    lt_large_operands *large;
+    client_large_operands *large;
     bool copy;
     lt_map by_address; // the last tensor there, with its digest: runs often share one
     lt_map by_digest;
@@ -16,7 +16,7 @@ typedef struct {
 } finder;
 
 static bool is_large(const Layertap__V1__Tensor *tensor) {
-    return tensor->data.len >= LT_LARGE_OPERAND_BYTES;
+    return tensor->data.len >= CLIENT_LARGE_OPERAND_BYTES;
 }
 
 static bool is_alike(const Layertap__V1__Tensor *a, const Layertap__V1__Tensor *b) {
@@ -34,15 +34,15 @@ static lt_code own(finder *f, void *item, size_t bytes) {
 }
 
 static lt_code add_operand(finder *f, const Layertap__V1__Tensor *tensor,
-                           lt_large_operand **operand) {
+                           client_large_operand **operand) {
     lt_arena *arena = &f->large->arena;
-    lt_large_operand next = {.data = tensor->data.data, .bytes = tensor->data.len};
+    client_large_operand next = {.data = tensor->data.data, .bytes = tensor->data.len};
     LT_TRY(lt_tensor_digest(tensor, next.data, next.bytes, next.digest, f->err));
     void **slot = lt_map_slot(&f->by_digest, arena, next.digest, sizeof next.digest);
     if (slot && !*slot) {
         if (f->copy)
             LT_TRY(own(f, (void *)&next.data, next.bytes));
-        lt_large_operand **listed = LT_PUSH(arena, &f->large->list);
+        client_large_operand **listed = LT_PUSH(arena, &f->large->list);
         if (listed)
             *slot = *listed = lt_arena_copy(arena, &next, sizeof next);
     }
@@ -59,7 +59,7 @@ static lt_code replace_data(finder *f, Layertap__V1__Tensor **tensor) {
         *tensor = *slot;
         return LT_OK;
     }
-    lt_large_operand *operand;
+    client_large_operand *operand;
     LT_TRY(add_operand(f, *tensor, &operand));
     LT_TRY(own(f, (void *)tensor, sizeof **tensor));
     (*tensor)->data = (ProtobufCBinaryData){0};
@@ -84,8 +84,9 @@ static lt_code replace_in_run(finder *f, Layertap__V1__Run **run) {
     return LT_OK;
 }
 
-lt_code lt_large_operands_find(lt_large_operands *large, const Layertap__V1__TraceRequest *request,
-                               bool copy, lt_error *err) {
+lt_code client_large_operands_find(client_large_operands *large,
+                                   const Layertap__V1__TraceRequest *request, bool copy,
+                                   lt_error *err) {
     finder f = {large, copy, .err = err};
     Layertap__V1__TraceRequest *light = (Layertap__V1__TraceRequest *)request;
     LT_TRY(own(&f, (void *)&light, sizeof *light));
@@ -105,12 +106,12 @@ lt_code lt_large_operands_find(lt_large_operands *large, const Layertap__V1__Tra
     return LT_OK;
 }
 
-bool lt_large_operand_is_missing(const lt_large_operand *operand, const char *missing) {
+bool client_large_operand_is_missing(const client_large_operand *operand, const char *missing) {
     bool cut_short = strlen(missing) + 1 >= LT_MOST_MISSING_LISTED * sizeof(lt_digest_string);
     return cut_short || strstr(missing, lt_digest_text(operand->digest).text);
 }
 
-grpc_byte_buffer *lt_large_operand_chunk(const lt_large_operand *operand, size_t *sent) {
+grpc_byte_buffer *client_large_operand_chunk(const client_large_operand *operand, size_t *sent) {
     Layertap__V1__OperandChunk chunk = LAYERTAP__V1__OPERAND_CHUNK__INIT;
     chunk.digest = (ProtobufCBinaryData){sizeof operand->digest, (uint8_t *)operand->digest};
     chunk.data =

@@ -4,30 +4,31 @@
 
 #include "wire/digest.h"
 
-enum { LT_LARGE_OPERAND_BYTES = 256 << 10 };
+enum { CLIENT_LARGE_OPERAND_BYTES = 256 << 10 };
 
 typedef struct {
     uint8_t digest[LT_DIGEST_BYTES];
     const uint8_t *data;
     size_t bytes;
-} lt_large_operand;
+} client_large_operand;
 
 // It starts zeroed, and is freed with its arena.
 typedef struct {
     lt_arena arena;
-    LT_LIST(lt_large_operand *) list; // each digest once
+    LT_LIST(client_large_operand *) list; // each digest once
     // If there are any: the request with their digests for their data. It borrows the rest.
     Layertap__V1__TraceUploadRequest opening;
-} lt_large_operands;
+} client_large_operands;
 
 // Hashes them afresh, since their owner may have changed them. Without `copy`, borrows their data.
-lt_code lt_large_operands_find(lt_large_operands *large, const Layertap__V1__TraceRequest *request,
-                               bool copy, lt_error *err);
+lt_code client_large_operands_find(client_large_operands *large,
+                                   const Layertap__V1__TraceRequest *request, bool copy,
+                                   lt_error *err);
 
 // Whether the server's LT_MISSING_OPERANDS asks for it.
-bool lt_large_operand_is_missing(const lt_large_operand *operand, const char *missing);
+bool client_large_operand_is_missing(const client_large_operand *operand, const char *missing);
 
 // The message with its next bytes, which moves `sent` on. NULL when memory runs out.
-grpc_byte_buffer *lt_large_operand_chunk(const lt_large_operand *operand, size_t *sent);
+grpc_byte_buffer *client_large_operand_chunk(const client_large_operand *operand, size_t *sent);
 
 #endif

@@ -12,7 +12,7 @@ enum { MAX_PEM_BYTES = 4 << 20 };
 layertap_options *layertap_options_new(void) {
     layertap_options *options = malloc(sizeof *options);
     if (options)
-        *options = LT_DEFAULT_OPTIONS;
+        *options = CLIENT_DEFAULT_OPTIONS;
     return options;
 }
 
@@ -135,8 +135,8 @@ static lt_code tls_credentials(const layertap_options *options, lt_arena *arena,
     return LT_OK;
 }
 
-lt_code lt_client_credentials(const layertap_options *options,
-                              grpc_channel_credentials **credentials, lt_error *err) {
+lt_code client_credentials(const layertap_options *options, grpc_channel_credentials **credentials,
+                           lt_error *err) {
     if (!options->tls) {
         *credentials = grpc_insecure_credentials_create();
         return LT_OK;

@@ -15,10 +15,10 @@ struct layertap_options {
     int retries;
 };
 
-#define LT_DEFAULT_OPTIONS ((layertap_options){.retries = 2})
+#define CLIENT_DEFAULT_OPTIONS ((layertap_options){.retries = 2})
 
 // Reads the files that the options name. The caller releases the credentials.
-lt_code lt_client_credentials(const layertap_options *options,
-                              grpc_channel_credentials **credentials, lt_error *err);
+lt_code client_credentials(const layertap_options *options, grpc_channel_credentials **credentials,
+                           lt_error *err);
 
 #endif

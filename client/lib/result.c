@@ -36,7 +36,7 @@ typedef struct {
                    sizeof(__typeof__(*(list)->items))) &&                           \
      ((list)->items[(list)->count++] = (item), true))
 
-layertap_result *lt_result_new(size_t run_count) {
+layertap_result *client_result_new(size_t run_count) {
     joined_result *joined = calloc(1, sizeof *joined);
     if (!joined)
         return NULL;
@@ -152,7 +152,7 @@ static bool add_piece(joined_result *joined, size_t run, const layertap_value *p
     return true;
 }
 
-lt_code lt_result_add(layertap_result *result, const layertap_event *event, lt_error *err) {
+lt_code client_result_add(layertap_result *result, const layertap_event *event, lt_error *err) {
     joined_result *joined = (joined_result *)result;
     bool added = true;
     if (event->usage) {
@@ -194,8 +194,8 @@ static lt_code check_whole(const layertap_value *value, lt_error *err) {
     return LT_OK;
 }
 
-lt_code lt_result_seal(layertap_result *result, bool dry_run, const char *fingerprint,
-                       lt_error *err) {
+lt_code client_result_seal(layertap_result *result, bool dry_run, const char *fingerprint,
+                           lt_error *err) {
     joined_result *joined = (joined_result *)result;
     result->fingerprint = copy_text(&joined->arena, fingerprint);
     if (!result->fingerprint)

@@ -6,13 +6,13 @@
 #include "layertap.h"
 
 // NULL when memory runs out.
-layertap_result *lt_result_new(size_t run_count);
+layertap_result *client_result_new(size_t run_count);
 
 // Copies what the event holds. Its run must be one of the result's.
-lt_code lt_result_add(layertap_result *result, const layertap_event *event, lt_error *err);
+lt_code client_result_add(layertap_result *result, const layertap_event *event, lt_error *err);
 
 // Makes the result readable, and checks that each value of a run that succeeded is whole.
-lt_code lt_result_seal(layertap_result *result, bool dry_run, const char *fingerprint,
-                       lt_error *err);
+lt_code client_result_seal(layertap_result *result, bool dry_run, const char *fingerprint,
+                           lt_error *err);
 
 #endif

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 struct layertap_stream {
-    lt_call call;
-    lt_large_operands large;
+    client_call call;
+    client_large_operands large;
     size_t run_count, finished_runs;
     layertap_result *result; // NULL unless events are kept
     lt_error run_failure;    // the first
@@ -37,22 +37,22 @@ static lt_code open_stream(layertap_client *client, const layertap_request *requ
         return lt_fail(err, request->fault.code, "%s", request->fault.message);
     stream->run_count = request->message.n_runs;
     stream->dry_run = request->message.dry_run;
-    stream->result = keep ? lt_result_new(stream->run_count) : NULL;
+    stream->result = keep ? client_result_new(stream->run_count) : NULL;
     if (keep && !stream->result)
         return lt_fail_memory(err);
     Layertap__V1__TraceRequest pinned = request->message; // which other threads may be sending
     if (!*pinned.fingerprint)
-        pinned.fingerprint = (char *)lt_client_fingerprint(client);
-    LT_TRY(lt_large_operands_find(&stream->large, &pinned, outlives_request, err));
+        pinned.fingerprint = (char *)client_fingerprint(client);
+    LT_TRY(client_large_operands_find(&stream->large, &pinned, outlives_request, err));
     if (stream->large.list.count > 0)
-        return lt_call_open_upload(&stream->call, client, &stream->large, err);
-    return lt_call_open(&stream->call, client, LT_METHOD_TRACE, &pinned.base, err);
+        return client_call_open_upload(&stream->call, client, &stream->large, err);
+    return client_call_open(&stream->call, client, LT_METHOD_TRACE, &pinned.base, err);
 }
 
 static layertap_code new_stream(layertap_client *client, const layertap_request *request, bool keep,
                                 bool outlives_request, layertap_stream **stream) {
     *stream = calloc(1, sizeof **stream);
-    lt_code code = open_stream(client, request, keep, outlives_request, *stream, lt_client_error());
+    lt_code code = open_stream(client, request, keep, outlives_request, *stream, client_error());
     if (code != LT_OK && *stream) {
         layertap_result_free((*stream)->result);
         lt_arena_free(&(*stream)->large.arena);
@@ -111,7 +111,7 @@ static void convert_event(layertap_stream *stream, const Layertap__V1__Event *wi
 static lt_code take_event(layertap_stream *stream, const Layertap__V1__Event *wire, lt_error *err) {
     // A request that left before the client's first answer came insisted on no model.
     if (stream->next == 1)
-        LT_TRY(lt_client_pin(stream->call.client, stream->response->fingerprint, err));
+        LT_TRY(client_pin(stream->call.client, stream->response->fingerprint, err));
     convert_event(stream, wire);
     const layertap_event *event = &stream->event;
     if (!event->usage && !event->reduced && event->run >= stream->run_count)
@@ -122,23 +122,23 @@ static lt_code take_event(layertap_stream *stream, const Layertap__V1__Event *wi
         stream->run_failure.code == LT_OK)
         lt_error_set(&stream->run_failure, LT_ABORTED, "run %zu failed: %s", event->run,
                      event->finish->error);
-    return stream->result ? lt_result_add(stream->result, event, err) : LT_OK;
+    return stream->result ? client_result_add(stream->result, event, err) : LT_OK;
 }
 
 // Forgets an attempt that failed, if another can be made.
 static bool start_again(layertap_stream *stream) {
-    if (stream->events_seen || !lt_call_retry(&stream->call))
+    if (stream->events_seen || !client_call_retry(&stream->call))
         return false;
     stream->finished_runs = 0;
     stream->run_failure.code = LT_OK;
     if (!stream->result)
         return true;
     layertap_result_free(stream->result);
-    stream->result = lt_result_new(stream->run_count);
+    stream->result = client_result_new(stream->run_count);
     lt_error why;
     if (!stream->result) {
         (void)lt_fail_memory(&why);
-        lt_call_abandon(&stream->call, &why);
+        client_call_abandon(&stream->call, &why);
     }
     return stream->result != NULL;
 }
@@ -150,7 +150,7 @@ static bool advance(layertap_stream *stream) {
             return false;
         lt_arena_free(&stream->arena);
         stream->next = 0;
-        stream->response = (Layertap__V1__TraceResponse *)lt_call_read(
+        stream->response = (Layertap__V1__TraceResponse *)client_call_read(
             &stream->call, &layertap__v1__trace_response__descriptor, &stream->arena);
         if (!stream->response && !start_again(stream))
             return false;
@@ -158,7 +158,7 @@ static bool advance(layertap_stream *stream) {
     lt_error why;
     if (take_event(stream, stream->response->events[stream->next++], &why) == LT_OK)
         return true;
-    lt_call_abandon(&stream->call, &why);
+    client_call_abandon(&stream->call, &why);
     stream->response = NULL;
     return false;
 }
@@ -182,8 +182,8 @@ static lt_code finish(layertap_stream *stream, layertap_result **result, lt_erro
     if (result) {
         if (!stream->result)
             return lt_fail(err, LT_FAILED_PRECONDITION, "the stream keeps no result");
-        LT_TRY(lt_result_seal(stream->result, stream->dry_run,
-                              lt_client_fingerprint(stream->call.client), err));
+        LT_TRY(client_result_seal(stream->result, stream->dry_run,
+                                  client_fingerprint(stream->call.client), err));
         *result = stream->result;
         stream->result = NULL;
     }
@@ -195,7 +195,7 @@ static lt_code finish(layertap_stream *stream, layertap_result **result, lt_erro
 layertap_code layertap_stream_finish(layertap_stream *stream, layertap_result **result) {
     if (result)
         *result = NULL;
-    return (layertap_code)finish(stream, result, lt_client_error());
+    return (layertap_code)finish(stream, result, client_error());
 }
 
 void layertap_stream_cancel(layertap_stream *stream) {
@@ -206,7 +206,7 @@ void layertap_stream_cancel(layertap_stream *stream) {
 void layertap_stream_free(layertap_stream *stream) {
     if (!stream)
         return;
-    lt_call_close(&stream->call);
+    client_call_close(&stream->call);
     layertap_result_free(stream->result);
     lt_arena_free(&stream->arena);
     lt_arena_free(&stream->large.arena);

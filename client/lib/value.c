@@ -50,7 +50,7 @@ int64_t layertap_tensor_bytes(layertap_dtype dtype, layertap_scale_layout layout
 
 layertap_code layertap_quantize(layertap_dtype dtype, layertap_scale_layout layout, size_t rank,
                                 const int64_t *shape, const float *values, void *data) {
-    lt_error *err = lt_client_error();
+    lt_error *err = client_error();
     lt_encoding how;
     if (!format_of(dtype))
         return (layertap_code)lt_fail(err, LT_INVALID_ARGUMENT, "%s is not a scaled type",

@@ -8,7 +8,7 @@ TestSuite(command, .init = enter_with_server, .fini = leave_scratch);
 static void expect_ids(json_t *list, const char *member, const int32_t *want, int count) {
     cr_assert_eq(json_array_size(list), (size_t)count);
     for (int i = 0; i < count; i++)
-        cr_expect_eq(json_integer_value(at(list, LT_FORMAT("%d%s", i, member))), want[i]);
+        cr_expect_eq(json_integer_value(at(list, CLI_FORMAT("%d%s", i, member))), want[i]);
 }
 
 Test(command, describes_and_tokenizes) {
@@ -58,16 +58,16 @@ Test(command, names_each_block_as_its_wildcard_was_spelt) {
                            "layers[2].layer_output[-1]"};
     for (int i = 0; i < LT_COUNT(names); i++)
         expect_close(last_row("layers.2.layer_output"),
-                     load(LT_FORMAT("acts.safetensors:%s", names[i])).data);
+                     load(CLI_FORMAT("acts.safetensors:%s", names[i])).data);
 }
 
 Test(command, stacks_runs_and_blocks_in_npy) {
-    write_text("p.csv", LT_FORMAT("text\nanother\n\"%s\"\n", fixture->text));
+    write_text("p.csv", CLI_FORMAT("text\nanother\n\"%s\"\n", fixture->text));
     succeed("layertap trace --prompts p.csv -c 'layers.*.layer_output[-1]' -o all.npy");
-    lt_array all = load("all.npy");
-    cr_assert_str_eq(lt_format_shape(all.rank, all.shape), "[2, 4, 32]");
+    cli_array all = load("all.npy");
+    cr_assert_str_eq(cli_format_shape(all.rank, all.shape), "[2, 4, 32]");
     for (int block = 0; block < LAYERS; block++)
-        expect_close(last_row(LT_FORMAT("layers.%d.layer_output", block)),
+        expect_close(last_row(CLI_FORMAT("layers.%d.layer_output", block)),
                      (const float *)all.data + (LAYERS + block) * HIDDEN);
     expect_failure(2, "rising order", "layertap trace a -c 'layers[[2, 0]].layer_output'");
     expect_failure(2, "rising order", "layertap trace a -c 'layers[::-1].layer_output'");
@@ -82,11 +82,11 @@ Test(command, prints_json_and_predictions) {
     lt_expected logits = lt_fixture_value(fixture, "logits");
     bool logits_first = strcmp(json_string_value(at(run, "values.0.name")), "logits") == 0;
     expect_close(logits,
-                 numbers(at(run, LT_FORMAT("values.%d.data", !logits_first)), logits.count));
-    cr_expect_str_eq(json_string_value(at(run, LT_FORMAT("values.%d.data", logits_first))),
+                 numbers(at(run, CLI_FORMAT("values.%d.data", !logits_first)), logits.count));
+    cr_expect_str_eq(json_string_value(at(run, CLI_FORMAT("values.%d.data", logits_first))),
                      "-Infinity");
     expect_text(succeed("layertap trace \"$TEXT\" | grep -A1 '^next token'"),
-                LT_FORMAT(" %d ", fixture->greedy[0]));
+                CLI_FORMAT(" %d ", fixture->greedy[0]));
 }
 
 Test(command, patches_from_a_source) {
@@ -99,7 +99,7 @@ Test(command, reads_requests_from_json) {
     succeed("mkdir in && cp v.npy in");
     write_text(
         "in/r.json",
-        LT_FORMAT(
+        CLI_FORMAT(
             "{\"runs\": [{\"name\": \"a\", \"text\": \"%s\", \"edits\": "
             "[\"layers.1.layer_output[3:6] = x * half + v\"], \"captures\": [{\"path\": "
             "\"logits[[5, -1]]\", \"dtype\": \"DTYPE_FLOAT32\"}]},\n"
@@ -143,11 +143,11 @@ Test(command, shows_ids_where_there_is_no_tokenizer) {
     lt_fixture *bare = lt_fixture_open("qwen3");
     const char *ids = "";
     for (int i = 0; i < bare->prompt_length; i++)
-        ids = LT_FORMAT("%s%d ", ids, bare->prompt[i]);
+        ids = CLI_FORMAT("%s%d ", ids, bare->prompt[i]);
     cr_expect_str_eq(succeed("layertap generate -m '%s' --ids '%s' -n 1", bare->folder, ids),
-                     LT_FORMAT("%s%d\n", ids, bare->greedy[0]));
+                     CLI_FORMAT("%s%d\n", ids, bare->greedy[0]));
     expect_text(succeed("layertap lens -m '%s' --ids '%s' -l -1 --positions -1", bare->folder, ids),
-                LT_FORMAT("#%d ", bare->greedy[0]));
+                CLI_FORMAT("#%d ", bare->greedy[0]));
     lt_fixture_close(bare);
 }
 
@@ -222,9 +222,9 @@ Test(command, refuses_what_would_change_nothing) {
                                                {"top_p of 0", "\"top_p\": 0, \"temperature\": 1"}};
     for (int i = 0; i < LT_COUNT(SAMPLINGS); i++)
         expect_failure(2, SAMPLINGS[i][0],
-                       LT_FORMAT("layertap trace --request - <<<'{\"runs\": [{\"text\": \"a\", "
-                                 "\"generation\": {\"max_new_tokens\": 1, %s}}]}'",
-                                 SAMPLINGS[i][1]));
+                       CLI_FORMAT("layertap trace --request - <<<'{\"runs\": [{\"text\": \"a\", "
+                                  "\"generation\": {\"max_new_tokens\": 1, %s}}]}'",
+                                  SAMPLINGS[i][1]));
 }
 
 Test(command, decodes_ids_in_json) {
@@ -252,7 +252,7 @@ Test(command, no_output_replaces_an_input_or_a_checkpoint) {
         {"lens a -o model/tokenizer.json", "a file of a checkpoint"},
     };
     for (int i = 0; i < LT_COUNT(CASES); i++)
-        expect_failure(2, CASES[i][1], LT_FORMAT("layertap %s", CASES[i][0]));
+        expect_failure(2, CASES[i][1], CLI_FORMAT("layertap %s", CASES[i][0]));
     cr_expect_str_eq(succeed("cksum v.* own.* model/* acts/*"), before);
     succeed("layertap lens a -o own.safetensors && layertap trace a -c logits -o v.npy");
     succeed("layertap lens a -o v.json && layertap lens a -o model/lens.json && "

@@ -10,34 +10,35 @@ TestSuite(formats, .init = enter_scratch, .fini = leave_scratch);
 #define BYTES(literal) literal, sizeof(literal) - 1
 
 static void write_npy(int version, const char *header, const char *data, size_t bytes) {
-    lt_buffer file = {0};
+    cli_buffer file = {0};
     uint32_t length = (uint32_t)strlen(header);
-    lt_buffer_add(&file, BYTES(LT_NPY_MAGIC));
-    lt_buffer_add(&file, (char[]){(char)version, 0}, 2);
-    lt_buffer_add(&file, &length, version == 1 ? 2 : 4);
-    lt_buffer_add(&file, header, length);
-    lt_buffer_add(&file, data, bytes);
+    cli_buffer_add(&file, BYTES(CLI_NPY_MAGIC));
+    cli_buffer_add(&file, (char[]){(char)version, 0}, 2);
+    cli_buffer_add(&file, &length, version == 1 ? 2 : 4);
+    cli_buffer_add(&file, header, length);
+    cli_buffer_add(&file, data, bytes);
     write_bytes("a.npy", file.data, file.bytes);
-    lt_buffer_keep(&file);
+    cli_buffer_keep(&file);
 }
 
 static const char *header_of(const char *type, const char *order, const char *shape) {
-    return LT_FORMAT("{'descr': '%s', 'fortran_order': %s, 'shape': %s, }  \n", type, order, shape);
+    return CLI_FORMAT("{'descr': '%s', 'fortran_order': %s, 'shape': %s, }  \n", type, order,
+                      shape);
 }
 
-static const char *shown(lt_array array) {
+static const char *shown(cli_array array) {
     layertap_value value = {
-        .dtype = array.dtype, .data = array.data, .bytes = (size_t)lt_array_bytes(&array)};
-    const char *text = LT_FORMAT("%s%s", layertap_dtype_name(array.dtype),
-                                 lt_format_shape(array.rank, array.shape));
-    for (int64_t i = 0; i < lt_array_count(&array); i++)
-        text = LT_FORMAT("%s %g", text, layertap_value_at(&value, (size_t)i));
+        .dtype = array.dtype, .data = array.data, .bytes = (size_t)cli_array_bytes(&array)};
+    const char *text = CLI_FORMAT("%s%s", layertap_dtype_name(array.dtype),
+                                  cli_format_shape(array.rank, array.shape));
+    for (int64_t i = 0; i < cli_array_count(&array); i++)
+        text = CLI_FORMAT("%s %g", text, layertap_value_at(&value, (size_t)i));
     return text;
 }
 
 static void expect_bad_operand(const char *spec, const char *words) {
     lt_error err;
-    cr_assert_eq(lt_operands_add(spec, &(lt_arrays){0}, &err), LT_INVALID_ARGUMENT, "%s", words);
+    cr_assert_eq(cli_operands_add(spec, &(cli_arrays){0}, &err), LT_INVALID_ARGUMENT, "%s", words);
     expect_text(err.message, words);
 }
 
@@ -100,12 +101,12 @@ Test(formats, reads_operands_from_safetensors_and_json) {
     const char *header = "{\"w.10\":{\"dtype\":\"I64\",\"shape\":[1],\"data_offsets\":[0,8]},"
                          "\"w.9\":{\"dtype\":\"U8\",\"shape\":[1],\"data_offsets\":[8,9]},"
                          "\"it\":{\"dtype\":\"BF16\",\"shape\":[],\"data_offsets\":[9,11]}}";
-    lt_buffer file = {0};
-    lt_buffer_add(&file, &(uint64_t){strlen(header)}, 8);
-    lt_buffer_add(&file, header, strlen(header));
-    lt_buffer_add(&file, BYTES("\12\0\0\0\0\0\0\0\11\x20\xc0"));
+    cli_buffer file = {0};
+    cli_buffer_add(&file, &(uint64_t){strlen(header)}, 8);
+    cli_buffer_add(&file, header, strlen(header));
+    cli_buffer_add(&file, BYTES("\12\0\0\0\0\0\0\0\11\x20\xc0"));
     write_bytes("f.safetensors", file.data, file.bytes);
-    lt_buffer_keep(&file);
+    cli_buffer_keep(&file);
     cr_expect_str_eq(shown(load("f.safetensors")), "bfloat16[] -2.5", "by the operand's name");
     cr_expect_str_eq(shown(load("f.safetensors:w.10")), "int32[1] 10");
     cr_expect_str_eq(shown(load("f.safetensors:w.{9-10}")), "int32[2, 1] 9 10");
@@ -113,8 +114,8 @@ Test(formats, reads_operands_from_safetensors_and_json) {
     expect_bad_operand("v=f.safetensors:w.*", "write 'w.{9-10}'");
     expect_bad_operand("v=f.safetensors:w.{8-10}", "the numbers 9-10");
     expect_bad_operand("v=f.safetensors", "w.10, w.9, it");
-    lt_arrays all = {0};
-    cr_assert_eq(lt_operands_add("f.safetensors", &all, &(lt_error){0}), LT_OK);
+    cli_arrays all = {0};
+    cr_assert_eq(cli_operands_add("f.safetensors", &all, &(lt_error){0}), LT_OK);
     cr_expect(all.count == 3 && strcmp(all.items[0].name, "w_10") == 0);
 
     write_text("v.json", "\xef\xbb\xbf[[1, 2.5],\r\n [3, 4]]");
@@ -128,8 +129,8 @@ Test(formats, reads_operands_that_pytorch_and_numpy_saved) {
     cr_expect_str_eq(shown(load(SAMPLES "deflated.npz:ids")), "int32[2] -3 70000");
     cr_expect_str_eq(shown(load(SAMPLES "state.pt:by_default.a.*")), "int32[1, 3] 0 1 2");
     expect_bad_operand("v=" SAMPLES "bare.pt:key", "one tensor with no key");
-    lt_arrays all = {0};
-    cr_assert_eq(lt_operands_add(SAMPLES "stored.npz", &all, &(lt_error){0}), LT_OK);
+    cli_arrays all = {0};
+    cr_assert_eq(cli_operands_add(SAMPLES "stored.npz", &all, &(lt_error){0}), LT_OK);
     cr_expect_str_eq(all.items[0].name, "W_enc");
 
     succeed("mkfifo pipe");
@@ -139,21 +140,22 @@ Test(formats, reads_operands_that_pytorch_and_numpy_saved) {
 }
 
 // The prompts with | between them, or the message of a failure.
-static const char *prompts_in(const char *path, lt_prompt_options options) {
+static const char *prompts_in(const char *path, cli_prompt_options options) {
     lt_error err;
-    lt_prompts *prompts;
-    if (lt_prompts_open(path, &options, &prompts, &err) != LT_OK)
-        return LT_FORMAT("%s", err.message);
+    cli_prompts *prompts;
+    if (cli_prompts_open(path, &options, &prompts, &err) != LT_OK)
+        return CLI_FORMAT("%s", err.message);
     const char *all = "";
     lt_code code;
-    for (const lt_prompt *next; (code = lt_prompts_next(prompts, &next, &err)) == LT_OK && next;) {
-        all = LT_FORMAT("%s%s", all, next->text ? next->text : "");
+    for (const cli_prompt *next;
+         (code = cli_prompts_next(prompts, &next, &err)) == LT_OK && next;) {
+        all = CLI_FORMAT("%s%s", all, next->text ? next->text : "");
         for (size_t i = 0; !next->text && i < next->id_count; i++)
-            all = LT_FORMAT("%s#%d", all, next->ids[i]);
-        all = LT_FORMAT("%s|", all);
+            all = CLI_FORMAT("%s#%d", all, next->ids[i]);
+        all = CLI_FORMAT("%s|", all);
     }
-    lt_prompts_close(prompts);
-    return code == LT_OK ? all : LT_FORMAT("%s", err.message);
+    cli_prompts_close(prompts);
+    return code == LT_OK ? all : CLI_FORMAT("%s", err.message);
 }
 
 Test(formats, reads_the_same_prompts_however_they_were_saved) {
@@ -185,33 +187,33 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
         write_text("clean", FILES[i][1]);
         for (int s = 0; s < LT_COUNT(SAVINGS); s++) {
             succeed("cat clean | %s >%s", SAVINGS[s], FILES[i][0]);
-            const char *got = prompts_in(FILES[i][0], (lt_prompt_options){0});
+            const char *got = prompts_in(FILES[i][0], (cli_prompt_options){0});
             cr_expect_str_eq(got, WANT, "file %d through %s gave %s", i, SAVINGS[s], got);
         }
     }
     write_text("p", "caf\xe9\n");
-    cr_expect_str_eq(prompts_in("p", (lt_prompt_options){.encoding = "cp1252"}), "café|");
+    cr_expect_str_eq(prompts_in("p", (cli_prompt_options){.encoding = "cp1252"}), "café|");
     write_text("p", "[1, 2]\n{\"input_ids\": [3]}\n");
-    cr_expect_str_eq(prompts_in("p", (lt_prompt_options){.format = "jsonl"}), "#1#2|#3|");
+    cr_expect_str_eq(prompts_in("p", (cli_prompt_options){.format = "jsonl"}), "#1#2|#3|");
     write_text("p", "a,q\r\n1,\"two\r\nlines\"\r\n");
-    cr_expect_str_eq(prompts_in("p", (lt_prompt_options){"csv", "Q"}), "two\nlines|");
+    cr_expect_str_eq(prompts_in("p", (cli_prompt_options){"csv", "Q"}), "two\nlines|");
     write_text("p.csv", "id,text\n1,\"Dear Ann\nWell, yes\"\n");
-    cr_expect_str_eq(prompts_in("p.csv", (lt_prompt_options){0}), "Dear Ann\nWell, yes|");
+    cr_expect_str_eq(prompts_in("p.csv", (cli_prompt_options){0}), "Dear Ann\nWell, yes|");
     write_text("p.jsonl", "{\"input_ids\": [0, 5, 6], \"attention_mask\": [0, 1, 1]}\n"
                           "{\"input_ids\": [7, -100], \"attention_mask\": [true, false]}\n");
-    cr_expect_str_eq(prompts_in("p.jsonl", (lt_prompt_options){0}), "#5#6|#7|");
+    cr_expect_str_eq(prompts_in("p.jsonl", (cli_prompt_options){0}), "#5#6|#7|");
     write_text("p.jsonl", "{\"a\": NaN, \"text\": \"\\\"NaN\\\\\", \"b\": [-Infinity]}\n");
-    cr_expect_str_eq(prompts_in("p.jsonl", (lt_prompt_options){0}), "\"NaN\\|");
+    cr_expect_str_eq(prompts_in("p.jsonl", (cli_prompt_options){0}), "\"NaN\\|");
 }
 
 Test(formats, keeps_characters_that_straddle_its_buffers) {
     const char *want = "";
     for (int i = 0; i < 40; i++)
-        want = LT_FORMAT("%s%s", want, "é😀x");
+        want = CLI_FORMAT("%s%s", want, "é😀x");
     succeed("for i in $(seq 200); do printf '%%s\\r\\n' '%s'; done >a.txt", want);
     succeed("iconv -f UTF-8 -t UTF-16 a.txt >b.txt");
     for (const char *path = "a.txt"; path; path = *path == 'a' ? "b.txt" : NULL) {
-        const char *all = prompts_in(path, (lt_prompt_options){0});
+        const char *all = prompts_in(path, (cli_prompt_options){0});
         cr_assert_eq(strlen(all), 200 * (strlen(want) + 1), "%.200s", all);
         for (; *all; all += strlen(want) + 1)
             cr_assert(strncmp(all, want, strlen(want)) == 0);
@@ -248,11 +250,11 @@ Test(formats, names_the_line_and_the_cause) {
     };
     for (int i = 0; i < LT_COUNT(CASES); i++) {
         write_text(CASES[i][0], CASES[i][1]);
-        expect_text(prompts_in(CASES[i][0], (lt_prompt_options){0}), CASES[i][2]);
+        expect_text(prompts_in(CASES[i][0], (cli_prompt_options){0}), CASES[i][2]);
     }
     succeed("seq 100000 | gzip >all.gz; head -c 20000 all.gz >cut.gz; echo '\"a\"' >p.jsonl");
     expect_failure(2, "cut short", "layertap tokens --prompts cut.gz");
-    expect_text(prompts_in("p.jsonl", (lt_prompt_options){.column = "q"}), "--column");
+    expect_text(prompts_in("p.jsonl", (cli_prompt_options){.column = "q"}), "--column");
 }
 
 Test(formats, parses_edits_and_captures) {
@@ -269,22 +271,22 @@ Test(formats, parses_edits_and_captures) {
         {"logits -> @f.py", "|logits|def f(x):\n    return x\n"},
     };
     write_text("f.py", "def f(x):\r\n    return x\r\n");
-    lt_tap tap;
+    cli_tap tap;
     lt_error err;
     for (int i = 0; i < LT_COUNT(CAPTURES); i++) {
-        cr_assert_eq(lt_parse_capture(CAPTURES[i][0], &tap, &err), LT_OK, "%s", err.message);
-        cr_expect_str_eq(LT_FORMAT("%s|%s|%s", tap.name, tap.path, tap.expr), CAPTURES[i][1]);
+        cr_assert_eq(cli_parse_capture(CAPTURES[i][0], &tap, &err), LT_OK, "%s", err.message);
+        cr_expect_str_eq(CLI_FORMAT("%s|%s|%s", tap.name, tap.path, tap.expr), CAPTURES[i][1]);
     }
-    cr_assert_eq(lt_parse_edit("n: logits[:, \"=\"]=where(x == 0, 1, x)", &tap, &err), LT_OK);
-    cr_expect_str_eq(LT_FORMAT("%s|%s|%s", tap.name, tap.path, tap.expr),
+    cr_assert_eq(cli_parse_edit("n: logits[:, \"=\"]=where(x == 0, 1, x)", &tap, &err), LT_OK);
+    cr_expect_str_eq(CLI_FORMAT("%s|%s|%s", tap.name, tap.path, tap.expr),
                      "n|logits[:, \"=\"]|where(x == 0, 1, x)");
 }
 
 Test(formats, escapes_what_a_terminal_would_obey) {
     const char *text = "a \033[2J\r\n\xc2\x9b\xe2\x80\xa8\xff\"é";
-    cr_expect_str_eq(lt_escaped(text, LT_AS_PROSE), "a \\x1b[2J\\x0d\n\\u009b\\u2028\\xff\"é");
-    cr_expect_str_eq(lt_escaped(text, LT_AS_QUOTED),
+    cr_expect_str_eq(cli_escaped(text, CLI_AS_PROSE), "a \\x1b[2J\\x0d\n\\u009b\\u2028\\xff\"é");
+    cr_expect_str_eq(cli_escaped(text, CLI_AS_QUOTED),
                      "\"a \\x1b[2J\\x0d\\n\\u009b\\u2028\\xff\\\"é\"");
-    lt_terminal_setup("never");
-    cr_expect_str_eq(lt_fitted("日本語", 4, false), "日… ");
+    cli_terminal_setup("never");
+    cr_expect_str_eq(cli_fitted("日本語", 4, false), "日… ");
 }

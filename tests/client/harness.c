@@ -23,7 +23,7 @@ void enter_scratch(void) {
     fixture = lt_fixture_open("gpt2");
     for (int i = 0; i < LT_COUNT(UNSET); i++)
         unsetenv(UNSET[i]);
-    setenv("PATH", LT_FORMAT("%s:%s", LT_BUILD_DIR, getenv("PATH")), true);
+    setenv("PATH", CLI_FORMAT("%s:%s", LT_BUILD_DIR, getenv("PATH")), true);
     setenv("MODEL", fixture->folder, true);
     setenv("TEXT", fixture->text, true);
     setenv("TMPDIR", scratch, true);
@@ -34,7 +34,7 @@ void enter_scratch(void) {
         v[i] = lt_fixture_operand(i);
     FILE *file = fopen("v.npy", "wb");
     cr_assert(file);
-    lt_npy_write(file, &(lt_array){"v", LAYERTAP_FLOAT32, 1, {HIDDEN}, v});
+    cli_npy_write(file, &(cli_array){"v", LAYERTAP_FLOAT32, 1, {HIDDEN}, v});
     fclose(file);
 }
 
@@ -53,7 +53,7 @@ void leave_scratch(void) {
     int status = server.log ? lt_test_server_stop(&server) : 0;
     nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
     lt_fixture_close(fixture);
-    lt_end_command();
+    cli_end_command();
     cr_assert_eq(status, 0, "the server ended with %d", status);
 }
 
@@ -71,7 +71,7 @@ static pid_t start_shell(const char *script) {
 }
 
 pid_t launch(const char *command) {
-    return start_shell(LT_FORMAT("exec %s", command));
+    return start_shell(CLI_FORMAT("exec %s", command));
 }
 
 int await_exit(pid_t process) {
@@ -81,7 +81,7 @@ int await_exit(pid_t process) {
 }
 
 static outcome run(const char *command) {
-    int status = await_exit(start_shell(LT_FORMAT("{ %s\n} >.out 2>.err </dev/null", command)));
+    int status = await_exit(start_shell(CLI_FORMAT("{ %s\n} >.out 2>.err </dev/null", command)));
     return (outcome){status, read_text(".out"), read_text(".err")};
 }
 
@@ -119,14 +119,14 @@ void await_success(const char *command) {
 
 json_t *parse(const char *text) {
     json_error_t why;
-    json_t *json = lt_parse_json_text(text, &why);
+    json_t *json = cli_parse_json_text(text, &why);
     cr_assert(json, "%s: %s", why.text, text);
 
     return json;
 }
 
 json_t *at(json_t *json, const char *path) {
-    for (char *rest = LT_FORMAT("%s", path); rest;) {
+    for (char *rest = CLI_FORMAT("%s", path); rest;) {
         const char *key = strsep(&rest, ".");
         json = json_is_array(json) ? json_array_get(json, strtoul(key, NULL, 10))
                                    : json_object_get(json, key);
@@ -136,18 +136,18 @@ json_t *at(json_t *json, const char *path) {
 }
 
 const float *numbers(json_t *nested, int64_t count) {
-    lt_array array;
+    cli_array array;
     lt_error err;
-    cr_assert_eq(lt_array_from_json(nested, &array, &err), LT_OK, "%s", err.message);
+    cr_assert_eq(cli_array_from_json(nested, &array, &err), LT_OK, "%s", err.message);
     cr_assert(array.dtype == LAYERTAP_FLOAT32);
-    cr_assert_eq(lt_array_count(&array), count);
+    cr_assert_eq(cli_array_count(&array), count);
     return array.data;
 }
 
-lt_array load(const char *source) {
-    lt_array array;
+cli_array load(const char *source) {
+    cli_array array;
     lt_error err;
-    cr_assert_eq(lt_operand_load("it", source, &array, &err), LT_OK, "%s", err.message);
+    cr_assert_eq(cli_operand_load("it", source, &array, &err), LT_OK, "%s", err.message);
     return array;
 }
 
@@ -156,7 +156,7 @@ const char *read_text(const char *path) {
     size_t bytes;
     lt_error err;
     cr_assert_eq(lt_file_read(path, 1 << 26, &data, &bytes, &err), LT_OK, "%s", err.message);
-    lt_defer(free, data);
+    cli_defer(free, data);
     return data;
 }
 

@@ -42,7 +42,7 @@ void await_success(const char *command);
 json_t *parse(const char *text);
 json_t *at(json_t *json, const char *path);
 const float *numbers(json_t *nested, int64_t count);
-lt_array load(const char *source);
+cli_array load(const char *source);
 const char *read_text(const char *path);
 
 void write_bytes(const char *path, const void *data, size_t bytes);

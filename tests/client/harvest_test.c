@@ -12,14 +12,14 @@ TestSuite(harvest, .init = enter_with_server, .fini = leave_scratch);
     "layertap harvest -c 'layers[1:3].layer_output' -c 'logits -> topk(x, 2)' --shard-size 20K "
 
 static const int32_t *integers(const char *source, int64_t count) {
-    lt_array array = load(source);
+    cli_array array = load(source);
     cr_assert(array.dtype == LAYERTAP_INT32);
-    cr_assert_eq(lt_array_count(&array), count, "%s", source);
+    cr_assert_eq(cli_array_count(&array), count, "%s", source);
     return array.data;
 }
 
 Test(harvest, indexes_each_row_by_prompt_position_and_token) {
-    write_text("p.jsonl", LT_FORMAT("[5, 6, 7]\n[8]\n{\"text\": \"%s\"}\n", fixture->text));
+    write_text("p.jsonl", CLI_FORMAT("[5, 6, 7]\n[8]\n{\"text\": \"%s\"}\n", fixture->text));
     succeed("layertap harvest p.jsonl -c 'layers.*.layer_output[2:]' -o out");
     int rows = 1 + fixture->prompt_length - 2;
     const int32_t *prompts = integers(SHARD "index.prompt", rows);
@@ -30,9 +30,9 @@ Test(harvest, indexes_each_row_by_prompt_position_and_token) {
         cr_expect(prompts[row] == 2 && positions[row] == row + 1 &&
                   tokens[row] == fixture->prompt[row + 1]);
     for (int block = 0; block < LAYERS; block++) {
-        const char *path = LT_FORMAT("layers.%d.layer_output", block);
+        const char *path = CLI_FORMAT("layers.%d.layer_output", block);
         expect_close(lt_expected_rows(lt_fixture_value(fixture, path), 2, rows - 1),
-                     (const float *)load(LT_FORMAT(SHARD "%s[2:]", path)).data + HIDDEN);
+                     (const float *)load(CLI_FORMAT(SHARD "%s[2:]", path)).data + HIDDEN);
     }
     cr_expect_arr_eq(integers(SHARD "prompts.lengths", 3), ((int32_t[]){3, 1, 11}), 12);
     cr_expect_eq(integers(SHARD "prompts.ids", 15)[3], 8);
@@ -51,8 +51,8 @@ Test(harvest, a_prompt_may_give_one_row) {
     // As many tokens as hidden units, so that only the server can say which axis is left.
     succeed("rm -r out; printf '1%%.0s' {1..32} | layertap harvest - -o out "
             "-c 'm: layers.0.layer_output -> mean(x, dim=0)'");
-    lt_array means = load(SHARD "m");
-    cr_expect_str_eq(lt_format_shape(means.rank, means.shape), "[1, 32]");
+    cli_array means = load(SHARD "m");
+    cr_expect_str_eq(cli_format_shape(means.rank, means.shape), "[1, 32]");
     cr_expect_eq(integers(SHARD "index.position", 1)[0], -1);
 }
 
@@ -69,7 +69,7 @@ Test(harvest, a_dry_run_counts_what_would_be_written) {
 static pid_t start_and_hold(const char *flags, FILE **feed) {
     succeed("seq 1000 1599 | sed 's/$/ is a number, and this line is long/' >p.txt; mkfifo feed");
     succeed(HARVEST "p.txt -o whole");
-    pid_t harvest = launch(LT_FORMAT(HARVEST "feed --batch 3 -o out %s >log 2>&1", flags));
+    pid_t harvest = launch(CLI_FORMAT(HARVEST "feed --batch 3 -o out %s >log 2>&1", flags));
     *feed = fopen("feed", "we");
     cr_assert(*feed);
     fputs(succeed("head -500 p.txt"), *feed);
@@ -102,7 +102,7 @@ Test(harvest, three_replicas_with_one_killed_equal_one_server) {
                                    LT_FLAGS("--log", "requests", "--max-step-rows", "7")));
     FILE *feed;
     pid_t harvest = start_and_hold(
-        LT_FORMAT("-s %s,%s -s %s", server.address, doomed.address, third.address), &feed);
+        CLI_FORMAT("-s %s,%s -s %s", server.address, doomed.address, third.address), &feed);
     // Frozen first, so that it surely dies holding requests.
     kill(doomed.pid, SIGSTOP);
     fputs(succeed("tail -n +501 p.txt"), feed);
@@ -162,7 +162,7 @@ Test(harvest, is_not_complete_if_its_file_changed) {
     succeed("seq 100 129 >p.txt; seq 100 109 >short.txt");
     kill(server.pid, SIGSTOP);
     pid_t harvest = launch(HARVEST "p.txt -o out 2>log");
-    await_success(LT_FORMAT("ls -l /proc/%d/fd | grep -q socket", (int)harvest));
+    await_success(CLI_FORMAT("ls -l /proc/%d/fd | grep -q socket", (int)harvest));
     succeed("cat short.txt >p.txt");
     kill(server.pid, SIGCONT);
     cr_expect_eq(await_exit(harvest), 2);
@@ -178,7 +178,7 @@ Test(harvest, cuts_a_line_that_is_too_long_to_tokenise) {
     succeed(HARVEST "p.txt --max-tokens 9 -o whole");
     succeed(HARVEST "p.txt --max-tokens 9 -o out -s %s && diff -r whole out", strict.address);
     expect_failure(2, "p.txt line 2: the prompt has over",
-                   LT_FORMAT(HARVEST "p.txt -o uncut -s %s", strict.address));
+                   CLI_FORMAT(HARVEST "p.txt -o uncut -s %s", strict.address));
     cr_expect_eq(lt_test_server_stop(&strict), 0);
 }
 

@@ -41,7 +41,7 @@ Test(identity, a_client_keeps_to_the_model_that_answered_first) {
         for (int second = 0; second < 3; second++) {
             layertap_client *client;
             cr_assert_eq(
-                layertap_connect(LT_FORMAT("%s,%s", server.address, other.address), NULL, &client),
+                layertap_connect(CLI_FORMAT("%s,%s", server.address, other.address), NULL, &client),
                 LAYERTAP_OK);
             for (int turn = 0; turn < 2; turn++) {
                 layertap_description *model = NULL;
@@ -68,8 +68,9 @@ Test(identity, a_client_keeps_to_the_model_that_answered_first) {
 // Neither request can insist on a model, since both leave before any answer has come.
 Test(identity, requests_that_left_together_are_held_to_one_model) {
     layertap_client *client;
-    cr_assert_eq(layertap_connect(LT_FORMAT("%s,%s", server.address, other.address), NULL, &client),
-                 LAYERTAP_OK);
+    cr_assert_eq(
+        layertap_connect(CLI_FORMAT("%s,%s", server.address, other.address), NULL, &client),
+        LAYERTAP_OK);
     layertap_request *request = layertap_request_new();
     layertap_request_add_text(request, "a");
     layertap_stream *streams[2];
@@ -93,15 +94,15 @@ Test(identity, no_command_mixes_replicas_of_two_models) {
                                            "layertap harvest p.txt -c logits -o out --batch 1"};
     succeed("seq 100 >p.txt");
     for (int i = 0; i < LT_COUNT(COMMANDS); i++)
-        expect_failure(2, "fingerprint", LT_FORMAT("%s -s $LAYERTAP_ADDRESS,$OTHER", COMMANDS[i]));
+        expect_failure(2, "fingerprint", CLI_FORMAT("%s -s $LAYERTAP_ADDRESS,$OTHER", COMMANDS[i]));
     cr_expect(access("a.npy", F_OK) != 0 && access("out/harvest.json", F_OK) != 0);
 }
 
 Test(identity, a_user_can_insist_on_a_model) {
     succeed("LAYERTAP_MODEL=$MODEL layertap tokens a");
     expect_failure(2, "unset LAYERTAP_MODEL", "LAYERTAP_MODEL=another layertap tokens a");
-    write_text("r.json", LT_FORMAT("{\"runs\": [{\"text\": \"a\"}], \"fingerprint\": \"%s\"}",
-                                   fingerprint_of(server.address)));
+    write_text("r.json", CLI_FORMAT("{\"runs\": [{\"text\": \"a\"}], \"fingerprint\": \"%s\"}",
+                                    fingerprint_of(server.address)));
     succeed("layertap trace --request r.json");
     expect_failure(2, "fingerprint", "layertap trace --request r.json -s $OTHER");
 }

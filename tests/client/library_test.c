@@ -86,7 +86,7 @@ Test(library, captures_and_edits) {
     ASSERT_OK(layertap_trace(client, request, &result));
 
     for (int block = 0; block < LAYERS; block++) {
-        const char *path = LT_FORMAT("layers.%d.layer_output", block);
+        const char *path = CLI_FORMAT("layers.%d.layer_output", block);
         const layertap_value *value = layertap_find_value(result->runs[0], "stream", path);
         cr_assert(value && value->rank == 2 && value->token_axis == 0);
         expect_close(lt_fixture_value(fixture, path), value->data);
@@ -130,7 +130,7 @@ Test(library, streams_tokens_and_joins_values) {
 
 Test(library, takes_values_larger_than_a_message_both_ways) {
     enum { COUNT = 3 << 20 };
-    float *ramp = LT_MAKE(float, COUNT);
+    float *ramp = CLI_MAKE(float, COUNT);
     for (int i = 0; i < COUNT; i++)
         ramp[i] = (float)i;
     layertap_run_add_capture(add_prompt(), NULL, "ramp + 1", "more", LAYERTAP_FLOAT32);
@@ -173,8 +173,8 @@ Test(library, a_dry_run_states_the_shapes_of_the_real_one) {
             cr_expect(got->bytes == 0 && got->dtype == want->dtype &&
                           got->token_axis == want->token_axis,
                       "%s", want->name);
-            cr_expect_str_eq(lt_format_shape(got->rank, got->shape),
-                             lt_format_shape(want->rank, want->shape), "%s", want->name);
+            cr_expect_str_eq(cli_format_shape(got->rank, got->shape),
+                             cli_format_shape(want->rank, want->shape), "%s", want->name);
         }
         layertap_result_free(real);
         layertap_result_free(dry);
@@ -240,7 +240,7 @@ Test(library, gives_up_on_a_frozen_server_at_the_deadline) {
 Test(library, runs_again_what_a_dead_replica_left) {
     lt_test_server doomed;
     cr_assert(lt_test_server_start(&doomed, fixture->folder, NULL));
-    reconnect(LT_FORMAT("%s, %s", doomed.address, server.address), 0);
+    reconnect(CLI_FORMAT("%s, %s", doomed.address, server.address), 0);
     layertap_run_add_capture(add_prompt(), "logits", NULL, NULL, LAYERTAP_FLOAT32);
     kill(doomed.pid, SIGSTOP);
     layertap_stream *stream;
@@ -268,8 +268,8 @@ Test(library, passes_a_busy_replica_by) {
     request = layertap_request_new();
     layertap_run_add_capture(add_prompt(), "logits", NULL, NULL, LAYERTAP_FLOAT32);
 
-    expect_failure(8, "busy", LT_FORMAT("layertap trace a --retries 0 -s %s", busy.address));
-    reconnect(LT_FORMAT("%s,%s", busy.address, server.address), 0);
+    expect_failure(8, "busy", CLI_FORMAT("layertap trace a --retries 0 -s %s", busy.address));
+    reconnect(CLI_FORMAT("%s,%s", busy.address, server.address), 0);
     ASSERT_OK(layertap_trace(client, request, &result));
     expect_close(lt_fixture_value(fixture, "logits"), result->runs[0]->values[0]->data);
     layertap_stream_free(stream);
@@ -280,7 +280,7 @@ Test(library, passes_a_busy_replica_by) {
 Test(library, never_repeats_events_that_were_read) {
     lt_test_server doomed;
     cr_assert(lt_test_server_start(&doomed, fixture->folder, NULL));
-    reconnect(LT_FORMAT("%s,%s", doomed.address, server.address), 0);
+    reconnect(CLI_FORMAT("%s,%s", doomed.address, server.address), 0);
     add_endless_work();
     layertap_stream *stream;
     ASSERT_OK(layertap_stream_open(client, request, false, &stream));
@@ -303,7 +303,7 @@ Test(library, builds_the_manuals_example_from_an_installation_that_was_moved) {
             LT_C_COMPILER, *LT_SANITIZE ? "-fsanitize=" : "", LT_SANITIZE);
     const float *want = last_row("layers.1.layer_output").data;
     expect_text(succeed("./example $LAYERTAP_ADDRESS \"$TEXT\""),
-                LT_FORMAT("layers.1.layer_output starts with %.3f", want[0]));
+                CLI_FORMAT("layers.1.layer_output starts with %.3f", want[0]));
 
     // It exports what its header declares, and nothing else.
     succeed(

@@ -22,7 +22,7 @@ Test(picture, the_lens_ends_in_the_models_prediction) {
         int top = 0;
         for (int id = 0; id < VOCABULARY; id++)
             top = logits[id] > logits[top] ? id : top;
-        cr_expect_eq(json_integer_value(at(lens, LT_FORMAT("ids.3.%d", position))), top);
+        cr_expect_eq(json_integer_value(at(lens, CLI_FORMAT("ids.3.%d", position))), top);
         cr_expect_float_eq(odds[3 * tokens + position], probability(logits, top), 1e-4);
     }
     cr_expect_neq(odds[0], odds[3 * tokens], "the blocks differ");
@@ -36,11 +36,11 @@ Test(picture, the_lens_ends_in_the_models_prediction) {
 
 Test(picture, attention_is_transformers) {
     succeed("layertap attention \"$TEXT\" -l 1-2 --heads 3,0 -o a.safetensors");
-    lt_array got = load("a.safetensors:values");
-    cr_assert_str_eq(lt_format_shape(got.rank, got.shape), "[2, 2, 11, 11]");
+    cli_array got = load("a.safetensors:values");
+    cr_assert_str_eq(cli_format_shape(got.rank, got.shape), "[2, 2, 11, 11]");
     const float *cell = got.data;
     for (int block = 1; block <= 2; block++) {
-        const char *path = LT_FORMAT("layers.%d.self_attn.attention_probabilities", block);
+        const char *path = CLI_FORMAT("layers.%d.self_attn.attention_probabilities", block);
         const float *want = lt_fixture_value(fixture, path).data;
         for (int head = 3; head >= 0; head -= 3)
             for (int query = 0; query < 11; query++)
@@ -57,8 +57,9 @@ static const char *prompt_pair(void) {
     const char *lists[2] = {"", ""};
     for (int which = 0; which < 2; which++)
         for (int i = 0; i < fixture->prompt_length; i++)
-            lists[which] = LT_FORMAT("%s%d,", lists[which], fixture->prompt[i] + (which && i == 4));
-    return LT_FORMAT("--ids %s --ids %s", lists[0], lists[1]);
+            lists[which] =
+                CLI_FORMAT("%s%d,", lists[which], fixture->prompt[i] + (which && i == 4));
+    return CLI_FORMAT("--ids %s --ids %s", lists[0], lists[1]);
 }
 
 Test(picture, patching_the_changed_token_restores_everything) {

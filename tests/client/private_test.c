@@ -68,7 +68,7 @@ static int stop_midway(int signal_number) {
     cr_assert_eq(shell("set +o pipefail; %s", find).status, 0);
     kill(command, signal_number);
     int status = await_exit(command);
-    await_success(LT_FORMAT("set +o pipefail; ! %s && ! ls -d layertap-*", find));
+    await_success(CLI_FORMAT("set +o pipefail; ! %s && ! ls -d layertap-*", find));
     return status;
 }
 

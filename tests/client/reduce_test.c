@@ -5,22 +5,22 @@ TestSuite(reduce, .init = enter_with_server, .fini = leave_scratch, .timeout = 1
 
 // The fixture's first token, and its first two.
 static const char *two_prompts(void) {
-    return LT_FORMAT("--ids %d --ids %d,%d", fixture->prompt[0], fixture->prompt[0],
-                     fixture->prompt[1]);
+    return CLI_FORMAT("--ids %d --ids %d,%d", fixture->prompt[0], fixture->prompt[0],
+                      fixture->prompt[1]);
 }
 
 static lt_expected weighted(const char *path, float first, float second) {
     const float *rows = lt_fixture_value(fixture, path).data;
-    float *sum = LT_MAKE(float, HIDDEN);
+    float *sum = CLI_MAKE(float, HIDDEN);
     for (int i = 0; i < HIDDEN; i++)
         sum[i] = first * rows[i] + second * rows[HIDDEN + i];
     return (lt_expected){sum, 1, {HIDDEN}, HIDDEN};
 }
 
 Test(reduce, writes_a_mean_for_each_block) {
-    const char *command = LT_FORMAT("layertap trace %s -c 'layers.*.layer_output'", two_prompts());
+    const char *command = CLI_FORMAT("layertap trace %s -c 'layers.*.layer_output'", two_prompts());
     expect_text(succeed("%s --reduce mean -o m.npy", command), "reduced, from 2 runs");
-    lt_array means = load("m.npy");
+    cli_array means = load("m.npy");
     cr_assert(means.rank == 2 && means.shape[0] == LAYERS);
     expect_close(weighted("layers.1.layer_output", 2.F / 3, 1.F / 3),
                  (const float *)means.data + HIDDEN);
@@ -47,7 +47,7 @@ Test(reduce, finds_the_top_rows_from_a_flag_or_a_file) {
         for (int part = 0; part < 3; part++)
             for (int hit = 0; hit < 2; hit++)
                 cr_expect_eq(
-                    json_number_value(at(result, LT_FORMAT("reduced.%d.data.%d", part, hit))),
+                    json_number_value(at(result, CLI_FORMAT("reduced.%d.data.%d", part, hit))),
                     want[part][hit]);
     }
     expect_failure(2, "top-K as in top-5", "layertap trace --ids 1 -c logits --reduce median");

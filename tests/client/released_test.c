@@ -20,12 +20,13 @@ static void set_up(void) {
 TestSuite(released, .init = set_up, .fini = leave_scratch);
 
 static void expect_same(const char *released, const char *fresh, float tolerance) {
-    lt_array then = load(released), now = load(fresh);
-    cr_assert_str_eq(lt_format_shape(now.rank, now.shape), lt_format_shape(then.rank, then.shape));
-    for (int64_t i = 0; i < lt_array_count(&now); i++) {
+    cli_array then = load(released), now = load(fresh);
+    cr_assert_str_eq(cli_format_shape(now.rank, now.shape),
+                     cli_format_shape(then.rank, then.shape));
+    for (int64_t i = 0; i < cli_array_count(&now); i++) {
         float a, b;
-        lt_array_floats(&then, i, 1, &a);
-        lt_array_floats(&now, i, 1, &b);
+        cli_array_floats(&then, i, 1, &a);
+        cli_array_floats(&now, i, 1, &b);
         cr_assert_leq(fabsf(a - b), tolerance * (1 + fabsf(a)), "%s", released);
     }
 }
@@ -51,7 +52,7 @@ Test(released, a_harvest_does_not_resume_on_another) {
     lt_test_server rounder;
     cr_assert(lt_test_server_start(
         &rounder, TOY, LT_FLAGS("--dtype", "bfloat16", "--model-name", "tests/toy/repeater")));
-    expect_failure(2, "gives other rows", LT_FORMAT(HARVEST "-o out -s %s", rounder.address));
+    expect_failure(2, "gives other rows", CLI_FORMAT(HARVEST "-o out -s %s", rounder.address));
     succeed("diff -r out '" RELEASED "harvest-1'");
     cr_expect_eq(lt_test_server_stop(&rounder), 0);
 }

@@ -5,45 +5,45 @@
 
 TestSuite(scaled, .init = enter_with_server, .fini = leave_scratch);
 
-static const float *floats_of(lt_array array) {
-    float *floats = LT_MAKE(float, lt_array_count(&array));
-    lt_array_floats(&array, 0, lt_array_count(&array), floats);
+static const float *floats_of(cli_array array) {
+    float *floats = CLI_MAKE(float, cli_array_count(&array));
+    cli_array_floats(&array, 0, cli_array_count(&array), floats);
     return floats;
 }
 
 // What the library's own quantising makes of float32 rows.
-static lt_array rounded(lt_array wide, layertap_dtype dtype) {
-    lt_array narrow = wide;
+static cli_array rounded(cli_array wide, layertap_dtype dtype) {
+    cli_array narrow = wide;
     narrow.dtype = dtype;
-    narrow.data = LT_MAKE(char, lt_array_bytes(&narrow));
+    narrow.data = CLI_MAKE(char, cli_array_bytes(&narrow));
     cr_assert_eq(layertap_quantize(dtype, LAYERTAP_SCALES_IN_ROWS, wide.rank, wide.shape, wide.data,
                                    (void *)narrow.data),
                  LAYERTAP_OK);
     return narrow;
 }
 
-static void expect_same(const float *got, lt_array want) {
-    cr_expect(memcmp(got, floats_of(want), (size_t)lt_array_count(&want) * sizeof *got) == 0);
+static void expect_same(const float *got, cli_array want) {
+    cr_expect(memcmp(got, floats_of(want), (size_t)cli_array_count(&want) * sizeof *got) == 0);
 }
 
 Test(scaled, a_capture_is_printed_and_written) {
     succeed("layertap trace \"$TEXT\" -c logits -o wide.npy");
-    const lt_array wide = load("wide.npy");
+    const cli_array wide = load("wide.npy");
     for (layertap_dtype dtype = LAYERTAP_MXFP8; dtype <= LAYERTAP_FP8_BLOCK; dtype++) {
-        const lt_array want = rounded(wide, dtype);
+        const cli_array want = rounded(wide, dtype);
         const char *trace =
-            LT_FORMAT("layertap trace \"$TEXT\" -c logits --dtype %s", layertap_dtype_name(dtype));
+            CLI_FORMAT("layertap trace \"$TEXT\" -c logits --dtype %s", layertap_dtype_name(dtype));
         json_t *printed = parse(succeed("%s --json", trace));
-        expect_same(numbers(at(printed, "runs.0.values.0.data"), lt_array_count(&want)), want);
+        expect_same(numbers(at(printed, "runs.0.values.0.data"), cli_array_count(&want)), want);
         succeed("%s -o a.npy && %s -o a.safetensors", trace, trace);
         expect_same(load("a.npy").data, want);
-        const lt_array stored = load("a.safetensors");
+        const cli_array stored = load("a.safetensors");
         cr_expect_eq(stored.dtype, dtype);
         expect_same(floats_of(stored), want);
 
         const float *back = floats_of(want), *exact = wide.data;
         double error = 0, size = 0;
-        for (int64_t i = 0; i < lt_array_count(&want); i++)
+        for (int64_t i = 0; i < cli_array_count(&want); i++)
             error += pow(back[i] - exact[i], 2), size += pow(exact[i], 2);
         cr_expect(error > 0 && sqrt(error / size) < 0.15);
     }

@@ -6,7 +6,7 @@ TestSuite(usage, .init = enter_scratch, .fini = leave_scratch);
 
 static void expect_usage_errors(const char *const (*cases)[2], int count) {
     for (int i = 0; i < count; i++)
-        expect_failure(2, cases[i][1], LT_FORMAT("layertap %s", cases[i][0]));
+        expect_failure(2, cases[i][1], CLI_FORMAT("layertap %s", cases[i][0]));
 }
 
 Test(usage, names_the_mistake_and_the_remedy) {
@@ -75,18 +75,18 @@ Test(usage, finds_the_fault_in_a_request_file) {
 Test(usage, every_flag_is_in_help_the_manual_and_the_docs) {
     const char *manual = succeed("layertap manual | sed 's/\\\\-/-/g'");
     const char *docs = read_text(LT_SOURCE_DIR "/docs/cli.md");
-    uint64_t used = LT_WITH(HELP);
-    for (const lt_command *const *command = lt_commands; *command; command++) {
+    uint64_t used = CLI_WITH(HELP);
+    for (const cli_command *const *command = cli_commands; *command; command++) {
         const char *help = succeed("layertap %s --help", (*command)->name);
         used |= (*command)->flags;
-        for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++) {
-            const char *name = LT_FORMAT("--%s", lt_flag_table[flag].name);
+        for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
+            const char *name = CLI_FORMAT("--%s", cli_flag_table[flag].name);
             if ((*command)->flags >> flag & 1)
                 cr_expect(strstr(help, name) && strstr(manual, name) && strstr(docs, name), "%s",
                           name);
         }
     }
-    cr_expect_eq(used, LT_WITH_ALL(CAPTURE, HELP), "a flag belongs to no command");
+    cr_expect_eq(used, CLI_WITH_ALL(CAPTURE, HELP), "a flag belongs to no command");
 }
 
 Test(usage, bash_completes_commands_flags_and_choices) {

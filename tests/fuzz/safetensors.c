@@ -26,12 +26,12 @@ static void check(const uint8_t *data, uint64_t bytes, bool as_header) {
             lt_tensor_file_read(&file, tensor, 0, tensor->bytes, memory, &err) != LT_OK)
             abort();
         free(memory);
-        lt_array array;
-        if (lt_stored_array(&file, tensor, &array, &err) == LT_OK &&
-            layertap_dtype_is_scaled(array.dtype) && lt_array_bytes(&array) != tensor->bytes)
+        cli_array array;
+        if (cli_stored_array(&file, tensor, &array, &err) == LT_OK &&
+            layertap_dtype_is_scaled(array.dtype) && cli_array_bytes(&array) != tensor->bytes)
             abort();
     }
-    lt_end_command();
+    cli_end_command();
     lt_tensor_file_close(&file);
 }
 

@@ -5,29 +5,29 @@
 #include <string.h>
 
 #define EACH_COMMAND(command) \
-    for (const lt_command *const *(command) = lt_commands; *(command); (command)++)
+    for (const cli_command *const *(command) = cli_commands; *(command); (command)++)
 
-static bool has_flag(const lt_command *command, lt_flag flag) {
-    return (command->flags | LT_WITH(HELP)) >> flag & 1;
+static bool has_flag(const cli_command *command, cli_flag flag) {
+    return (command->flags | CLI_WITH(HELP)) >> flag & 1;
 }
 
 // `text` with `before` and `after` around each character that is in `special`.
 static const char *replaced(const char *text, const char *special, const char *before,
                             const char *after) {
-    lt_buffer out = {0};
+    cli_buffer out = {0};
     for (; *text; text++) {
         bool is_special = strchr(special, *text);
-        lt_buffer_format(&out, "%s%c%s", is_special ? before : "", *text, is_special ? after : "");
+        cli_buffer_format(&out, "%s%c%s", is_special ? before : "", *text, is_special ? after : "");
     }
-    return lt_buffer_keep(&out);
+    return cli_buffer_keep(&out);
 }
 
 static const char *in_single_quotes(const char *text) {
     return replaced(text, "'", "'\\", "'");
 }
 
-static const char *choices(const lt_flag_info *flag) {
-    char *words = LT_FORMAT("%s", flag->value);
+static const char *choices(const cli_flag_info *flag) {
+    char *words = CLI_FORMAT("%s", flag->value);
     for (char *bar; (bar = strchr(words, '|'));)
         *bar = ' ';
     return words;
@@ -42,28 +42,28 @@ static void print_bash(void) {
     printf("help'\n    elif [[ $word == -* ]]; then\n        case ${COMP_WORDS[1]} in\n");
     EACH_COMMAND(command) {
         printf("        %s) offers='", (*command)->name);
-        for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++)
+        for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
             if (has_flag(*command, flag))
-                printf("--%s ", lt_flag_table[flag].name);
+                printf("--%s ", cli_flag_table[flag].name);
         puts("' ;;");
     }
     printf("        esac\n    else\n        case ${COMP_WORDS[COMP_CWORD - 1]} in\n");
-    for (const lt_flag_info *flag = lt_flag_table; flag < lt_flag_table + LT_FLAG_COUNT; flag++)
-        if (flag->kind == LT_TAKES_CHOICE)
+    for (const cli_flag_info *flag = cli_flag_table; flag < cli_flag_table + CLI_FLAG_COUNT; flag++)
+        if (flag->kind == CLI_TAKES_CHOICE)
             printf("        --%s) offers='%s' ;;\n", flag->name, choices(flag));
     printf(
         "        esac\n    fi\n    mapfile -t COMPREPLY < <(compgen -W \"$offers\" -- \"$word\")\n"
         "}\ncomplete -o default -F _layertap layertap\n");
 }
 
-static void print_zsh_flag(const lt_flag_info *flag) {
-    printf(" \\\n            '%s--%s%s[%s]", flag->kind == LT_TAKES_TEXTS ? "*" : "", flag->name,
-           flag->kind == LT_TAKES_NOTHING ? "" : "=",
+static void print_zsh_flag(const cli_flag_info *flag) {
+    printf(" \\\n            '%s--%s%s[%s]", flag->kind == CLI_TAKES_TEXTS ? "*" : "", flag->name,
+           flag->kind == CLI_TAKES_NOTHING ? "" : "=",
            in_single_quotes(replaced(flag->help, "[]", "\\", "")));
-    if (flag->kind == LT_TAKES_CHOICE)
+    if (flag->kind == CLI_TAKES_CHOICE)
         printf(":value:(%s)", choices(flag));
-    else if (flag->kind != LT_TAKES_NOTHING)
-        printf(":%s:%s", flag->value, flag->kind == LT_TAKES_FILE ? "_files" : " ");
+    else if (flag->kind != CLI_TAKES_NOTHING)
+        printf(":%s:%s", flag->value, flag->kind == CLI_TAKES_FILE ? "_files" : " ");
     putchar('\'');
 }
 
@@ -77,9 +77,9 @@ static void print_zsh(void) {
            "    shift words\n    ((CURRENT--))\n    case $words[1] in\n");
     EACH_COMMAND(command) {
         printf("    %s)\n        _arguments '*:argument:_files'", (*command)->name);
-        for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++)
+        for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
             if (has_flag(*command, flag))
-                print_zsh_flag(&lt_flag_table[flag]);
+                print_zsh_flag(&cli_flag_table[flag]);
         puts(" ;;");
     }
     // The file is either loaded by compinit as the function's body, or sourced.
@@ -91,20 +91,22 @@ static void print_fish(void) {
     EACH_COMMAND(command) {
         printf("complete -c layertap -f -n __fish_use_subcommand -a %s -d '%s'\n", (*command)->name,
                in_single_quotes((*command)->summary));
-        for (lt_flag flag = 0; flag < LT_FLAG_COUNT; flag++) {
-            const lt_flag_info *info = &lt_flag_table[flag];
+        for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
+            const cli_flag_info *info = &cli_flag_table[flag];
             if (!has_flag(*command, flag))
                 continue;
             printf("complete -c layertap -n '__fish_seen_subcommand_from %s' -l %s -d '%s'",
                    (*command)->name, info->name, in_single_quotes(info->help));
-            if (info->kind == LT_TAKES_CHOICE)
+            if (info->kind == CLI_TAKES_CHOICE)
                 printf(" -a '%s'", choices(info));
-            puts(info->kind == LT_TAKES_NOTHING ? "" : info->kind == LT_TAKES_FILE ? " -r" : " -x");
+            puts(info->kind == CLI_TAKES_NOTHING ? ""
+                 : info->kind == CLI_TAKES_FILE  ? " -r"
+                                                 : " -x");
         }
     }
 }
 
-static lt_code print_completion(const lt_args *args, lt_error *err) {
+static lt_code print_completion(const cli_args *args, lt_error *err) {
     const char *shell = args->words.count == 1 ? args->words.items[0] : "";
     if (strcmp(shell, "bash") == 0)
         print_bash();
@@ -117,7 +119,7 @@ static lt_code print_completion(const lt_args *args, lt_error *err) {
     return LT_OK;
 }
 
-const lt_command lt_completion_command = {
+const cli_command cli_completion_command = {
     .name = "completion",
     .arguments = "bash|zsh|fish",
     .summary = "Print a shell's completion script",

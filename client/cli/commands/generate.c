@@ -12,16 +12,16 @@
 
 enum { USUAL_NEW_TOKENS = 32, WIDEST_COLUMN = 70 };
 
-static void add_generation(const lt_args *args, uint64_t seed, layertap_run *run) {
+static void add_generation(const cli_args *args, uint64_t seed, layertap_run *run) {
     layertap_run_generate(
-        run, (uint32_t)lt_flag_integer(args, LT_FLAG_MAX_NEW_TOKENS, USUAL_NEW_TOKENS));
-    layertap_run_set_sampling(run, (float)lt_flag_number(args, LT_FLAG_TEMPERATURE, 0),
-                              (uint32_t)lt_flag_integer(args, LT_FLAG_TOP_K, 0),
-                              (float)lt_flag_number(args, LT_FLAG_TOP_P, 0));
+        run, (uint32_t)cli_flag_integer(args, CLI_FLAG_MAX_NEW_TOKENS, USUAL_NEW_TOKENS));
+    layertap_run_set_sampling(run, (float)cli_flag_number(args, CLI_FLAG_TEMPERATURE, 0),
+                              (uint32_t)cli_flag_integer(args, CLI_FLAG_TOP_K, 0),
+                              (float)cli_flag_number(args, CLI_FLAG_TOP_P, 0));
     layertap_run_set_seed(run, seed);
-    layertap_run_set_ignore_eos(run, lt_given(args, LT_FLAG_IGNORE_EOS));
-    for (int i = 0; i < args->values[LT_FLAG_STOP].count; i++)
-        layertap_run_add_stop(run, args->values[LT_FLAG_STOP].items[i]);
+    layertap_run_set_ignore_eos(run, cli_given(args, CLI_FLAG_IGNORE_EOS));
+    for (int i = 0; i < args->values[CLI_FLAG_STOP].count; i++)
+        layertap_run_add_stop(run, args->values[CLI_FLAG_STOP].items[i]);
 }
 
 // SplitMix64's finaliser.
@@ -37,79 +37,79 @@ static uint64_t seed_of_prompt(uint64_t seed, int number) {
     return number == 0 ? seed : mix(mix(seed) + (uint64_t)number * 0x9E3779B97F4A7C15);
 }
 
-static void add_runs(const lt_args *args, const lt_inputs *inputs, uint64_t seed,
-                     layertap_request *request, lt_strings *names) {
-    bool compare = lt_given(args, LT_FLAG_COMPARE);
+static void add_runs(const cli_args *args, const cli_inputs *inputs, uint64_t seed,
+                     layertap_request *request, cli_strings *names) {
+    bool compare = cli_given(args, CLI_FLAG_COMPARE);
 
     for (int i = 0; i < inputs->prompts.count; i++) {
         for (int edited = 0; edited <= (int)compare; edited++) {
-            layertap_run *run = lt_add_prompt(request, inputs, &inputs->prompts.items[i]);
+            layertap_run *run = cli_add_prompt(request, inputs, &inputs->prompts.items[i]);
             add_generation(args, seed_of_prompt(seed, i), run);
-            lt_add_captures(request, run, &inputs->captures, inputs->dtype);
+            cli_add_captures(request, run, &inputs->captures, inputs->dtype);
             if (edited || !compare)
-                lt_add_edits(request, run, &inputs->edits);
-            const char *number = inputs->prompts.count > 1 ? LT_FORMAT("_%d", i) : "";
-            *LT_APPEND(names) =
-                compare ? LT_FORMAT("%s%s", edited ? "edited" : "plain", number) : "";
+                cli_add_edits(request, run, &inputs->edits);
+            const char *number = inputs->prompts.count > 1 ? CLI_FORMAT("_%d", i) : "";
+            *CLI_APPEND(names) =
+                compare ? CLI_FORMAT("%s%s", edited ? "edited" : "plain", number) : "";
         }
     }
 }
 
-static const char *prompt_text(const lt_prompt *prompt, const layertap_tokens *tokens) {
+static const char *prompt_text(const cli_prompt *prompt, const layertap_tokens *tokens) {
     if (prompt->text)
         return prompt->text;
-    lt_buffer text = {0};
+    cli_buffer text = {0};
     for (size_t i = 0; i < prompt->id_count; i++) {
         if (tokens->pieces && tokens->count == prompt->id_count)
-            lt_buffer_format(&text, "%s", tokens->pieces[i]);
+            cli_buffer_format(&text, "%s", tokens->pieces[i]);
         else
-            lt_buffer_format(&text, "%s%d", i ? " " : "", prompt->ids[i]);
+            cli_buffer_format(&text, "%s%d", i ? " " : "", prompt->ids[i]);
     }
-    return lt_buffer_keep(&text);
+    return cli_buffer_keep(&text);
 }
 
 // A model without a tokenizer has only ids to show.
 static const char *token_text(const layertap_token *token, bool has_tokenizer) {
-    return has_tokenizer ? token->text : LT_FORMAT(" %d", token->id);
+    return has_tokenizer ? token->text : CLI_FORMAT(" %d", token->id);
 }
 
 static const char *generated_text(const layertap_run_result *run) {
-    lt_buffer text = {0};
+    cli_buffer text = {0};
     for (size_t i = 0; i < run->token_count; i++)
-        lt_buffer_format(&text, "%s", token_text(run->tokens[i], run->prompt->pieces != NULL));
-    return lt_buffer_keep(&text);
+        cli_buffer_format(&text, "%s", token_text(run->tokens[i], run->prompt->pieces != NULL));
+    return cli_buffer_keep(&text);
 }
 
 // Prints one run's tokens as they come.
-static lt_code stream_text(lt_report *report, const lt_prompt *prompt, layertap_request *request,
+static lt_code stream_text(cli_report *report, const cli_prompt *prompt, layertap_request *request,
                            lt_error *err) {
     layertap_stream *stream;
-    LT_TRY(lt_called(layertap_stream_open(report->session->client, request, true, &stream), err));
+    LT_TRY(cli_called(layertap_stream_open(report->session->client, request, true, &stream), err));
     bool started = false, has_tokenizer = false;
     for (const layertap_event *event; (event = layertap_stream_next(stream));) {
         if (event->prompt && event->run == 0 && !started) {
             started = true;
             has_tokenizer = event->prompt->pieces != NULL;
-            fputs(lt_escaped(prompt_text(prompt, event->prompt), LT_AS_PROSE), stdout);
+            fputs(cli_escaped(prompt_text(prompt, event->prompt), CLI_AS_PROSE), stdout);
         } else if (event->token) {
-            printf("%s%s%s", LT_BOLD,
-                   lt_escaped(token_text(event->token, has_tokenizer), LT_AS_PROSE), LT_PLAIN);
+            printf("%s%s%s", CLI_BOLD,
+                   cli_escaped(token_text(event->token, has_tokenizer), CLI_AS_PROSE), CLI_PLAIN);
         }
         fflush(stdout);
     }
     if (started)
         putchar('\n');
     layertap_result *result;
-    lt_code code = lt_called(layertap_stream_finish(stream, &result), err);
+    lt_code code = cli_called(layertap_stream_finish(stream, &result), err);
     layertap_stream_free(stream);
-    report->result = lt_keep_result(result);
+    report->result = cli_keep_result(result);
     return code;
 }
 
 // Takes the next line of at most `width` columns off the text, breaking at a space if it can.
 static const char *take_line(const char **text, int width) {
-    const char *line = lt_escaped(lt_substring(*text, strcspn(*text, "\n")), LT_AS_LINE);
-    size_t bytes = strlen(line), fitting = lt_bytes_fitting(line, width);
+    const char *line = cli_escaped(cli_substring(*text, strcspn(*text, "\n")), CLI_AS_LINE);
+    size_t bytes = strlen(line), fitting = cli_bytes_fitting(line, width);
     const char *rest = *text + strcspn(*text, "\n");
     if (fitting == bytes) {
         *text = rest + (*rest == '\n');
@@ -117,83 +117,83 @@ static const char *take_line(const char **text, int width) {
     }
     const char *space = memrchr(line, ' ', fitting + 1);
     size_t taken = space && space > line ? (size_t)(space - line) : fitting;
-    *text = LT_FORMAT("%s%s", line + taken + (line[taken] == ' '), rest);
-    return lt_substring(line, taken);
+    *text = CLI_FORMAT("%s%s", line + taken + (line[taken] == ' '), rest);
+    return cli_substring(line, taken);
 }
 
 static void print_side_by_side(const char *plain, const char *edited) {
-    int width = (int)lt_min(WIDEST_COLUMN, (lt_terminal_width() - 3) / 2);
-    printf("%s%s%s │ %sedited%s\n", LT_BOLD, lt_fitted("plain", width, false), LT_PLAIN, LT_BOLD,
-           LT_PLAIN);
+    int width = (int)lt_min(WIDEST_COLUMN, (cli_terminal_width() - 3) / 2);
+    printf("%s%s%s │ %sedited%s\n", CLI_BOLD, cli_fitted("plain", width, false), CLI_PLAIN,
+           CLI_BOLD, CLI_PLAIN);
     while (*plain || *edited) {
         const char *left = take_line(&plain, width), *right = take_line(&edited, width);
-        printf("%s │%s%s\n", lt_fitted(left, width, false), *right ? " " : "", right);
+        printf("%s │%s%s\n", cli_fitted(left, width, false), *right ? " " : "", right);
     }
 }
 
-static void print_texts(const lt_report *report, const lt_inputs *inputs) {
-    bool compare = lt_given(report->args, LT_FLAG_COMPARE);
+static void print_texts(const cli_report *report, const cli_inputs *inputs) {
+    bool compare = cli_given(report->args, CLI_FLAG_COMPARE);
     for (int i = 0; i < inputs->prompts.count; i++) {
         const layertap_run_result *const *runs = report->result->runs + (compare ? 2 * i : i);
         const char *prompt = prompt_text(&inputs->prompts.items[i], runs[0]->prompt);
         if (i > 0)
             putchar('\n');
         if (compare)
-            print_side_by_side(LT_FORMAT("%s%s", prompt, generated_text(runs[0])),
-                               LT_FORMAT("%s%s", prompt, generated_text(runs[1])));
+            print_side_by_side(CLI_FORMAT("%s%s", prompt, generated_text(runs[0])),
+                               CLI_FORMAT("%s%s", prompt, generated_text(runs[1])));
         else
-            printf("%s%s%s%s\n", lt_escaped(prompt, LT_AS_PROSE), LT_BOLD,
-                   lt_escaped(generated_text(runs[0]), LT_AS_PROSE), LT_PLAIN);
+            printf("%s%s%s%s\n", cli_escaped(prompt, CLI_AS_PROSE), CLI_BOLD,
+                   cli_escaped(generated_text(runs[0]), CLI_AS_PROSE), CLI_PLAIN);
     }
 }
 
-static lt_code run_and_print(lt_report *report, const lt_inputs *inputs, layertap_request *request,
-                             lt_error *err) {
-    if (lt_given(report->args, LT_FLAG_JSON)) {
-        lt_code code = lt_session_trace(report->session, request, &report->result, err);
+static lt_code run_and_print(cli_report *report, const cli_inputs *inputs,
+                             layertap_request *request, lt_error *err) {
+    if (cli_given(report->args, CLI_FLAG_JSON)) {
+        lt_code code = cli_session_trace(report->session, request, &report->result, err);
         if (report->result)
-            LT_TRY(lt_report_json(report, err));
+            LT_TRY(cli_report_json(report, err));
         return code;
     }
     if (report->run_names.count == 1) {
         LT_TRY(stream_text(report, &inputs->prompts.items[0], request, err));
-        return lt_report_values(report, 0, err);
+        return cli_report_values(report, 0, err);
     }
-    LT_TRY(lt_session_trace(report->session, request, &report->result, err));
+    LT_TRY(cli_session_trace(report->session, request, &report->result, err));
     print_texts(report, inputs);
-    for (size_t run = 0; run < lt_report_runs(report); run++) {
+    for (size_t run = 0; run < cli_report_runs(report); run++) {
         if (report->result->runs[run]->value_count == 0)
             continue;
         putchar('\n');
-        lt_report_prompt(report, run);
-        LT_TRY(lt_report_values(report, run, err));
+        cli_report_prompt(report, run);
+        LT_TRY(cli_report_values(report, run, err));
     }
     return LT_OK;
 }
 
-static bool samples(const lt_args *args) {
-    return (float)lt_flag_number(args, LT_FLAG_TEMPERATURE, 0) > 0;
+static bool samples(const cli_args *args) {
+    return (float)cli_flag_number(args, CLI_FLAG_TEMPERATURE, 0) > 0;
 }
 
-static lt_code check_flags(const lt_args *args, const lt_inputs *inputs, lt_error *err) {
+static lt_code check_flags(const cli_args *args, const cli_inputs *inputs, lt_error *err) {
     if (!samples(args))
-        LT_TRY(lt_refuse_flags(args, LT_WITH(TOP_K) | LT_WITH(TOP_P),
-                               "does nothing while decoding is greedy; add --temperature", err));
-    if ((float)lt_flag_number(args, LT_FLAG_TOP_P, 1) == 0)
+        LT_TRY(cli_refuse_flags(args, CLI_WITH(TOP_K) | CLI_WITH(TOP_P),
+                                "does nothing while decoding is greedy; add --temperature", err));
+    if ((float)cli_flag_number(args, CLI_FLAG_TOP_P, 1) == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "--top-p 0 leaves no token; leave it out, or give --top-k 1");
     if (inputs->edits.count == 0)
-        LT_TRY(lt_refuse_flags(args, LT_WITH(COMPARE), "needs an --edit to compare with", err));
+        LT_TRY(cli_refuse_flags(args, CLI_WITH(COMPARE), "needs an --edit to compare with", err));
     if (inputs->captures.count > 0)
         return LT_OK;
     // An edit may return values too, but they travel as float32.
-    uint64_t idle = LT_WITH(DTYPE) | (inputs->edits.count ? 0 : LT_WITH(OUT) | LT_WITH(DECODE));
-    return lt_refuse_flags(args, idle, "is for captured values; add --capture", err);
+    uint64_t idle = CLI_WITH(DTYPE) | (inputs->edits.count ? 0 : CLI_WITH(OUT) | CLI_WITH(DECODE));
+    return cli_refuse_flags(args, idle, "is for captured values; add --capture", err);
 }
 
-static lt_code choose_seed(const lt_args *args, uint64_t *seed, lt_error *err) {
-    const char *given = lt_flag_text(args, LT_FLAG_SEED, NULL);
-    if (given && !lt_parse_unsigned(given, seed))
+static lt_code choose_seed(const cli_args *args, uint64_t *seed, lt_error *err) {
+    const char *given = cli_flag_text(args, CLI_FLAG_SEED, NULL);
+    if (given && !cli_parse_unsigned(given, seed))
         return lt_fail(err, LT_INVALID_ARGUMENT, "--seed takes a whole number, not '%s'", given);
     if (!samples(args))
         return LT_OK;
@@ -204,30 +204,30 @@ static lt_code choose_seed(const lt_args *args, uint64_t *seed, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code generate(const lt_args *args, lt_error *err) {
-    lt_inputs inputs = {0};
+static lt_code generate(const cli_args *args, lt_error *err) {
+    cli_inputs inputs = {0};
     uint64_t seed = 0;
-    LT_TRY(lt_read_taps(args, &inputs, err));
-    LT_TRY(lt_read_prompts(args, &inputs, err));
+    LT_TRY(cli_read_taps(args, &inputs, err));
+    LT_TRY(cli_read_prompts(args, &inputs, err));
     LT_TRY(choose_seed(args, &seed, err));
     LT_TRY(check_flags(args, &inputs, err));
-    LT_TRY(lt_check_destination(args, LT_VALUE_EXTENSIONS, err));
+    LT_TRY(cli_check_destination(args, CLI_VALUE_EXTENSIONS, err));
 
-    lt_session session;
-    lt_report report = {args, &session};
-    layertap_request *request = lt_new_request();
+    cli_session session;
+    cli_report report = {args, &session};
+    layertap_request *request = cli_new_request();
     add_runs(args, &inputs, seed, request, &report.run_names);
-    lt_add_referents(request, &inputs);
-    LT_TRY(lt_session_open(args, &session, err));
-    if (lt_given(args, LT_FLAG_DRY_RUN))
-        return lt_dry_run(args, &session, request, err);
+    cli_add_referents(request, &inputs);
+    LT_TRY(cli_session_open(args, &session, err));
+    if (cli_given(args, CLI_FLAG_DRY_RUN))
+        return cli_dry_run(args, &session, request, err);
     LT_TRY(run_and_print(&report, &inputs, request, err));
-    if (samples(args) && !lt_given(args, LT_FLAG_SEED) && isatty(STDERR_FILENO))
+    if (samples(args) && !cli_given(args, CLI_FLAG_SEED) && isatty(STDERR_FILENO))
         fprintf(stderr, "(--seed %llu repeats this)\n", (unsigned long long)seed);
-    return lt_report_write(&report, err);
+    return cli_report_write(&report, err);
 }
 
-const lt_command lt_generate_command = {
+const cli_command cli_generate_command = {
     .name = "generate",
     .arguments = "PROMPT... [--edit SPEC]...",
     .summary = "Continue prompts, with edits and captures",
@@ -237,7 +237,7 @@ const lt_command lt_generate_command = {
                 "layertap generate 'Once upon a time' -n 64 --temperature 0.8 --seed 1\n"
                 "layertap generate 'I think' -e 'layers.6.layer_output[-1:] = x + 8 * v' --operand "
                 "v=v.npy --compare",
-    .flags = LT_WITH_ALL(CAPTURE, DTYPE) | LT_WITH_ALL(IDS, COMPARE) | LT_WITH_ALL(OUT, COLOR) |
-             LT_WITH_CONNECTION,
+    .flags = CLI_WITH_ALL(CAPTURE, DTYPE) | CLI_WITH_ALL(IDS, COMPARE) | CLI_WITH_ALL(OUT, COLOR) |
+             CLI_WITH_CONNECTION,
     .run = generate,
 };

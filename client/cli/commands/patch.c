@@ -23,71 +23,71 @@ static const target TARGETS[] = {
 };
 
 typedef struct {
-    lt_study study;
+    cli_study study;
     const target *over;
     bool by_head, estimated;
     const char *metric, *metric_shown;
     double plain[PLAIN_RUNS]; // the metric of each prompt
 } sweep;
 
-static lt_code check_flags(const lt_args *args, sweep *job, lt_error *err) {
+static lt_code check_flags(const cli_args *args, sweep *job, lt_error *err) {
     job->over = TARGETS;
-    while (strcmp(job->over->name, lt_flag_text(args, LT_FLAG_OVER, "stream")) != 0)
+    while (strcmp(job->over->name, cli_flag_text(args, CLI_FLAG_OVER, "stream")) != 0)
         job->over++;
     job->by_head = strcmp(job->over->name, "heads") == 0;
     if (!job->by_head)
-        LT_TRY(lt_refuse_flags(args, LT_WITH(HEADS), "goes with --over heads", err));
-    if (lt_given(args, LT_FLAG_METRIC))
-        return lt_refuse_flags(args, LT_WITH_ALL(ANSWER, WRONG), "cannot go with --metric", err);
-    if (!lt_given(args, LT_FLAG_ANSWER))
+        LT_TRY(cli_refuse_flags(args, CLI_WITH(HEADS), "goes with --over heads", err));
+    if (cli_given(args, CLI_FLAG_METRIC))
+        return cli_refuse_flags(args, CLI_WITH_ALL(ANSWER, WRONG), "cannot go with --metric", err);
+    if (!cli_given(args, CLI_FLAG_ANSWER))
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "say what to measure: --answer ' Mary' --wrong ' John', or --metric EXPR");
     return LT_OK;
 }
 
 static lt_code choose_metric(sweep *job, lt_error *err) {
-    const lt_args *args = job->study.args;
-    job->metric = job->metric_shown = lt_flag_text(args, LT_FLAG_METRIC, "");
-    for (lt_flag flag = LT_FLAG_ANSWER; flag <= LT_FLAG_WRONG && lt_given(args, flag); flag++) {
+    const cli_args *args = job->study.args;
+    job->metric = job->metric_shown = cli_flag_text(args, CLI_FLAG_METRIC, "");
+    for (cli_flag flag = CLI_FLAG_ANSWER; flag <= CLI_FLAG_WRONG && cli_given(args, flag); flag++) {
         int32_t id;
-        LT_TRY(lt_study_token(&job->study, flag, &id, err));
-        const char *minus = flag == LT_FLAG_WRONG ? " - " : "";
-        job->metric = LT_FORMAT("%s%slogits[-1, %d]", job->metric, minus, id);
-        job->metric_shown = LT_FORMAT("%s%slogits[-1, %s]", job->metric_shown, minus,
-                                      lt_escaped(lt_flag_text(args, flag, ""), LT_AS_QUOTED));
+        LT_TRY(cli_study_token(&job->study, flag, &id, err));
+        const char *minus = flag == CLI_FLAG_WRONG ? " - " : "";
+        job->metric = CLI_FORMAT("%s%slogits[-1, %d]", job->metric, minus, id);
+        job->metric_shown = CLI_FORMAT("%s%slogits[-1, %s]", job->metric_shown, minus,
+                                       cli_escaped(cli_flag_text(args, flag, ""), CLI_AS_QUOTED));
     }
     return LT_OK;
 }
 
 static const char *cell_path(const sweep *job, int64_t cell) {
-    const lt_study *study = &job->study;
-    const lt_integers *columns = &lt_picture_columns(&study->picture)->numbers;
+    const cli_study *study = &job->study;
+    const cli_integers *columns = &cli_picture_columns(&study->picture)->numbers;
     const char *rows =
-        job->by_head ? LT_FORMAT("%s, ", lt_study_index(study, &study->positions)) : "";
-    return LT_FORMAT("layers.%d.%s[%s%d]", study->blocks.numbers.items[cell / columns->count],
-                     job->over->path, rows, columns->items[cell % columns->count]);
+        job->by_head ? CLI_FORMAT("%s, ", cli_study_index(study, &study->positions)) : "";
+    return CLI_FORMAT("layers.%d.%s[%s%d]", study->blocks.numbers.items[cell / columns->count],
+                      job->over->path, rows, columns->items[cell % columns->count]);
 }
 
 // A row of cells for each block, all from one backward pass.
 static void add_estimates(const sweep *job, layertap_run *corrupt) {
-    const lt_study *study = &job->study;
+    const cli_study *study = &job->study;
     const char *path =
-        LT_FORMAT("%s[%s]", job->over->path, lt_study_index(study, &study->positions));
-    lt_study_add_captures(study, corrupt, path,
-                          job->by_head
-                              ? LT_FORMAT("sum((clean - x) * grad(metric), dim=[0, 2])[%s]",
-                                          lt_study_index(study, &study->heads))
-                              : "sum((clean - x) * grad(metric), dim=-1)");
+        CLI_FORMAT("%s[%s]", job->over->path, cli_study_index(study, &study->positions));
+    cli_study_add_captures(study, corrupt, path,
+                           job->by_head
+                               ? CLI_FORMAT("sum((clean - x) * grad(metric), dim=[0, 2])[%s]",
+                                            cli_study_index(study, &study->heads))
+                               : "sum((clean - x) * grad(metric), dim=-1)");
 }
 
 // Both plain runs come first: the server starts each patched one from where it leaves its twin.
 static layertap_request *build_request(const sweep *job, int64_t first, int64_t end) {
-    layertap_request *request = lt_new_request();
-    lt_add_referents(request, &job->study.inputs);
+    layertap_request *request = cli_new_request();
+    cli_add_referents(request, &job->study.inputs);
     layertap_request_add_capture(request, NULL, job->metric, "metric", LAYERTAP_FLOAT32);
     for (int64_t cell = first - PLAIN_RUNS; cell < end; cell++) {
         int64_t index = cell - first + PLAIN_RUNS;
-        const lt_study_prompt *prompt = &job->study.prompts[index == CLEAN ? CLEAN : CORRUPT];
+        const cli_study_prompt *prompt = &job->study.prompts[index == CLEAN ? CLEAN : CORRUPT];
         layertap_run *run =
             layertap_request_add_tokens(request, prompt->ids, (size_t)prompt->count);
         if (index < PLAIN_RUNS)
@@ -106,7 +106,7 @@ static lt_code read_metrics(sweep *job, const layertap_result *result, int64_t f
         const layertap_value *metric = layertap_find_value(result->runs[i], "metric", NULL);
         if (!metric || layertap_value_count(metric) != 1)
             return lt_fail(err, LT_INVALID_ARGUMENT, "the metric must be one number, and is %s",
-                           metric ? lt_format_shape(metric->rank, metric->shape)
+                           metric ? cli_format_shape(metric->rank, metric->shape)
                                   : "several results");
         if (i < PLAIN_RUNS)
             job->plain[i] = layertap_value_at(metric, 0);
@@ -115,7 +115,7 @@ static lt_code read_metrics(sweep *job, const layertap_result *result, int64_t f
                 (float)layertap_value_at(metric, 0);
     }
     double gap = job->plain[CLEAN] - job->plain[CORRUPT];
-    if ((gap == 0 || !isfinite(gap)) && !lt_given(job->study.args, LT_FLAG_RAW))
+    if ((gap == 0 || !isfinite(gap)) && !cli_given(job->study.args, CLI_FLAG_RAW))
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "the metric is %g on the clean prompt and %g on the corrupt one, so there "
                        "is no share to restore; change them, or use --raw",
@@ -125,43 +125,44 @@ static lt_code read_metrics(sweep *job, const layertap_result *result, int64_t f
 
 static lt_code run_cells(sweep *job, int64_t first, int64_t end, lt_error *err) {
     const layertap_result *result;
-    LT_TRY(lt_session_trace(&job->study.session, build_request(job, first, end), &result, err));
+    LT_TRY(cli_session_trace(&job->study.session, build_request(job, first, end), &result, err));
     return read_metrics(job, result, first, err);
 }
 
 static lt_code run_sweep(sweep *job, lt_error *err) {
-    int64_t cells = lt_picture_cells(&job->study.picture);
-    int64_t batch = lt_flag_integer(job->study.args, LT_FLAG_BATCH, USUAL_BATCH);
-    lt_progress progress = {"runs", cells};
+    int64_t cells = cli_picture_cells(&job->study.picture);
+    int64_t batch = cli_flag_integer(job->study.args, CLI_FLAG_BATCH, USUAL_BATCH);
+    cli_progress progress = {"runs", cells};
     lt_code code = LT_OK;
     for (int64_t first = 0; first < cells && code == LT_OK; first += batch) {
-        lt_progress_show(&progress, first);
+        cli_progress_show(&progress, first);
         code = run_cells(job, first, lt_min(cells, first + batch), err);
     }
-    lt_progress_finish(&progress);
+    cli_progress_finish(&progress);
     return code;
 }
 
 static lt_code plan_sweep(const sweep *job, lt_error *err) {
-    int64_t cells = lt_picture_cells(&job->study.picture);
-    int64_t batch = lt_flag_integer(job->study.args, LT_FLAG_BATCH, USUAL_BATCH);
+    int64_t cells = cli_picture_cells(&job->study.picture);
+    int64_t batch = cli_flag_integer(job->study.args, CLI_FLAG_BATCH, USUAL_BATCH);
     LT_LIST(layertap_request *) requests = {0};
     for (int64_t first = 0; first < cells; first += batch)
-        *LT_APPEND(&requests) = build_request(job, first, lt_min(cells, first + batch));
-    return lt_dry_run_all(job->study.args, &job->study.session, requests.items, requests.count,
-                          err);
+        *CLI_APPEND(&requests) = build_request(job, first, lt_min(cells, first + batch));
+    return cli_dry_run_all(job->study.args, &job->study.session, requests.items, requests.count,
+                           err);
 }
 
 static lt_code run_estimates(sweep *job, lt_error *err) {
     const layertap_result *result;
-    LT_TRY(lt_session_trace(&job->study.session, build_request(job, 0, 0), &result, err));
+    LT_TRY(cli_session_trace(&job->study.session, build_request(job, 0, 0), &result, err));
     LT_TRY(read_metrics(job, result, 0, err));
-    const lt_integers *blocks = &job->study.blocks.numbers;
-    const int columns = lt_picture_columns(&job->study.picture)->numbers.count;
+    const cli_integers *blocks = &job->study.blocks.numbers;
+    const int columns = cli_picture_columns(&job->study.picture)->numbers.count;
     float *cell = job->study.picture.values;
     for (int i = 0; i < blocks->count; i++) {
         const void *changes;
-        LT_TRY(lt_study_value(result->runs[CORRUPT], blocks->items[i], "", columns, &changes, err));
+        LT_TRY(
+            cli_study_value(result->runs[CORRUPT], blocks->items[i], "", columns, &changes, err));
         for (int column = 0; column < columns; column++)
             *cell++ = (float)(job->plain[CORRUPT] + ((const float *)changes)[column]);
     }
@@ -169,25 +170,25 @@ static lt_code run_estimates(sweep *job, lt_error *err) {
 }
 
 static void finish_picture(sweep *job) {
-    lt_picture *picture = &job->study.picture;
+    cli_picture *picture = &job->study.picture;
     double clean = job->plain[CLEAN], corrupt = job->plain[CORRUPT];
-    bool raw = lt_given(job->study.args, LT_FLAG_RAW);
+    bool raw = cli_given(job->study.args, CLI_FLAG_RAW);
     picture->quantity = raw ? "metric" : "share of the clean metric that the patch restores";
     if (job->estimated)
-        picture->quantity = LT_FORMAT("estimated %s", picture->quantity);
+        picture->quantity = CLI_FORMAT("estimated %s", picture->quantity);
     picture->centre = raw && isfinite(corrupt) ? corrupt : 0;
-    for (int64_t i = 0; !raw && i < lt_picture_cells(picture); i++)
+    for (int64_t i = 0; !raw && i < cli_picture_cells(picture); i++)
         picture->values[i] = (float)((picture->values[i] - corrupt) / (clean - corrupt));
-    *LT_APPEND(&picture->facts) = (lt_fact){"clean", clean};
-    *LT_APPEND(&picture->facts) = (lt_fact){"corrupt", corrupt};
-    *LT_APPEND(&picture->notes) = LT_FORMAT("metric:  %s", job->metric_shown);
-    *LT_APPEND(&picture->notes) =
-        LT_FORMAT("clean:   %s gives %.3g", job->study.prompts[CLEAN].quoted, clean);
-    *LT_APPEND(&picture->notes) =
-        LT_FORMAT("corrupt: %s gives %.3g", job->study.prompts[CORRUPT].quoted, corrupt);
+    *CLI_APPEND(&picture->facts) = (cli_fact){"clean", clean};
+    *CLI_APPEND(&picture->facts) = (cli_fact){"corrupt", corrupt};
+    *CLI_APPEND(&picture->notes) = CLI_FORMAT("metric:  %s", job->metric_shown);
+    *CLI_APPEND(&picture->notes) =
+        CLI_FORMAT("clean:   %s gives %.3g", job->study.prompts[CLEAN].quoted, clean);
+    *CLI_APPEND(&picture->notes) =
+        CLI_FORMAT("corrupt: %s gives %.3g", job->study.prompts[CORRUPT].quoted, corrupt);
 }
 
-static lt_code check_prompts(const lt_study_prompt *prompts, lt_error *err) {
+static lt_code check_prompts(const cli_study_prompt *prompts, lt_error *err) {
     int count = prompts[CLEAN].count;
     if (count != prompts[CORRUPT].count)
         return lt_fail(err, LT_INVALID_ARGUMENT,
@@ -201,38 +202,38 @@ static lt_code check_prompts(const lt_study_prompt *prompts, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code draw(const lt_args *args, bool estimated, lt_error *err) {
+static lt_code draw(const cli_args *args, bool estimated, lt_error *err) {
     sweep job = {.estimated = estimated};
-    lt_study *study = &job.study;
+    cli_study *study = &job.study;
     LT_TRY(check_flags(args, &job, err));
-    LT_TRY(lt_study_begin(args, PLAIN_RUNS, study, err));
+    LT_TRY(cli_study_begin(args, PLAIN_RUNS, study, err));
     LT_TRY(check_prompts(study->prompts, err));
     LT_TRY(choose_metric(&job, err));
 
-    lt_picture *picture = &study->picture;
-    picture->title = LT_FORMAT("%s %s", estimated ? "Attribution to" : "Patching", job.over->what);
-    picture->kind = LT_CELLS_SIGNED;
+    cli_picture *picture = &study->picture;
+    picture->title = CLI_FORMAT("%s %s", estimated ? "Attribution to" : "Patching", job.over->what);
+    picture->kind = CLI_CELLS_SIGNED;
     picture->rank = 2;
     picture->axes[0] = study->blocks;
     picture->axes[1] = job.by_head ? study->heads : study->positions;
-    if (lt_given(args, LT_FLAG_DRY_RUN))
-        return estimated ? lt_dry_run(args, &study->session, build_request(&job, 0, 0), err)
+    if (cli_given(args, CLI_FLAG_DRY_RUN))
+        return estimated ? cli_dry_run(args, &study->session, build_request(&job, 0, 0), err)
                          : plan_sweep(&job, err);
-    LT_TRY(lt_picture_allocate(picture, err));
+    LT_TRY(cli_picture_allocate(picture, err));
     LT_TRY(estimated ? run_estimates(&job, err) : run_sweep(&job, err));
     finish_picture(&job);
-    return lt_picture_show(picture, args, err);
+    return cli_picture_show(picture, args, err);
 }
 
-static lt_code patch(const lt_args *args, lt_error *err) {
+static lt_code patch(const cli_args *args, lt_error *err) {
     return draw(args, false, err);
 }
 
-static lt_code attribute(const lt_args *args, lt_error *err) {
+static lt_code attribute(const cli_args *args, lt_error *err) {
     return draw(args, true, err);
 }
 
-const lt_command lt_patch_command = {
+const cli_command cli_patch_command = {
     .name = "patch",
     .arguments = "CLEAN CORRUPT --answer TOKEN [--wrong TOKEN]",
     .summary = "Draw where patching in a clean prompt's values restores its answer",
@@ -240,18 +241,18 @@ const lt_command lt_patch_command = {
         "Each cell is a run of the corrupt prompt with one value taken from the clean run. "
         "0 means that the metric stays the corrupt one, and 1 that it becomes the clean one. "
         "Heads are patched at all of --positions at once. For the effect of corrupting a "
-        "clean run, swap the prompts.\n" LT_PICTURE_HELP,
+        "clean run, swap the prompts.\n" CLI_PICTURE_HELP,
     .examples =
         "layertap patch -m openai-community/gpt2 'When Mary and John left, John gave it to' "
         "\\\n    'When Mary and John left, Mary gave it to' --answer ' Mary' --wrong ' John' "
         "--over heads\n"
         "layertap patch 'Paris is in' 'Rome is in' --metric 'log_softmax(logits[-1])[4881]'",
-    .flags =
-        LT_WITH_STUDY | LT_WITH(HEADS) | LT_WITH_ALL(OVER, RAW) | LT_WITH(OPERAND) | LT_WITH(BATCH),
+    .flags = CLI_WITH_STUDY | CLI_WITH(HEADS) | CLI_WITH_ALL(OVER, RAW) | CLI_WITH(OPERAND) |
+             CLI_WITH(BATCH),
     .run = patch,
 };
 
-const lt_command lt_attribute_command = {
+const cli_command cli_attribute_command = {
     .name = "attribute",
     .arguments = "CLEAN CORRUPT --answer TOKEN [--wrong TOKEN]",
     .summary = "Estimate patch's picture from one backward pass",
@@ -259,11 +260,11 @@ const lt_command lt_attribute_command = {
         "Attribution patching: each cell is a value's change from the corrupt prompt to the "
         "clean one, times the metric's gradient there in the corrupt run. It is good for "
         "small changes, such as a head's, and poor for large ones, such as the early "
-        "stream's at a token that differs. Check what it finds with patch.\n" LT_PICTURE_HELP,
+        "stream's at a token that differs. Check what it finds with patch.\n" CLI_PICTURE_HELP,
     .examples =
         "layertap attribute -m openai-community/gpt2 'When Mary and John left, John gave it to' "
         "\\\n    'When Mary and John left, Mary gave it to' --answer ' Mary' --wrong ' John' "
         "--over heads",
-    .flags = LT_WITH_STUDY | LT_WITH(HEADS) | LT_WITH_ALL(OVER, RAW) | LT_WITH(OPERAND),
+    .flags = CLI_WITH_STUDY | CLI_WITH(HEADS) | CLI_WITH_ALL(OVER, RAW) | CLI_WITH(OPERAND),
     .run = attribute,
 };

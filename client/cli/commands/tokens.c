@@ -5,46 +5,46 @@
 #include "cli/show/terminal.h"
 
 static void print_tokens(const layertap_tokens *tokens) {
-    lt_table table = {"rrl"};
-    LT_TABLE_ROW(&table, "position", "id", "token");
+    cli_table table = {"rrl"};
+    CLI_TABLE_ROW(&table, "position", "id", "token");
     for (size_t i = 0; i < tokens->count; i++)
-        LT_TABLE_ROW(&table, LT_FORMAT("%zu", i), LT_FORMAT("%d", tokens->ids[i]),
-                     tokens->pieces ? lt_escaped(tokens->pieces[i], LT_AS_QUOTED) : "");
-    lt_table_print(&table);
+        CLI_TABLE_ROW(&table, CLI_FORMAT("%zu", i), CLI_FORMAT("%d", tokens->ids[i]),
+                      tokens->pieces ? cli_escaped(tokens->pieces[i], CLI_AS_QUOTED) : "");
+    cli_table_print(&table);
 }
 
-static lt_code tokens(const lt_args *args, lt_error *err) {
-    lt_inputs inputs = {0};
-    LT_TRY(lt_read_taps(args, &inputs, err));
-    LT_TRY(lt_read_prompts(args, &inputs, err));
-    lt_session session;
-    LT_TRY(lt_session_open(args, &session, err));
+static lt_code tokens(const cli_args *args, lt_error *err) {
+    cli_inputs inputs = {0};
+    LT_TRY(cli_read_taps(args, &inputs, err));
+    LT_TRY(cli_read_prompts(args, &inputs, err));
+    cli_session session;
+    LT_TRY(cli_session_open(args, &session, err));
     for (int i = 0; i < inputs.prompts.count; i++) {
-        const lt_prompt *prompt = &inputs.prompts.items[i];
+        const cli_prompt *prompt = &inputs.prompts.items[i];
         layertap_tokens *found;
-        LT_TRY(lt_called(
+        LT_TRY(cli_called(
             prompt->text
                 ? layertap_tokenize(session.client, prompt->text, inputs.special_tokens, &found)
                 : layertap_detokenize(session.client, prompt->ids, prompt->id_count, &found),
             err));
-        if (lt_given(args, LT_FLAG_JSON)) {
-            lt_json_out out = {stdout};
-            lt_put_open(&out, NULL, '{');
-            lt_put_tokens(&out, found);
-            lt_put_string(&out, "text", found->text);
-            lt_put_close(&out, '}');
+        if (cli_given(args, CLI_FLAG_JSON)) {
+            cli_json_out out = {stdout};
+            cli_put_open(&out, NULL, '{');
+            cli_put_tokens(&out, found);
+            cli_put_string(&out, "text", found->text);
+            cli_put_close(&out, '}');
         } else {
             fputs(i > 0 ? "\n" : "", stdout);
             print_tokens(found);
             if (!prompt->text)
-                printf("\ntext: %s\n", lt_escaped(found->text, LT_AS_QUOTED));
+                printf("\ntext: %s\n", cli_escaped(found->text, CLI_AS_QUOTED));
         }
         layertap_tokens_free(found);
     }
     return LT_OK;
 }
 
-const lt_command lt_tokens_command = {
+const cli_command cli_tokens_command = {
     .name = "tokens",
     .arguments = "TEXT... | --ids ID,ID,...",
     .summary = "Split text into tokens, or decode ids",
@@ -52,7 +52,7 @@ const lt_command lt_tokens_command = {
                "is one line.",
     .examples = "layertap tokens -m openai-community/gpt2 'The Eiffel Tower is in'\n"
                 "layertap tokens --ids 464,412,733",
-    .flags =
-        LT_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | LT_WITH(JSON) | LT_WITH(COLOR) | LT_WITH_CONNECTION,
+    .flags = CLI_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | CLI_WITH(JSON) | CLI_WITH(COLOR) |
+             CLI_WITH_CONNECTION,
     .run = tokens,
 };

@@ -7,111 +7,111 @@
 #include "cli/show/terminal.h"
 
 // What a trace that captures nothing returns.
-static const lt_tap PREDICTION = {"next", "logits[-1]", "topk(softmax(x), 5)"};
+static const cli_tap PREDICTION = {"next", "logits[-1]", "topk(softmax(x), 5)"};
 
-static lt_code print_prediction(const lt_report *report, size_t run, lt_error *err) {
+static lt_code print_prediction(const cli_report *report, size_t run, lt_error *err) {
     const layertap_value *ids =
         layertap_find_value(report->result->runs[run], "next.indices", NULL);
     const layertap_value *odds =
         layertap_find_value(report->result->runs[run], "next.values", NULL);
     if (!ids || !odds || report->result->runs[run]->value_count != 2)
-        return lt_report_values(report, run, err);
+        return cli_report_values(report, run, err);
     const char *const *names;
     size_t count = layertap_value_count(ids);
-    LT_TRY(lt_session_name_tokens(report->session, ids->data, count, &names, err));
-    lt_table table = {"lrr"};
-    LT_TABLE_ROW(&table, "next token", "id", "probability");
+    LT_TRY(cli_session_name_tokens(report->session, ids->data, count, &names, err));
+    cli_table table = {"lrr"};
+    CLI_TABLE_ROW(&table, "next token", "id", "probability");
     for (size_t i = 0; i < count; i++)
-        LT_TABLE_ROW(&table, lt_escaped(names[i], LT_AS_QUOTED),
-                     LT_FORMAT("%.0f", layertap_value_at(ids, i)),
-                     LT_FORMAT("%.4f", layertap_value_at(odds, i)));
+        CLI_TABLE_ROW(&table, cli_escaped(names[i], CLI_AS_QUOTED),
+                      CLI_FORMAT("%.0f", layertap_value_at(ids, i)),
+                      CLI_FORMAT("%.4f", layertap_value_at(odds, i)));
     putchar('\n');
-    lt_table_print(&table);
+    cli_table_print(&table);
     return LT_OK;
 }
 
-static lt_code print_runs(const lt_report *report, bool predicts, lt_error *err) {
+static lt_code print_runs(const cli_report *report, bool predicts, lt_error *err) {
     // A dataset's runs are not listed beside their reduction, unless they have something to show.
     bool reduces =
-        report->result->reduced->value_count > 0 || lt_given(report->args, LT_FLAG_REDUCE);
-    for (size_t i = 0, shown = 0; i < lt_report_runs(report); i++) {
+        report->result->reduced->value_count > 0 || cli_given(report->args, CLI_FLAG_REDUCE);
+    for (size_t i = 0, shown = 0; i < cli_report_runs(report); i++) {
         const layertap_run_result *run = report->result->runs[i];
         if (reduces && run->value_count == 0 && run->token_count == 0 &&
             run->finish->reason != LAYERTAP_FINISH_ERROR)
             continue;
         if (shown++ > 0)
             putchar('\n');
-        lt_report_prompt(report, i);
+        cli_report_prompt(report, i);
         if (run->token_count > 0)
-            printf("generated: %s\n", lt_escaped(run->text, LT_AS_QUOTED));
+            printf("generated: %s\n", cli_escaped(run->text, CLI_AS_QUOTED));
         if (run->finish->reason == LAYERTAP_FINISH_ERROR)
-            printf("failed: %s\n", lt_escaped(run->finish->error, LT_AS_LINE));
+            printf("failed: %s\n", cli_escaped(run->finish->error, CLI_AS_LINE));
         else
-            LT_TRY(predicts ? print_prediction(report, i, err) : lt_report_values(report, i, err));
+            LT_TRY(predicts ? print_prediction(report, i, err) : cli_report_values(report, i, err));
     }
-    return lt_report_reduced(report, err);
+    return cli_report_reduced(report, err);
 }
 
-static lt_code add_runs(const lt_args *args, lt_inputs *inputs, layertap_request *request,
-                        lt_strings *names, lt_error *err) {
-    if (lt_given(args, LT_FLAG_REQUEST)) {
+static lt_code add_runs(const cli_args *args, cli_inputs *inputs, layertap_request *request,
+                        cli_strings *names, lt_error *err) {
+    if (cli_given(args, CLI_FLAG_REQUEST)) {
         static const char WHY[] = "cannot go with --request, whose file has the runs";
         if (args->words.count > 0)
             return lt_fail(err, LT_INVALID_ARGUMENT, "a prompt %s", WHY);
-        LT_TRY(
-            lt_refuse_flags(args, LT_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | LT_WITH(SOURCE), WHY, err));
+        LT_TRY(cli_refuse_flags(args, CLI_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | CLI_WITH(SOURCE), WHY,
+                                err));
         if (inputs->captures.count == 0)
-            LT_TRY(lt_refuse_flags(
-                args, LT_WITH(DTYPE),
+            LT_TRY(cli_refuse_flags(
+                args, CLI_WITH(DTYPE),
                 "is for --capture; give each of the file's captures its own dtype", err));
-        lt_add_edits(request, NULL, &inputs->edits);
-        lt_add_captures(request, NULL, &inputs->captures, inputs->dtype);
-        return lt_request_read(lt_flag_text(args, LT_FLAG_REQUEST, ""), request, names, err);
+        cli_add_edits(request, NULL, &inputs->edits);
+        cli_add_captures(request, NULL, &inputs->captures, inputs->dtype);
+        return cli_request_read(cli_flag_text(args, CLI_FLAG_REQUEST, ""), request, names, err);
     }
-    LT_TRY(lt_read_prompts(args, inputs, err));
+    LT_TRY(cli_read_prompts(args, inputs, err));
     for (int i = 0; i < inputs->prompts.count; i++) {
-        layertap_run *run = lt_add_prompt(request, inputs, &inputs->prompts.items[i]);
-        lt_add_edits(request, run, &inputs->edits);
-        lt_add_captures(request, run, &inputs->captures, inputs->dtype);
-        *LT_APPEND(names) = "";
+        layertap_run *run = cli_add_prompt(request, inputs, &inputs->prompts.items[i]);
+        cli_add_edits(request, run, &inputs->edits);
+        cli_add_captures(request, run, &inputs->captures, inputs->dtype);
+        *CLI_APPEND(names) = "";
     }
     return LT_OK;
 }
 
-static lt_code trace(const lt_args *args, lt_error *err) {
-    lt_session session;
-    lt_report report = {args, &session};
-    lt_inputs inputs = {0};
-    layertap_request *request = lt_new_request();
-    LT_TRY(lt_read_taps(args, &inputs, err));
+static lt_code trace(const cli_args *args, lt_error *err) {
+    cli_session session;
+    cli_report report = {args, &session};
+    cli_inputs inputs = {0};
+    layertap_request *request = cli_new_request();
+    LT_TRY(cli_read_taps(args, &inputs, err));
 
     if (inputs.captures.count == 0)
-        LT_TRY(lt_refuse_flags(args, LT_WITH(REDUCE), "needs a --capture to reduce", err));
-    if (lt_given(args, LT_FLAG_REDUCE))
-        LT_TRY(lt_refuse_flags(args, LT_WITH(DECODE), "cannot go with --reduce, which gives no ids",
-                               err));
-    bool predicts = inputs.captures.count == 0 && !lt_given(args, LT_FLAG_REQUEST);
+        LT_TRY(cli_refuse_flags(args, CLI_WITH(REDUCE), "needs a --capture to reduce", err));
+    if (cli_given(args, CLI_FLAG_REDUCE))
+        LT_TRY(cli_refuse_flags(args, CLI_WITH(DECODE),
+                                "cannot go with --reduce, which gives no ids", err));
+    bool predicts = inputs.captures.count == 0 && !cli_given(args, CLI_FLAG_REQUEST);
     if (predicts)
-        *LT_APPEND(&inputs.captures) = PREDICTION;
+        *CLI_APPEND(&inputs.captures) = PREDICTION;
     LT_TRY(add_runs(args, &inputs, request, &report.run_names, err));
-    lt_add_referents(request, &inputs);
-    LT_TRY(lt_check_destination(args, LT_VALUE_EXTENSIONS, err));
+    cli_add_referents(request, &inputs);
+    LT_TRY(cli_check_destination(args, CLI_VALUE_EXTENSIONS, err));
 
-    LT_TRY(lt_session_open(args, &session, err));
-    if (lt_given(args, LT_FLAG_DRY_RUN))
-        return lt_dry_run(args, &session, request, err);
+    LT_TRY(cli_session_open(args, &session, err));
+    if (cli_given(args, CLI_FLAG_DRY_RUN))
+        return cli_dry_run(args, &session, request, err);
     // After a run's failure there is still a result, whose other runs are shown.
-    lt_code code = lt_session_trace(&session, request, &report.result, err);
+    lt_code code = cli_session_trace(&session, request, &report.result, err);
     if (!report.result)
         return code;
-    if (lt_given(args, LT_FLAG_JSON))
-        LT_TRY(lt_report_json(&report, err));
+    if (cli_given(args, CLI_FLAG_JSON))
+        LT_TRY(cli_report_json(&report, err));
     else
         LT_TRY(print_runs(&report, predicts, err));
-    return code == LT_OK ? lt_report_write(&report, err) : code;
+    return code == LT_OK ? cli_report_write(&report, err) : code;
 }
 
-const lt_command lt_trace_command = {
+const cli_command cli_trace_command = {
     .name = "trace",
     .arguments = "PROMPT... [--capture SPEC]... [--edit SPEC]...",
     .summary = "Run prompts, with edits, and capture values",
@@ -131,7 +131,7 @@ const lt_command lt_trace_command = {
         "layertap trace --prompts kind.txt -c 'layers.6.layer_output[-1]' --reduce mean -o "
         "kind.npy\n"
         "layertap trace --request patch.json --server localhost:50051 --out acts.safetensors",
-    .flags = LT_WITH_ALL(CAPTURE, NO_SPECIAL_TOKENS) | LT_WITH(REDUCE) | LT_WITH_ALL(OUT, COLOR) |
-             LT_WITH_CONNECTION,
+    .flags = CLI_WITH_ALL(CAPTURE, NO_SPECIAL_TOKENS) | CLI_WITH(REDUCE) |
+             CLI_WITH_ALL(OUT, COLOR) | CLI_WITH_CONNECTION,
     .run = trace,
 };

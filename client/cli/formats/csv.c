@@ -13,7 +13,7 @@ static size_t space_bytes(const char *text) {
     return *text && strchr(" \t\n\f\v", *text) ? 1 : strncmp(text, "\xc2\xa0", 2) == 0 ? 2 : 0;
 }
 
-bool lt_is_blank(const char *text) {
+bool cli_is_blank(const char *text) {
     while (space_bytes(text))
         text += space_bytes(text);
     return *text == '\0';
@@ -31,7 +31,7 @@ static bool names_column(const char *field, size_t bytes, const char *name) {
 }
 
 // Counts the header's fields and those of them that have the name.
-static int split_header(const char *line, char delimiter, const char *name, lt_csv *csv) {
+static int split_header(const char *line, char delimiter, const char *name, cli_csv *csv) {
     int matches = 0;
     bool quoted = false;
     csv->columns = 0;
@@ -51,7 +51,7 @@ static int split_header(const char *line, char delimiter, const char *name, lt_c
     }
 }
 
-static int match_header(lt_csv *csv, const char *line, const char *const *names) {
+static int match_header(cli_csv *csv, const char *line, const char *const *names) {
     for (; *names; names++) {
         for (const char *delimiter = DELIMITERS; *delimiter; delimiter++) {
             int matches = split_header(line, *delimiter, *names, csv);
@@ -63,9 +63,9 @@ static int match_header(lt_csv *csv, const char *line, const char *const *names)
     return 0;
 }
 
-static void clear(lt_buffer *buffer) {
+static void clear(cli_buffer *buffer) {
     buffer->bytes = 0;
-    lt_buffer_add(buffer, "", 0);
+    cli_buffer_add(buffer, "", 0);
 }
 
 // Up to the last that is not blank, since a spreadsheet pads a title to the table's width.
@@ -103,7 +103,7 @@ static void add_title(titles *above, const char *text, int64_t line) {
 }
 
 // A row that has the column's name in a cell is no header, if the true one came before it.
-static lt_code check_titles(const lt_csv *csv, const titles *above, const lt_text *text,
+static lt_code check_titles(const cli_csv *csv, const titles *above, const cli_text *text,
                             lt_error *err) {
     size_t i = (size_t)(strchr(DELIMITERS, csv->delimiter) - DELIMITERS);
     if (above->widest[i].fields < csv->columns)
@@ -119,15 +119,15 @@ static bool is_directive(const char *line) {
     return strlen(line) == strlen("sep=;") && strncmp(line, "sep=", strlen("sep=")) == 0;
 }
 
-lt_code lt_csv_start(lt_csv *csv, lt_text *text, const char *const *names, lt_error *err) {
+lt_code cli_csv_start(cli_csv *csv, cli_text *text, const char *const *names, lt_error *err) {
     titles above = {0};
-    for (int lines = 0; lines < TITLE_LINES && lt_text_peek(text) != EOF;) {
+    for (int lines = 0; lines < TITLE_LINES && cli_text_peek(text) != EOF;) {
         csv->line = text->line;
         clear(&csv->field);
-        for (int byte; csv->field.bytes < LONGEST_HEADER && (byte = lt_text_next(text)) != EOF &&
+        for (int byte; csv->field.bytes < LONGEST_HEADER && (byte = cli_text_next(text)) != EOF &&
                        byte != '\n';)
-            lt_buffer_add(&csv->field, &(char){(char)byte}, 1);
-        if (lt_is_blank(csv->field.data) || is_directive(csv->field.data))
+            cli_buffer_add(&csv->field, &(char){(char)byte}, 1);
+        if (cli_is_blank(csv->field.data) || is_directive(csv->field.data))
             continue;
         if (strncmp(csv->field.data, "```", strlen("```")) == 0) // whose end would read as a row
             return lt_fail(err, LT_INVALID_ARGUMENT,
@@ -149,18 +149,19 @@ lt_code lt_csv_start(lt_csv *csv, lt_text *text, const char *const *names, lt_er
                    text->name, names[0], above.first);
 }
 
-static lt_code bad_record(const lt_csv *csv, const lt_text *text, const char *why, lt_error *err) {
+static lt_code bad_record(const cli_csv *csv, const cli_text *text, const char *why,
+                          lt_error *err) {
     return lt_fail(err, LT_INVALID_ARGUMENT, "%s line %lld: %s", text->name, (long long)csv->line,
                    why);
 }
 
-static bool ends_field(const lt_csv *csv, int byte) {
+static bool ends_field(const cli_csv *csv, int byte) {
     return byte == EOF || byte == '\n' || byte == csv->delimiter;
 }
 
 // Follows a quoted byte, as a reader for whom quotes are plain text would. But a comma of prose has
 // a space after it, and is no sign of a row.
-static void count_quoted(lt_csv *csv, int byte, int next) {
+static void count_quoted(cli_csv *csv, int byte, int next) {
     if (byte == csv->delimiter)
         csv->delimiters += byte == '\t' || (next == ' ') == csv->spaced;
     if (byte == '\n' && next != '\n') {
@@ -170,41 +171,41 @@ static void count_quoted(lt_csv *csv, int byte, int next) {
 }
 
 // Reads a field into `into`, and leaves what ends it unread.
-static lt_code read_field(lt_csv *csv, lt_text *text, lt_buffer *into, lt_error *err) {
+static lt_code read_field(cli_csv *csv, cli_text *text, cli_buffer *into, lt_error *err) {
     clear(into);
-    if (csv->spaced && lt_text_peek(text) == ' ')
-        lt_text_next(text);
-    for (; lt_text_peek(text) == ' ' && into->bytes < LT_LONGEST_TEXT; lt_text_next(text))
-        lt_buffer_add(into, " ", 1);
-    bool quoted = lt_text_peek(text) == '"';
+    if (csv->spaced && cli_text_peek(text) == ' ')
+        cli_text_next(text);
+    for (; cli_text_peek(text) == ' ' && into->bytes < CLI_LONGEST_TEXT; cli_text_next(text))
+        cli_buffer_add(into, " ", 1);
+    bool quoted = cli_text_peek(text) == '"';
     if (quoted) {
-        lt_text_next(text);
+        cli_text_next(text);
         clear(into);
     }
-    while (quoted || !ends_field(csv, lt_text_peek(text))) {
-        int byte = lt_text_next(text);
-        if (byte == EOF || into->bytes >= LT_LONGEST_TEXT)
+    while (quoted || !ends_field(csv, cli_text_peek(text))) {
+        int byte = cli_text_next(text);
+        if (byte == EOF || into->bytes >= CLI_LONGEST_TEXT)
             return bad_record(csv, text,
                               quoted ? "a quote is never closed; write a quote in a field twice"
                                      : "a field is too long to be a prompt",
                               err);
-        if (quoted && byte == '"' && lt_text_peek(text) != '"')
+        if (quoted && byte == '"' && cli_text_peek(text) != '"')
             break;
         if (quoted && byte == '"')
-            lt_text_next(text);
+            cli_text_next(text);
         if (quoted)
-            count_quoted(csv, byte, lt_text_peek(text));
-        lt_buffer_add(into, &(char){(char)byte}, 1);
+            count_quoted(csv, byte, cli_text_peek(text));
+        cli_buffer_add(into, &(char){(char)byte}, 1);
     }
-    while (lt_text_peek(text) == ' ')
-        lt_text_next(text);
-    if (!ends_field(csv, lt_text_peek(text)))
+    while (cli_text_peek(text) == ' ')
+        cli_text_next(text);
+    if (!ends_field(csv, cli_text_peek(text)))
         return bad_record(csv, text, "text follows a closing quote; write a quote in a field twice",
                           err);
     return LT_OK;
 }
 
-static lt_code read_record(lt_csv *csv, lt_text *text, lt_buffer *other, bool *blank,
+static lt_code read_record(cli_csv *csv, cli_text *text, cli_buffer *other, bool *blank,
                            lt_error *err) {
     csv->line = text->line;
     clear(&csv->field);
@@ -214,34 +215,34 @@ static lt_code read_record(lt_csv *csv, lt_text *text, lt_buffer *other, bool *b
     int column = 0;
     int64_t last_line;
     do {
-        lt_buffer *into = column == csv->column ? &csv->field : other;
+        cli_buffer *into = column == csv->column ? &csv->field : other;
         csv->delimiters++;
         LT_TRY(read_field(csv, text, into, err));
         last_line = text->line;
-        *blank &= lt_is_blank(into->data);
-        if (column == csv->columns && !lt_is_blank(into->data))
+        *blank &= cli_is_blank(into->data);
+        if (column == csv->columns && !cli_is_blank(into->data))
             return bad_record(csv, text,
                               "there are more fields than in the header; put quotes around a "
                               "field that holds the delimiter",
                               err);
         column += column < csv->columns;
-    } while (lt_text_next(text) == csv->delimiter);
+    } while (cli_text_next(text) == csv->delimiter);
     if (last_line > csv->line && csv->lines_are_rows && csv->delimiters + 1 == csv->columns)
         return lt_fail(
             err, LT_INVALID_ARGUMENT,
             "%s line %lld: a quote opens here and closes on line %lld, but each of those "
             "lines looks like a row; write a quote in a field twice, or use JSON Lines",
             text->name, (long long)csv->line, (long long)last_line);
-    if (!*blank && lt_is_blank(csv->field.data))
+    if (!*blank && cli_is_blank(csv->field.data))
         return bad_record(csv, text, "the prompt is empty; fill it in, or remove the row", err);
     return LT_OK;
 }
 
-lt_code lt_csv_next(lt_csv *csv, lt_text *text, bool *found, lt_error *err) {
-    lt_buffer other = {0};
+lt_code cli_csv_next(cli_csv *csv, cli_text *text, bool *found, lt_error *err) {
+    cli_buffer other = {0};
     lt_code code = LT_OK;
     bool blank = true;
-    while (code == LT_OK && blank && lt_text_peek(text) != EOF)
+    while (code == LT_OK && blank && cli_text_peek(text) != EOF)
         code = read_record(csv, text, &other, &blank, err);
     free(other.data);
     *found = !blank;

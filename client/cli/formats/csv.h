@@ -10,21 +10,21 @@ typedef struct {
     char delimiter; // 0 in a file of one column
     bool spaced;    // the header has a space after the delimiter, so that one is no part of a field
     int column, columns;
-    lt_buffer field;
+    cli_buffer field;
     int64_t line; // where the last record started
     // Of the record being read, as if its quotes were plain text:
     int delimiters;      // on the line at hand
     bool lines_are_rows; // each line so far has the header's number of fields
-} lt_csv;
+} cli_csv;
 
 // Reads up to the header, which is the first line with a column of one of the names, whatever its
 // case. `names` ends with NULL, and the earlier are preferred. The lines before it are titles,
 // and must have fewer fields.
-lt_code lt_csv_start(lt_csv *csv, lt_text *text, const char *const *names, lt_error *err);
+lt_code cli_csv_start(cli_csv *csv, cli_text *text, const char *const *names, lt_error *err);
 
 // Leaves the column of the next record that is not blank in `field`.
-lt_code lt_csv_next(lt_csv *csv, lt_text *text, bool *found, lt_error *err);
+lt_code cli_csv_next(cli_csv *csv, cli_text *text, bool *found, lt_error *err);
 
-bool lt_is_blank(const char *text);
+bool cli_is_blank(const char *text);
 
 #endif

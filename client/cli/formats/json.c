@@ -6,25 +6,25 @@ static void release(void *json) {
     json_decref(json);
 }
 
-json_t *lt_parse_json_text(const char *text, json_error_t *why) {
+json_t *cli_parse_json_text(const char *text, json_error_t *why) {
     json_t *json = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, why);
-    lt_defer(release, json);
+    cli_defer(release, json);
     return json;
 }
 
-lt_code lt_read_json_file(const char *path, json_t **json, lt_error *err) {
+lt_code cli_read_json_file(const char *path, json_t **json, lt_error *err) {
     const char *text;
-    LT_TRY(lt_text_read_all(path, &text, err));
+    LT_TRY(cli_text_read_all(path, &text, err));
     json_error_t why;
-    *json = lt_parse_json_text(text, &why);
+    *json = cli_parse_json_text(text, &why);
     if (!*json)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s line %d: %s", path, why.line,
-                       lt_json_fault(&why));
+                       cli_json_fault(&why));
     return LT_OK;
 }
 
-const char *lt_json_fault(const json_error_t *why) {
+const char *cli_json_fault(const json_error_t *why) {
     if (json_error_code(why) == json_error_null_character)
         return "a string has a NUL, which text does not hold; remove it";
-    return LT_FORMAT("this is not JSON: %s", why->text);
+    return CLI_FORMAT("this is not JSON: %s", why->text);
 }

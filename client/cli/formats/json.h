@@ -7,12 +7,12 @@
 #include <jansson.h>
 
 // Any value, with no key twice. NULL if the text is not that.
-json_t *lt_parse_json_text(const char *text, json_error_t *why);
+json_t *cli_parse_json_text(const char *text, json_error_t *why);
 
 // "-" is standard input.
-lt_code lt_read_json_file(const char *path, json_t **json, lt_error *err);
+lt_code cli_read_json_file(const char *path, json_t **json, lt_error *err);
 
 // The parser's complaint, in a user's words.
-const char *lt_json_fault(const json_error_t *why);
+const char *cli_json_fault(const json_error_t *why);
 
 #endif

@@ -6,9 +6,9 @@
 
 #include <stdio.h>
 
-#define LT_NPY_MAGIC "\x93NUMPY"
+#define CLI_NPY_MAGIC "\x93NUMPY"
 
 // bfloat16, which NumPy lacks, is written as float32.
-void lt_npy_write(FILE *file, const lt_array *array);
+void cli_npy_write(FILE *file, const cli_array *array);
 
 #endif

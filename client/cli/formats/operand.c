@@ -15,11 +15,11 @@
 enum { KEYS_SHOWN = 6 };
 
 // Appends the numbers under `json`, which is at depth `axis`, as doubles.
-static bool flatten(const json_t *json, const lt_array *array, size_t axis, lt_buffer *numbers,
+static bool flatten(const json_t *json, const cli_array *array, size_t axis, cli_buffer *numbers,
                     bool *integers) {
     if (axis == array->rank) {
         *integers &= json_is_integer(json);
-        lt_buffer_add(numbers, &(double){json_number_value(json)}, sizeof(double));
+        cli_buffer_add(numbers, &(double){json_number_value(json)}, sizeof(double));
         return json_is_number(json);
     }
     bool regular = json_is_array(json) && (int64_t)json_array_size(json) == array->shape[axis];
@@ -28,21 +28,21 @@ static bool flatten(const json_t *json, const lt_array *array, size_t axis, lt_b
     return regular;
 }
 
-lt_code lt_array_from_json(const json_t *json, lt_array *array, lt_error *err) {
-    *array = (lt_array){0};
-    for (const json_t *inner = json; json_is_array(inner) && array->rank < LT_ARRAY_RANK - 2;
+lt_code cli_array_from_json(const json_t *json, cli_array *array, lt_error *err) {
+    *array = (cli_array){0};
+    for (const json_t *inner = json; json_is_array(inner) && array->rank < CLI_ARRAY_RANK - 2;
          inner = json_array_get(inner, 0))
         array->shape[array->rank++] = (int64_t)json_array_size(inner);
-    lt_buffer buffer = {0};
+    cli_buffer buffer = {0};
     bool integers = true, regular = flatten(json, array, 0, &buffer, &integers);
-    char *numbers = lt_buffer_keep(&buffer);
+    char *numbers = cli_buffer_keep(&buffer);
     if (!regular)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "it is not a number, or nested lists of numbers of equal lengths");
     array->dtype = integers ? LAYERTAP_INT32 : LAYERTAP_FLOAT32;
-    char *data = LT_MAKE(char, lt_array_bytes(array));
+    char *data = CLI_MAKE(char, cli_array_bytes(array));
     array->data = data;
-    for (int64_t i = 0; i < lt_array_count(array); i++) {
+    for (int64_t i = 0; i < cli_array_count(array); i++) {
         double number;
         memcpy(&number, numbers + i * sizeof number, sizeof number);
         // The bound is the least that rounds to infinity.
@@ -57,10 +57,10 @@ lt_code lt_array_from_json(const json_t *json, lt_array *array, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code load_json_file(const char *path, lt_array *array, lt_error *err) {
+static lt_code load_json_file(const char *path, cli_array *array, lt_error *err) {
     json_t *json;
-    LT_TRY(lt_read_json_file(path, &json, err));
-    return lt_array_from_json(json, array, err) ? lt_error_context(err, "%s", path) : LT_OK;
+    LT_TRY(cli_read_json_file(path, &json, err));
+    return cli_array_from_json(json, array, err) ? lt_error_context(err, "%s", path) : LT_OK;
 }
 
 static void release_file(void *file) {
@@ -72,7 +72,7 @@ static lt_code open_pipe(const char *path, lt_tensor_file *file, lt_error *err) 
     char *data;
     size_t bytes;
     LT_TRY(lt_file_read(path, INT32_MAX, &data, &bytes, err));
-    lt_defer(free, data);
+    cli_defer(free, data);
     int copy = memfd_create("operand", MFD_CLOEXEC);
     if (copy >= 0 && write(copy, data, bytes) != (ssize_t)bytes) {
         close(copy);
@@ -82,12 +82,12 @@ static lt_code open_pipe(const char *path, lt_tensor_file *file, lt_error *err) 
 }
 
 static lt_code open_tensors(const char *path, const lt_tensor_file **opened, lt_error *err) {
-    lt_tensor_file *file = LT_MAKE(lt_tensor_file, 1);
+    lt_tensor_file *file = CLI_MAKE(lt_tensor_file, 1);
     struct stat status;
     bool is_pipe = stat(path, &status) == 0 && S_ISFIFO(status.st_mode);
     LT_TRY((is_pipe ? open_pipe : lt_tensor_file_open)(path, file, err));
-    lt_defer(release_file, file);
-    lt_note_input(path);
+    cli_defer(release_file, file);
+    cli_note_input(path);
     *opened = file;
     return file->count > 0 ? LT_OK : lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no tensor", path);
 }
@@ -100,34 +100,34 @@ static lt_code no_such_key(const lt_tensor_file *file, const char *key, lt_error
     if (is_bare(file))
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s is one tensor with no key; drop ':%s'",
                        file->path, key);
-    lt_buffer names = {0};
+    cli_buffer names = {0};
     for (int i = 0; i < file->count && i <= KEYS_SHOWN; i++)
-        lt_buffer_format(&names, "%s%s", i ? ", " : "",
-                         i < KEYS_SHOWN ? file->tensors[i].name : "...");
+        cli_buffer_format(&names, "%s%s", i ? ", " : "",
+                          i < KEYS_SHOWN ? file->tensors[i].name : "...");
     return lt_fail(err, LT_INVALID_ARGUMENT, "%s has no tensor '%s'; write %s:KEY with one of: %s",
-                   file->path, key, file->path, lt_buffer_keep(&names));
+                   file->path, key, file->path, cli_buffer_keep(&names));
 }
 
-static lt_code load_stored(const char *path, const char *key, const char *name, lt_array *array,
+static lt_code load_stored(const char *path, const char *key, const char *name, cli_array *array,
                            lt_error *err) {
     const lt_tensor_file *file;
     LT_TRY(open_tensors(path, &file, err));
     if (!key && file->count == 1)
-        return lt_stored_array(file, &file->tensors[0], array, err);
+        return cli_stored_array(file, &file->tensors[0], array, err);
     const lt_stored_tensor *tensor = lt_tensor_file_find(file, key ? key : name);
     if (tensor)
-        return lt_stored_array(file, tensor, array, err);
-    lt_code code = key ? lt_stack_matches(file, key, array, err) : LT_NOT_FOUND;
+        return cli_stored_array(file, tensor, array, err);
+    lt_code code = key ? cli_stack_matches(file, key, array, err) : LT_NOT_FOUND;
     if (code == LT_NOT_FOUND)
         return no_such_key(file, key ? key : name, err);
     return code ? lt_error_context(err, "%s: cannot stack '%s'", path, key) : LT_OK;
 }
 
 // Both a path and a key may hold colons, so the key starts where a file's name has ended.
-static lt_code load_file(const char *name, const char *source, lt_array *array, lt_error *err) {
+static lt_code load_file(const char *name, const char *source, cli_array *array, lt_error *err) {
     for (const char *colon = source; access(source, F_OK) != 0 && (colon = strchr(colon, ':'));
          colon++) {
-        const char *path = lt_substring(source, (size_t)(colon - source));
+        const char *path = cli_substring(source, (size_t)(colon - source));
         struct stat status;
         if (stat(path, &status) == 0 && !S_ISDIR(status.st_mode))
             return load_stored(path, colon + 1, name, array, err);
@@ -135,20 +135,20 @@ static lt_code load_file(const char *name, const char *source, lt_array *array, 
     return load_stored(source, NULL, name, array, err);
 }
 
-static lt_code load(const char *name, const char *source, lt_array *array, lt_error *err) {
-    if (lt_has_extension(source, ".json"))
+static lt_code load(const char *name, const char *source, cli_array *array, lt_error *err) {
+    if (cli_has_extension(source, ".json"))
         return load_json_file(source, array, err);
     json_error_t why;
-    const json_t *literal = lt_parse_json_text(source, &why);
+    const json_t *literal = cli_parse_json_text(source, &why);
     if (!literal && source[0] == '[' && access(source, F_OK) != 0)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s", lt_json_fault(&why));
-    return literal ? lt_array_from_json(literal, array, err) : load_file(name, source, array, err);
+        return lt_fail(err, LT_INVALID_ARGUMENT, "%s", cli_json_fault(&why));
+    return literal ? cli_array_from_json(literal, array, err) : load_file(name, source, array, err);
 }
 
 // The shell leaves the tilde of "v=~/v.npy" alone.
 static const char *expand_home(const char *source) {
     const char *home = getenv("HOME");
-    return home && strncmp(source, "~/", 2) == 0 ? LT_FORMAT("%s%s", home, source + 1) : source;
+    return home && strncmp(source, "~/", 2) == 0 ? CLI_FORMAT("%s%s", home, source + 1) : source;
 }
 
 // Whatever is wrong with the file, it is the user's input that is wrong.
@@ -157,7 +157,7 @@ static lt_code blame(const char *name, lt_error *err) {
     return lt_error_context(err, "operand %s", name);
 }
 
-lt_code lt_operand_load(const char *name, const char *source, lt_array *array, lt_error *err) {
+lt_code cli_operand_load(const char *name, const char *source, cli_array *array, lt_error *err) {
     if (load(name, expand_home(source), array, err) != LT_OK)
         return blame(name, err);
     array->name = name;
@@ -168,7 +168,7 @@ static lt_code has_no_name(const char *spec, lt_error *err) {
     return lt_fail(err, LT_INVALID_ARGUMENT, "--operand %s has no name; write NAME=%s", spec, spec);
 }
 
-static lt_code add_every_tensor(const char *path, lt_arrays *operands, lt_error *err) {
+static lt_code add_every_tensor(const char *path, cli_arrays *operands, lt_error *err) {
     const lt_tensor_file *file;
     if (open_tensors(path, &file, err) != LT_OK)
         return blame("file", err);
@@ -177,8 +177,8 @@ static lt_code add_every_tensor(const char *path, lt_arrays *operands, lt_error 
     for (int i = 0; i < file->count; i++) {
         if (strcmp(file->tensors[i].type, "not numeric") == 0) // labels beside the numbers
             continue;
-        lt_array *array = LT_APPEND(operands);
-        if (lt_stored_array(file, &file->tensors[i], array, err) != LT_OK)
+        cli_array *array = CLI_APPEND(operands);
+        if (cli_stored_array(file, &file->tensors[i], array, err) != LT_OK)
             return blame("file", err);
         for (char *dot; (dot = strchr(array->name, '.'));)
             *dot = '_'; // "encoder.weight" would read as a path
@@ -187,28 +187,29 @@ static lt_code add_every_tensor(const char *path, lt_arrays *operands, lt_error 
 }
 
 // `label` is NAME, or NAME:TYPE.
-static lt_code add_named(const char *label, const char *source, lt_array *array, lt_error *err) {
+static lt_code add_named(const char *label, const char *source, cli_array *array, lt_error *err) {
     const char *colon = strchr(label, ':');
     if (!colon)
-        return lt_operand_load(label, source, array, err);
-    const char *name = lt_trimmed(label, (size_t)(colon - label));
-    const layertap_dtype dtype = lt_dtype_named(lt_trimmed(colon + 1, strlen(colon + 1)));
+        return cli_operand_load(label, source, array, err);
+    const char *name = cli_trimmed(label, (size_t)(colon - label));
+    const layertap_dtype dtype = cli_dtype_named(cli_trimmed(colon + 1, strlen(colon + 1)));
     if (!layertap_dtype_is_scaled(dtype))
         return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "operand %s: the type after its name is one of " LT_SCALED_TYPES
+                       "operand %s: the type after its name is one of " CLI_SCALED_TYPES
                        ", not '%s'",
                        name, colon + 1);
-    LT_TRY(lt_operand_load(name, source, array, err));
-    return array->dtype != dtype && lt_array_quantise(array, dtype, err) ? blame(name, err) : LT_OK;
+    LT_TRY(cli_operand_load(name, source, array, err));
+    return array->dtype != dtype && cli_array_quantise(array, dtype, err) ? blame(name, err)
+                                                                          : LT_OK;
 }
 
-lt_code lt_operands_add(const char *spec, lt_arrays *operands, lt_error *err) {
+lt_code cli_operands_add(const char *spec, cli_arrays *operands, lt_error *err) {
     size_t length = strcspn(spec, "=/");
     if (spec[length] == '=')
-        return add_named(lt_trimmed(spec, length),
-                         lt_trimmed(spec + length + 1, strlen(spec + length + 1)),
-                         LT_APPEND(operands), err);
-    if (lt_has_extension(spec, ".json") || (strpbrk(spec, ":[") && access(spec, F_OK) != 0))
+        return add_named(cli_trimmed(spec, length),
+                         cli_trimmed(spec + length + 1, strlen(spec + length + 1)),
+                         CLI_APPEND(operands), err);
+    if (cli_has_extension(spec, ".json") || (strpbrk(spec, ":[") && access(spec, F_OK) != 0))
         return has_no_name(spec, err);
     return add_every_tensor(spec, operands, err);
 }

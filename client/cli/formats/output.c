@@ -21,13 +21,13 @@ static void forget_inputs(void *unused) {
     memset(&inputs, 0, sizeof inputs);
 }
 
-void lt_note_input(const char *path) {
+void cli_note_input(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISREG(status.st_mode))
         return;
     if (inputs.count == 0)
-        lt_defer(forget_inputs, &inputs);
-    *LT_APPEND(&inputs) = (file_identity){status.st_dev, status.st_ino};
+        cli_defer(forget_inputs, &inputs);
+    *CLI_APPEND(&inputs) = (file_identity){status.st_dev, status.st_ino};
 }
 
 static lt_code refuse_input(const char *path, const struct stat *status, lt_error *err) {
@@ -39,10 +39,10 @@ static lt_code refuse_input(const char *path, const struct stat *status, lt_erro
     return LT_OK;
 }
 
-lt_code lt_output_check(const char *path, const char *extensions, lt_error *err) {
+lt_code cli_output_check(const char *path, const char *extensions, lt_error *err) {
     bool known = false;
-    for (char *rest = LT_FORMAT("%s", extensions); rest && !known;)
-        known = lt_has_extension(path, strsep(&rest, " "));
+    for (char *rest = CLI_FORMAT("%s", extensions); rest && !known;)
+        known = cli_has_extension(path, strsep(&rest, " "));
     if (!known)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--out %s: end its name in one of %s", path,
                        extensions);
@@ -52,15 +52,15 @@ lt_code lt_output_check(const char *path, const char *extensions, lt_error *err)
         LT_TRY(refuse_input(path, &status, err));
     if (exists && S_ISDIR(status.st_mode))
         return lt_fail(err, LT_INVALID_ARGUMENT, "cannot write %s: it is a folder", path);
-    const char *folder = dirname(LT_FORMAT("%s", path));
+    const char *folder = dirname(CLI_FORMAT("%s", path));
     if (access(exists && !S_ISREG(status.st_mode) ? path : folder, W_OK) != 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "cannot write %s: %s: %s", path, folder,
                        strerror(errno));
     return LT_OK;
 }
 
-lt_code lt_output_open(const char *path, lt_output *output, lt_error *err) {
-    *output = (lt_output){0};
+lt_code cli_output_open(const char *path, cli_output *output, lt_error *err) {
+    *output = (cli_output){0};
     struct stat status;
     bool exists = stat(path, &status) == 0;
     if (exists)
@@ -68,7 +68,7 @@ lt_code lt_output_open(const char *path, lt_output *output, lt_error *err) {
     if (!exists || !realpath(path, output->path)) // a link stays, and its target is replaced
         snprintf(output->path, sizeof output->path, "%s", path);
     if (!exists || S_ISREG(status.st_mode))
-        snprintf(output->partial, sizeof output->partial, "%s.%d" LT_PARTIAL_SUFFIX, output->path,
+        snprintf(output->partial, sizeof output->partial, "%s.%d" CLI_PARTIAL_SUFFIX, output->path,
                  (int)getpid());
     unlink(output->partial);
     output->file = *output->partial ? fopen(output->partial, "wbxe") : fopen(path, "wbe");
@@ -79,7 +79,7 @@ lt_code lt_output_open(const char *path, lt_output *output, lt_error *err) {
     return LT_OK;
 }
 
-lt_code lt_output_close(lt_output *output, lt_code outcome, lt_error *err) {
+lt_code cli_output_close(cli_output *output, lt_code outcome, lt_error *err) {
     bool renames = *output->partial != '\0';
     bool written = fflush(output->file) == 0 && !ferror(output->file) &&
                    (!renames || fsync(fileno(output->file)) == 0);

@@ -11,14 +11,14 @@ typedef enum { AS_TEXT, AS_JSON, AS_CSV } format;
 
 static const char NOT_A_PROMPT[] = "the prompt is neither a string nor a list of token ids";
 
-struct lt_prompts {
-    lt_text text;
+struct cli_prompts {
+    cli_text text;
     format format;
     const char *names[5]; // of the column or key; ends with NULL
     bool has_column;      // the user named one
-    lt_csv csv;
-    lt_buffer buffer; // the prompt's text or ids
-    lt_prompt prompt;
+    cli_csv csv;
+    cli_buffer buffer; // the prompt's text or ids
+    cli_prompt prompt;
     bool started;            // past the first JSON value
     bool in_list;            // the JSON values are the items of one list
     const char *owed;        // what the parser gets before the file goes on, or NULL
@@ -29,37 +29,37 @@ struct lt_prompts {
 static format choose_format(const char *name, const char *given) {
     if (given)
         return strcmp(given, "csv") == 0 ? AS_CSV : strcmp(given, "jsonl") == 0 ? AS_JSON : AS_TEXT;
-    if (lt_has_extension(name, ".csv") || lt_has_extension(name, ".tsv"))
+    if (cli_has_extension(name, ".csv") || cli_has_extension(name, ".tsv"))
         return AS_CSV;
-    bool json = lt_has_extension(name, ".jsonl") || lt_has_extension(name, ".ndjson") ||
-                lt_has_extension(name, ".json");
+    bool json = cli_has_extension(name, ".jsonl") || cli_has_extension(name, ".ndjson") ||
+                cli_has_extension(name, ".json");
     return json ? AS_JSON : AS_TEXT;
 }
 
 // A failure to decode the file ends it early, and is the cause of whatever else then goes wrong.
-static lt_code outcome(const lt_prompts *prompts, lt_code code, lt_error *err) {
+static lt_code outcome(const cli_prompts *prompts, lt_code code, lt_error *err) {
     if (prompts->text.failure.code != LT_OK)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s", prompts->text.failure.message);
     return code;
 }
 
-static lt_code start(lt_prompts *prompts, const lt_prompt_options *options, lt_error *err) {
+static lt_code start(cli_prompts *prompts, const cli_prompt_options *options, lt_error *err) {
     static const char *const USUAL_NAMES[] = {"text", "prompt", "input_ids", "tokens"};
-    lt_text *text = &prompts->text;
+    cli_text *text = &prompts->text;
     const char *name = text->name;
-    if (lt_has_extension(name, ".gz"))
-        name = lt_substring(name, strlen(name) - strlen(".gz"));
+    if (cli_has_extension(name, ".gz"))
+        name = cli_substring(name, strlen(name) - strlen(".gz"));
     prompts->format = choose_format(name, options->format);
     prompts->has_column = options->column != NULL;
-    prompts->csv.tabbed = lt_has_extension(name, ".tsv");
+    prompts->csv.tabbed = cli_has_extension(name, ".tsv");
     if (options->column)
         prompts->names[0] = options->column;
     else
         memcpy((void *)prompts->names, (const void *)USUAL_NAMES,
                (prompts->format == AS_JSON ? 4 : 2) * sizeof *USUAL_NAMES);
     if (prompts->format == AS_CSV)
-        return lt_csv_start(&prompts->csv, text, prompts->names, err);
-    if (prompts->format == AS_TEXT && !options->format && lt_text_peek(text) == '{')
+        return cli_csv_start(&prompts->csv, text, prompts->names, err);
+    if (prompts->format == AS_TEXT && !options->format && cli_text_peek(text) == '{')
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "%s starts like JSON; say --format jsonl, or --format text if it is not",
                        text->name);
@@ -70,10 +70,10 @@ static lt_code start(lt_prompts *prompts, const lt_prompt_options *options, lt_e
     return LT_OK;
 }
 
-lt_code lt_prompts_open(const char *path, const lt_prompt_options *options, lt_prompts **prompts,
-                        lt_error *err) {
-    lt_prompts *opened = lt_must(calloc(1, sizeof *opened));
-    lt_code code = lt_text_open(path, options->encoding, &opened->text, err);
+lt_code cli_prompts_open(const char *path, const cli_prompt_options *options, cli_prompts **prompts,
+                         lt_error *err) {
+    cli_prompts *opened = cli_must(calloc(1, sizeof *opened));
+    lt_code code = cli_text_open(path, options->encoding, &opened->text, err);
     if (code != LT_OK) {
         free(opened);
         return code;
@@ -82,33 +82,33 @@ lt_code lt_prompts_open(const char *path, const lt_prompt_options *options, lt_p
     if (code == LT_OK)
         *prompts = opened;
     else
-        lt_prompts_close(opened);
+        cli_prompts_close(opened);
     return code;
 }
 
-void lt_prompts_close(lt_prompts *prompts) {
-    lt_text_close(&prompts->text);
+void cli_prompts_close(cli_prompts *prompts) {
+    cli_text_close(&prompts->text);
     free(prompts->csv.field.data);
     free(prompts->buffer.data);
     free(prompts);
 }
 
-static lt_code bad_prompt(const lt_prompts *prompts, const char *why, lt_error *err) {
+static lt_code bad_prompt(const cli_prompts *prompts, const char *why, lt_error *err) {
     return lt_fail(err, LT_INVALID_ARGUMENT, "%s line %lld: %s", prompts->text.name,
                    (long long)prompts->prompt.line, why);
 }
 
-static lt_code next_line(lt_prompts *prompts, bool *found, lt_error *err) {
-    lt_buffer *line = &prompts->buffer;
-    while (!*found && lt_text_peek(&prompts->text) != EOF) {
+static lt_code next_line(cli_prompts *prompts, bool *found, lt_error *err) {
+    cli_buffer *line = &prompts->buffer;
+    while (!*found && cli_text_peek(&prompts->text) != EOF) {
         prompts->prompt.line = prompts->text.line;
         line->bytes = 0;
-        for (int byte; (byte = lt_text_next(&prompts->text)) != EOF && byte != '\n';) {
-            if (line->bytes >= LT_LONGEST_TEXT)
+        for (int byte; (byte = cli_text_next(&prompts->text)) != EOF && byte != '\n';) {
+            if (line->bytes >= CLI_LONGEST_TEXT)
                 return bad_prompt(prompts, "the line is too long to be a prompt", err);
-            lt_buffer_add(line, &(char){(char)byte}, 1);
+            cli_buffer_add(line, &(char){(char)byte}, 1);
         }
-        *found = line->bytes > 0 && !lt_is_blank(line->data);
+        *found = line->bytes > 0 && !cli_is_blank(line->data);
     }
     prompts->prompt.text = line->data;
     return LT_OK;
@@ -116,20 +116,20 @@ static lt_code next_line(lt_prompts *prompts, bool *found, lt_error *err) {
 
 // Python's json module writes NaN and Infinity, often in a column that nobody reads. They become
 // a number that is neither an id nor a mask.
-static int stand_in_for_constant(lt_prompts *prompts, int first) {
+static int stand_in_for_constant(cli_prompts *prompts, int first) {
     const char *rest = first == 'N' ? "aN" : "nfinity";
-    for (; *rest && lt_text_peek(&prompts->text) == *rest; rest++)
-        lt_text_next(&prompts->text);
+    for (; *rest && cli_text_peek(&prompts->text) == *rest; rest++)
+        cli_text_next(&prompts->text);
     if (*rest)
         return first;
     prompts->owed = ".5";
     return '0';
 }
 
-static int next_json_byte(lt_prompts *prompts) {
+static int next_json_byte(cli_prompts *prompts) {
     if (prompts->owed && *prompts->owed)
         return *prompts->owed++;
-    int byte = lt_text_next(&prompts->text);
+    int byte = cli_text_next(&prompts->text);
     if (!prompts->in_string && (byte == 'N' || byte == 'I'))
         return stand_in_for_constant(prompts, byte);
     prompts->in_string ^= byte == '"' && !prompts->escaped;
@@ -140,38 +140,38 @@ static int next_json_byte(lt_prompts *prompts) {
 // Gives the parser one byte at a time, so that it reads nothing past the end of its value.
 static size_t feed_json(void *buffer, size_t room, void *user) {
     (void)room;
-    lt_prompts *prompts = user;
+    cli_prompts *prompts = user;
     int byte = next_json_byte(prompts);
     *(char *)buffer = (char)byte;
-    return byte != EOF && prompts->value_bytes++ < LT_LONGEST_TEXT;
+    return byte != EOF && prompts->value_bytes++ < CLI_LONGEST_TEXT;
 }
 
-static int skip_any(lt_text *text, const char *skipped) {
-    while (lt_text_peek(text) != EOF && strchr(skipped, lt_text_peek(text)))
-        lt_text_next(text);
-    return lt_text_peek(text);
+static int skip_any(cli_text *text, const char *skipped) {
+    while (cli_text_peek(text) != EOF && strchr(skipped, cli_text_peek(text)))
+        cli_text_next(text);
+    return cli_text_peek(text);
 }
 
 // Moves to the next value, or returns false. A file may be one list of them, as .json files are.
-static bool seek_value(lt_prompts *prompts) {
-    lt_text *text = &prompts->text;
+static bool seek_value(cli_prompts *prompts) {
+    cli_text *text = &prompts->text;
     int next = skip_any(text, prompts->in_list ? " \t\n," : " \t\n");
     if (!prompts->started && next == '[') {
-        lt_text_next(text);
+        cli_text_next(text);
         next = skip_any(text, " \t\n");
         prompts->in_list = next < '0' || next > '9';
         prompts->owed = prompts->in_list ? NULL : "["; // which opens a list of ids
     }
     prompts->started = true;
     if (prompts->in_list && next == ']') {
-        lt_text_next(text);
+        cli_text_next(text);
         prompts->in_list = false;
         next = skip_any(text, " \t\n");
     }
     return next != EOF || prompts->in_list;
 }
 
-static const json_t *find_key(const lt_prompts *prompts, json_t *object) {
+static const json_t *find_key(const cli_prompts *prompts, json_t *object) {
     for (const char *const *name = prompts->names; *name; name++) {
         const char *key;
         json_t *value = json_object_get(object, *name);
@@ -197,7 +197,8 @@ static bool suits(const json_t *mask, const json_t *ids) {
 }
 
 // The pads of a tokenizer's padded rows are no part of the prompt.
-static lt_code take_ids(lt_prompts *prompts, const json_t *ids, const json_t *mask, lt_error *err) {
+static lt_code take_ids(cli_prompts *prompts, const json_t *ids, const json_t *mask,
+                        lt_error *err) {
     if (!suits(mask, ids))
         return bad_prompt(prompts, "attention_mask must have a 0 or a 1 for each id", err);
     for (size_t i = 0; i < json_array_size(ids); i++) {
@@ -207,25 +208,25 @@ static lt_code take_ids(lt_prompts *prompts, const json_t *ids, const json_t *ma
         json_int_t number = json_integer_value(id);
         if (!json_is_integer(id) || number < 0 || number > INT32_MAX)
             return bad_prompt(prompts, NOT_A_PROMPT, err);
-        lt_buffer_add(&prompts->buffer, &(int32_t){(int32_t)number}, sizeof(int32_t));
+        cli_buffer_add(&prompts->buffer, &(int32_t){(int32_t)number}, sizeof(int32_t));
     }
     return LT_OK;
 }
 
-static lt_code take_json(lt_prompts *prompts, json_t *record, lt_error *err) {
+static lt_code take_json(cli_prompts *prompts, json_t *record, lt_error *err) {
     if (prompts->has_column && !json_is_object(record))
         return bad_prompt(prompts, "this is no object, so it has no key for --column to name", err);
     const json_t *value = json_is_object(record) ? find_key(prompts, record) : record;
     if (!value)
         return bad_prompt(prompts,
-                          LT_FORMAT("there is no key '%s'; name the prompts' key with --column",
-                                    prompts->names[0]),
+                          CLI_FORMAT("there is no key '%s'; name the prompts' key with --column",
+                                     prompts->names[0]),
                           err);
-    lt_buffer *buffer = &prompts->buffer;
+    cli_buffer *buffer = &prompts->buffer;
     buffer->bytes = 0;
     bool all_ids = json_is_array(value);
     if (json_is_string(value))
-        lt_buffer_add(buffer, json_string_value(value), json_string_length(value));
+        cli_buffer_add(buffer, json_string_value(value), json_string_length(value));
     else if (all_ids)
         LT_TRY(take_ids(prompts, value, json_object_get(record, "attention_mask"), err));
     else
@@ -238,7 +239,7 @@ static lt_code take_json(lt_prompts *prompts, json_t *record, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code next_json(lt_prompts *prompts, bool *found, lt_error *err) {
+static lt_code next_json(cli_prompts *prompts, bool *found, lt_error *err) {
     *found = seek_value(prompts);
     if (!*found)
         return LT_OK;
@@ -249,18 +250,18 @@ static lt_code next_json(lt_prompts *prompts, bool *found, lt_error *err) {
         json_load_callback(feed_json, prompts,
                            JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, &why);
     if (!record)
-        return bad_prompt(prompts, lt_json_fault(&why), err);
+        return bad_prompt(prompts, cli_json_fault(&why), err);
     lt_code code = take_json(prompts, record, err);
     json_decref(record);
     return code;
 }
 
-lt_code lt_prompts_next(lt_prompts *prompts, const lt_prompt **prompt, lt_error *err) {
+lt_code cli_prompts_next(cli_prompts *prompts, const cli_prompt **prompt, lt_error *err) {
     bool found = false;
     lt_code code;
     if (prompts->format == AS_CSV) {
-        code = lt_csv_next(&prompts->csv, &prompts->text, &found, err);
-        prompts->prompt = (lt_prompt){.text = prompts->csv.field.data, .line = prompts->csv.line};
+        code = cli_csv_next(&prompts->csv, &prompts->text, &found, err);
+        prompts->prompt = (cli_prompt){.text = prompts->csv.field.data, .line = prompts->csv.line};
     } else {
         code = (prompts->format == AS_JSON ? next_json : next_line)(prompts, &found, err);
     }

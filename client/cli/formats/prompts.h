@@ -1,9 +1,9 @@
 // Datasets of prompts, read one prompt at a time in constant memory.
 //
-//     LT_TRY(lt_prompts_open(path, &options, &prompts, err));
-//     while ((code = lt_prompts_next(prompts, &prompt, err)) == LT_OK && prompt)
+//     LT_TRY(cli_prompts_open(path, &options, &prompts, err));
+//     while ((code = cli_prompts_next(prompts, &prompt, err)) == LT_OK && prompt)
 //         use(prompt);
-//     lt_prompts_close(prompts);
+//     cli_prompts_close(prompts);
 #ifndef LT_CLI_FORMATS_PROMPTS_H
 #define LT_CLI_FORMATS_PROMPTS_H
 
@@ -14,22 +14,22 @@ typedef struct {
     const int32_t *ids;
     size_t id_count;
     int64_t line; // where it starts in its file
-} lt_prompt;
+} cli_prompt;
 
 // Each may be NULL.
 typedef struct {
     const char *format; // "text", "jsonl" or "csv"; by default the name's extension says
     const char *column, *encoding;
-} lt_prompt_options;
+} cli_prompt_options;
 
-typedef struct lt_prompts lt_prompts;
+typedef struct cli_prompts cli_prompts;
 
-lt_code lt_prompts_open(const char *path, const lt_prompt_options *options, lt_prompts **prompts,
-                        lt_error *err);
+lt_code cli_prompts_open(const char *path, const cli_prompt_options *options, cli_prompts **prompts,
+                         lt_error *err);
 
 // The prompt lasts until the next call, and is NULL at the end. Blank lines and rows are skipped.
-lt_code lt_prompts_next(lt_prompts *prompts, const lt_prompt **prompt, lt_error *err);
+lt_code cli_prompts_next(cli_prompts *prompts, const cli_prompt **prompt, lt_error *err);
 
-void lt_prompts_close(lt_prompts *prompts);
+void cli_prompts_close(cli_prompts *prompts);
 
 #endif

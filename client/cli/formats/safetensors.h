@@ -8,10 +8,10 @@
 #include <stdio.h>
 
 // `metadata` is keys and values in turn, and ends with NULL. The arrays' names must differ.
-lt_code lt_safetensors_write(FILE *file, const lt_array *arrays, int count,
-                             const char *const *metadata, lt_error *err);
+lt_code cli_safetensors_write(FILE *file, const cli_array *arrays, int count,
+                              const char *const *metadata, lt_error *err);
 
-lt_code lt_stored_array(const lt_tensor_file *file, const lt_stored_tensor *tensor, lt_array *array,
-                        lt_error *err);
+lt_code cli_stored_array(const lt_tensor_file *file, const lt_stored_tensor *tensor,
+                         cli_array *array, lt_error *err);
 
 #endif

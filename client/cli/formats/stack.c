@@ -30,27 +30,27 @@ static matches find_matches(const lt_tensor_file *file, const char *before, cons
         if (length <= fixed || strncmp(each->name, before, strlen(before)) != 0 ||
             strcmp(each->name + length - strlen(after), after) != 0)
             continue;
-        const char *open = lt_substring(each->name + strlen(before), length - fixed);
+        const char *open = cli_substring(each->name + strlen(before), length - fixed);
         const char *digits = strpbrk(open, "0123456789");
-        *LT_APPEND(&found) = (match){each, digits ? strtol(digits, NULL, 10) : -1};
+        *CLI_APPEND(&found) = (match){each, digits ? strtol(digits, NULL, 10) : -1};
     }
     if (found.count > 0)
         qsort(found.items, (size_t)found.count, sizeof *found.items, by_number);
     return found;
 }
 
-// "1-3,7", which lt_parse_selection reads.
+// "1-3,7", which cli_parse_selection reads.
 static const char *numbers_text(const matches *all) {
-    lt_buffer text = {0};
+    cli_buffer text = {0};
     for (int first = 0, last; first < all->count; first = last + 1) {
         for (last = first;
              last + 1 < all->count && all->items[last + 1].number - 1 == all->items[last].number;)
             last++;
-        lt_buffer_format(&text, "%s%ld", first ? "," : "", all->items[first].number);
+        cli_buffer_format(&text, "%s%ld", first ? "," : "", all->items[first].number);
         if (last > first)
-            lt_buffer_format(&text, "-%ld", all->items[last].number);
+            cli_buffer_format(&text, "-%ld", all->items[last].number);
     }
-    return lt_buffer_keep(&text);
+    return cli_buffer_keep(&text);
 }
 
 // Tensors without numbers stack in the order of their names.
@@ -81,13 +81,13 @@ static lt_code check_from_zero(const matches *all, const char *before, const cha
 
 static lt_code choose(const char *list, matches *all, lt_error *err) {
     const int64_t last = lt_min(all->items[all->count - 1].number, LARGEST_NUMBER);
-    lt_integers numbers = {0};
+    cli_integers numbers = {0};
     matches chosen = {0};
-    const bool parsed = lt_parse_selection(list, (int)last + 1, &numbers);
+    const bool parsed = cli_parse_selection(list, (int)last + 1, &numbers);
     for (int n = 0; parsed && n == chosen.count && n < numbers.count; n++)
         for (int i = 0; i < all->count; i++)
             if (all->items[i].number == numbers.items[n])
-                *LT_APPEND(&chosen) = all->items[i];
+                *CLI_APPEND(&chosen) = all->items[i];
     if (!parsed || chosen.count != numbers.count)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the braces must list some of the numbers %.80s",
                        last < 0 ? "that the names have, and they have none" : numbers_text(all));
@@ -95,23 +95,23 @@ static lt_code choose(const char *list, matches *all, lt_error *err) {
     return LT_OK;
 }
 
-lt_code lt_stack_matches(const lt_tensor_file *file, const char *pattern, lt_array *stacked,
-                         lt_error *err) {
+lt_code cli_stack_matches(const lt_tensor_file *file, const char *pattern, cli_array *stacked,
+                          lt_error *err) {
     const char *open = strpbrk(pattern, "*{");
     const char *close = open && *open == '{' ? strchr(open, '}') : open;
     if (!close)
         return lt_fail(err, LT_NOT_FOUND, "it is no pattern");
-    const char *before = lt_substring(pattern, (size_t)(open - pattern)), *after = close + 1;
+    const char *before = cli_substring(pattern, (size_t)(open - pattern)), *after = close + 1;
     matches found = find_matches(file, before, after);
     if (found.count == 0)
         return lt_fail(err, LT_NOT_FOUND, "nothing matches it");
     LT_TRY(check_distinct(&found, err));
     if (*open == '{')
-        LT_TRY(choose(lt_substring(open + 1, (size_t)(close - open - 1)), &found, err));
+        LT_TRY(choose(cli_substring(open + 1, (size_t)(close - open - 1)), &found, err));
     else
         LT_TRY(check_from_zero(&found, before, after, err));
-    lt_array *parts = LT_MAKE(lt_array, found.count);
+    cli_array *parts = CLI_MAKE(cli_array, found.count);
     for (int i = 0; i < found.count; i++)
-        LT_TRY(lt_stored_array(file, found.items[i].tensor, &parts[i], err));
-    return lt_array_stack(parts, found.count, stacked, err);
+        LT_TRY(cli_stored_array(file, found.items[i].tensor, &parts[i], err));
+    return cli_array_stack(parts, found.count, stacked, err);
 }

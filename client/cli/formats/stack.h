@@ -8,7 +8,7 @@
 // The pattern has a "*", or a list in braces. "v.*" stacks all that match, and their numbers must
 // be 0 to n - 1, so that an index is a tensor's number. "v.{1-3,7}" stacks those, in that order.
 // LT_NOT_FOUND if it is no pattern, or nothing matches.
-lt_code lt_stack_matches(const lt_tensor_file *file, const char *pattern, lt_array *stacked,
-                         lt_error *err);
+lt_code cli_stack_matches(const lt_tensor_file *file, const char *pattern, cli_array *stacked,
+                          lt_error *err);
 
 #endif

@@ -32,7 +32,7 @@ static const signature NOT_TEXT[] = {
     {"\xff\xff\xff\xff", 4, "is an Arrow file; export it as JSON Lines, as with Dataset.to_json"},
 };
 
-static const char *match(const lt_text *text, const signature *signatures, int count) {
+static const char *match(const cli_text *text, const signature *signatures, int count) {
     for (int i = 0; i < count; i++)
         if (text->raw_bytes >= signatures[i].bytes &&
             memcmp(text->raw, signatures[i].start, signatures[i].bytes) == 0)
@@ -41,7 +41,7 @@ static const char *match(const lt_text *text, const signature *signatures, int c
 }
 
 // Without a mark, UTF-16 shows by the zero half of each of its spaces and newlines.
-static const char *guess_encoding(const lt_text *text) {
+static const char *guess_encoding(const cli_text *text) {
     size_t zeros[2] = {0};
     for (size_t i = 0; i < text->raw_bytes; i++)
         zeros[i % 2] += text->raw[i] == '\0';
@@ -50,7 +50,7 @@ static const char *guess_encoding(const lt_text *text) {
     return zeros[1] > 2 * zeros[0] ? "UTF-16LE" : zeros[0] > 2 * zeros[1] ? "UTF-16BE" : "UTF-8";
 }
 
-static void read_raw(lt_text *text) {
+static void read_raw(cli_text *text) {
     int got = gzread(text->file, text->raw + text->raw_bytes,
                      (unsigned)(sizeof text->raw - text->raw_bytes));
     text->raw_bytes += (size_t)lt_max(got, 0);
@@ -61,7 +61,7 @@ static void read_raw(lt_text *text) {
                      fault == Z_ERRNO ? strerror(errno) : "its gzip data is damaged or cut short");
 }
 
-static lt_code start_decoding(lt_text *text, const char *encoding, lt_error *err) {
+static lt_code start_decoding(cli_text *text, const char *encoding, lt_error *err) {
     read_raw(text);
     if (text->failure.code != LT_OK)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s", text->failure.message);
@@ -77,25 +77,25 @@ static lt_code start_decoding(lt_text *text, const char *encoding, lt_error *err
     return LT_OK;
 }
 
-lt_code lt_text_open(const char *path, const char *encoding, lt_text *text, lt_error *err) {
+lt_code cli_text_open(const char *path, const char *encoding, cli_text *text, lt_error *err) {
     bool is_standard = strcmp(path, "-") == 0;
-    *text = (lt_text){.name = is_standard ? "standard input" : path,
-                      .line = 1,
-                      .file = is_standard ? gzdopen(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0), "rb")
-                                          : gzopen(path, "rbe"),
-                      .at_line_start = true};
+    *text = (cli_text){.name = is_standard ? "standard input" : path,
+                       .line = 1,
+                       .file = is_standard ? gzdopen(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0), "rb")
+                                           : gzopen(path, "rbe"),
+                       .at_line_start = true};
     if (!text->file)
         return lt_fail(err, LT_INVALID_ARGUMENT, "cannot read %s: %s", text->name, strerror(errno));
     gzbuffer(text->file,
-             LT_TEXT_CHUNK / 4); // a larger one would wait on a pipe for more than we ask
-    lt_note_input(is_standard ? "/dev/stdin" : path);
+             CLI_TEXT_CHUNK / 4); // a larger one would wait on a pipe for more than we ask
+    cli_note_input(is_standard ? "/dev/stdin" : path);
     lt_code code = start_decoding(text, encoding, err);
     if (code != LT_OK)
         gzclose(text->file);
     return code;
 }
 
-void lt_text_close(lt_text *text) {
+void cli_text_close(cli_text *text) {
     iconv_close(text->converter);
     gzclose(text->file);
 }
@@ -110,7 +110,7 @@ static size_t valid_bytes(const char *decoded, size_t bytes) {
 }
 
 // A bad byte is reported only when nothing is left before it, so that the line is its own.
-static bool decode_more(lt_text *text) {
+static bool decode_more(cli_text *text) {
     text->next = text->decoded_bytes = 0;
     while (text->decoded_bytes == 0 && !text->bad_byte) {
         read_raw(text);
@@ -135,7 +135,7 @@ static bool decode_more(lt_text *text) {
     return text->decoded_bytes > 0;
 }
 
-int lt_text_peek(lt_text *text) {
+int cli_text_peek(cli_text *text) {
     static const char MARK[] = "\xef\xbb\xbf";
     while (text->failure.code == LT_OK && (text->next < text->decoded_bytes || decode_more(text))) {
         const char *next = text->decoded + text->next;
@@ -158,8 +158,8 @@ int lt_text_peek(lt_text *text) {
     return EOF;
 }
 
-int lt_text_next(lt_text *text) {
-    int byte = lt_text_peek(text);
+int cli_text_next(cli_text *text) {
+    int byte = cli_text_peek(text);
     if (byte != EOF) {
         text->after_return = text->decoded[text->next++] == '\r';
         text->at_line_start = byte == '\n';
@@ -168,31 +168,31 @@ int lt_text_next(lt_text *text) {
     return byte;
 }
 
-lt_code lt_text_read_all(const char *path, const char **contents, lt_error *err) {
-    lt_text *text = LT_MAKE(lt_text, 1);
-    LT_TRY(lt_text_open(path, NULL, text, err));
-    lt_buffer buffer = {0};
-    for (int byte; buffer.bytes < LT_LONGEST_TEXT && (byte = lt_text_next(text)) != EOF;)
-        lt_buffer_add(&buffer, &(char){(char)byte}, 1);
-    if (buffer.bytes == LT_LONGEST_TEXT)
+lt_code cli_text_read_all(const char *path, const char **contents, lt_error *err) {
+    cli_text *text = CLI_MAKE(cli_text, 1);
+    LT_TRY(cli_text_open(path, NULL, text, err));
+    cli_buffer buffer = {0};
+    for (int byte; buffer.bytes < CLI_LONGEST_TEXT && (byte = cli_text_next(text)) != EOF;)
+        cli_buffer_add(&buffer, &(char){(char)byte}, 1);
+    if (buffer.bytes == CLI_LONGEST_TEXT)
         lt_error_set(&text->failure, LT_INVALID_ARGUMENT, "%s is longer than %d MiB", text->name,
-                     LT_LONGEST_TEXT >> 20);
-    lt_text_close(text);
-    *contents = lt_buffer_keep(&buffer);
+                     CLI_LONGEST_TEXT >> 20);
+    cli_text_close(text);
+    *contents = cli_buffer_keep(&buffer);
     if (text->failure.code != LT_OK)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s", text->failure.message);
     return LT_OK;
 }
 
-char *lt_trimmed(const char *text, size_t bytes) {
+char *cli_trimmed(const char *text, size_t bytes) {
     for (; bytes > 0 && isspace((unsigned char)*text); bytes--)
         text++;
     while (bytes > 0 && isspace((unsigned char)text[bytes - 1]))
         bytes--;
-    return lt_substring(text, bytes);
+    return cli_substring(text, bytes);
 }
 
-bool lt_has_extension(const char *path, const char *extension) {
+bool cli_has_extension(const char *path, const char *extension) {
     size_t length = strlen(path);
     return length >= strlen(extension) &&
            strcasecmp(path + length - strlen(extension), extension) == 0;

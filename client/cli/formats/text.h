@@ -1,10 +1,10 @@
 // Text files as people save them, gzipped or not, read as a stream of UTF-8 in which every line
 // ends in "\n".
 //
-//     LT_TRY(lt_text_open(path, NULL, &text, err));
-//     for (int byte; (byte = lt_text_next(&text)) != EOF;)
+//     LT_TRY(cli_text_open(path, NULL, &text, err));
+//     for (int byte; (byte = cli_text_next(&text)) != EOF;)
 //         use(byte);
-//     lt_text_close(&text); // text.failure says whether the end was a true one
+//     cli_text_close(&text); // text.failure says whether the end was a true one
 #ifndef LT_CLI_FORMATS_TEXT_H
 #define LT_CLI_FORMATS_TEXT_H
 
@@ -15,7 +15,7 @@
 #include <stdio.h>
 #include <zlib.h>
 
-enum { LT_TEXT_CHUNK = 1 << 14, LT_LONGEST_TEXT = 64 << 20 };
+enum { CLI_TEXT_CHUNK = 1 << 14, CLI_LONGEST_TEXT = 64 << 20 };
 
 typedef struct {
     const char *name; // for messages
@@ -26,25 +26,25 @@ typedef struct {
     const char *encoding;
     iconv_t converter;
     bool after_return, at_line_start;
-    char raw[LT_TEXT_CHUNK], decoded[LT_TEXT_CHUNK];
+    char raw[CLI_TEXT_CHUNK], decoded[CLI_TEXT_CHUNK];
     size_t raw_bytes, decoded_bytes, next;
     const char *bad_byte; // what follows the decoded bytes, if it is not text
-} lt_text;
+} cli_text;
 
 // "-" is standard input. Without an `encoding`, UTF-8, 16 and 32 are told apart.
-lt_code lt_text_open(const char *path, const char *encoding, lt_text *text, lt_error *err);
-void lt_text_close(lt_text *text);
+lt_code cli_text_open(const char *path, const char *encoding, cli_text *text, lt_error *err);
+void cli_text_close(cli_text *text);
 
-int lt_text_peek(lt_text *text);
-int lt_text_next(lt_text *text);
+int cli_text_peek(cli_text *text);
+int cli_text_next(cli_text *text);
 
 // The whole of a small file.
-lt_code lt_text_read_all(const char *path, const char **contents, lt_error *err);
+lt_code cli_text_read_all(const char *path, const char **contents, lt_error *err);
 
 // A copy without white space at either end.
-char *lt_trimmed(const char *text, size_t bytes);
+char *cli_trimmed(const char *text, size_t bytes);
 
 // Whatever its case. `extension` includes the dot.
-bool lt_has_extension(const char *path, const char *extension);
+bool cli_has_extension(const char *path, const char *extension);
 
 #endif

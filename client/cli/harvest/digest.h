@@ -7,9 +7,9 @@
 // In hexadecimal. It starts empty.
 typedef struct {
     char text[65];
-} lt_digest;
+} cli_digest;
 
 // Replaces the digest by that of its own text, then `kind`, then the data.
-void lt_digest_chain(lt_digest *digest, char kind, const void *data, size_t bytes);
+void cli_digest_chain(cli_digest *digest, char kind, const void *data, size_t bytes);
 
 #endif

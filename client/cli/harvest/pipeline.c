@@ -16,13 +16,13 @@ enum {
 };
 
 typedef struct {
-    lt_prompt prompt;
-    lt_digest digest;
+    cli_prompt prompt;
+    cli_digest digest;
 } entry;
 
 // Its own thread has it from launch until it is joined.
 typedef struct {
-    const lt_pipeline *pipeline;
+    const cli_pipeline *pipeline;
     lt_arena arena;
     LT_LIST(entry) entries;
     pthread_t thread;
@@ -32,11 +32,11 @@ typedef struct {
     lt_error failure;
 } batch;
 
-void lt_digest_prompt(lt_digest *digest, const lt_prompt *prompt) {
+void cli_digest_prompt(cli_digest *digest, const cli_prompt *prompt) {
     if (prompt->text)
-        lt_digest_chain(digest, 't', prompt->text, strlen(prompt->text));
+        cli_digest_chain(digest, 't', prompt->text, strlen(prompt->text));
     else
-        lt_digest_chain(digest, 'i', prompt->ids, prompt->id_count * sizeof *prompt->ids);
+        cli_digest_chain(digest, 'i', prompt->ids, prompt->id_count * sizeof *prompt->ids);
 }
 
 static size_t longest_text(const layertap_description *model) {
@@ -47,54 +47,54 @@ static size_t longest_text(const layertap_description *model) {
     return SIZE_MAX;
 }
 
-lt_code lt_pipeline_tokenize(const lt_pipeline *pipeline, const char *text,
-                             layertap_tokens **tokens, bool *whole, lt_error *err) {
+lt_code cli_pipeline_tokenize(const cli_pipeline *pipeline, const char *text,
+                              layertap_tokens **tokens, bool *whole, lt_error *err) {
     size_t bytes = strnlen(text, longest_text(pipeline->session->model));
     *whole = text[bytes] == '\0';
     while (bytes > 0 && (text[bytes] & 0xc0) == 0x80) // inside a character
         bytes--;
-    char *start = lt_must(strndup(text, bytes));
+    char *start = cli_must(strndup(text, bytes));
     layertap_code code = layertap_tokenize(pipeline->session->client, start,
                                            pipeline->inputs->special_tokens, tokens);
     free(start);
-    return lt_called(code, err);
+    return cli_called(code, err);
 }
 
-static lt_code add_run(const lt_pipeline *pipeline, const lt_prompt *prompt,
+static lt_code add_run(const cli_pipeline *pipeline, const cli_prompt *prompt,
                        layertap_request *request, lt_error *err) {
-    lt_prompt cut = *prompt;
+    cli_prompt cut = *prompt;
     layertap_tokens *tokens = NULL;
     if (pipeline->max_tokens > 0 && prompt->text) {
         bool whole;
-        LT_TRY(lt_pipeline_tokenize(pipeline, prompt->text, &tokens, &whole, err));
+        LT_TRY(cli_pipeline_tokenize(pipeline, prompt->text, &tokens, &whole, err));
         if (!whole && tokens->count < (size_t)pipeline->max_tokens + UNSURE_TOKENS) {
             layertap_tokens_free(tokens);
             return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                            "the prompt's first --max-tokens are past the server's "
                            "max_tokenize_bytes; lower the one, or raise the other");
         }
-        cut = (lt_prompt){.ids = tokens->ids, .id_count = tokens->count};
+        cut = (cli_prompt){.ids = tokens->ids, .id_count = tokens->count};
     }
     if (pipeline->max_tokens > 0)
         cut.id_count = (size_t)lt_min((int64_t)cut.id_count, pipeline->max_tokens);
-    lt_add_prompt(request, pipeline->inputs, &cut);
+    cli_add_prompt(request, pipeline->inputs, &cut);
     layertap_tokens_free(tokens);
     return LT_OK;
 }
 
-static lt_code trace(const lt_pipeline *pipeline, const entry *entries, int count, bool dry_run,
+static lt_code trace(const cli_pipeline *pipeline, const entry *entries, int count, bool dry_run,
                      layertap_result **result, lt_error *err) {
-    const lt_inputs *inputs = pipeline->inputs;
+    const cli_inputs *inputs = pipeline->inputs;
     layertap_request *request = layertap_request_new();
     lt_code code = LT_OK;
     for (int i = 0; i < count && code == LT_OK; i++)
         code = add_run(pipeline, &entries[i].prompt, request, err);
-    lt_add_edits(request, NULL, &inputs->edits);
-    lt_add_captures(request, NULL, &inputs->captures, inputs->dtype);
-    lt_add_referents(request, inputs);
+    cli_add_edits(request, NULL, &inputs->edits);
+    cli_add_captures(request, NULL, &inputs->captures, inputs->dtype);
+    cli_add_referents(request, inputs);
     layertap_request_set_dry_run(request, dry_run);
     if (code == LT_OK)
-        code = lt_called(layertap_trace(pipeline->session->client, request, result), err);
+        code = cli_called(layertap_trace(pipeline->session->client, request, result), err);
     layertap_request_free(request);
     return code;
 }
@@ -128,28 +128,28 @@ static void *run_batch(void *argument) {
     return NULL;
 }
 
-static lt_code fill(batch *work, lt_prompts *prompts, lt_digest *digest, lt_error *err) {
-    const lt_pipeline *pipeline = work->pipeline;
+static lt_code fill(batch *work, cli_prompts *prompts, cli_digest *digest, lt_error *err) {
+    const cli_pipeline *pipeline = work->pipeline;
     for (int64_t tokens = 0; tokens < BATCH_TOKENS && work->entries.count < pipeline->batch;) {
-        const lt_prompt *next;
-        LT_TRY(lt_prompts_next(prompts, &next, err));
+        const cli_prompt *next;
+        LT_TRY(cli_prompts_next(prompts, &next, err));
         if (!next)
             break;
-        lt_digest_prompt(digest, next);
-        entry *added = lt_must(LT_PUSH(&work->arena, &work->entries));
+        cli_digest_prompt(digest, next);
+        entry *added = cli_must(LT_PUSH(&work->arena, &work->entries));
         *added = (entry){*next, *digest};
         size_t bytes = next->text ? strlen(next->text) : next->id_count * sizeof *next->ids;
         if (next->text)
-            added->prompt.text = lt_must(lt_arena_copy(&work->arena, next->text, bytes));
+            added->prompt.text = cli_must(lt_arena_copy(&work->arena, next->text, bytes));
         else
-            added->prompt.ids = lt_must(lt_arena_copy(&work->arena, next->ids, bytes));
+            added->prompt.ids = cli_must(lt_arena_copy(&work->arena, next->ids, bytes));
         tokens += lt_min((int64_t)bytes / BYTES_PER_TOKEN,
                          pipeline->max_tokens ? pipeline->max_tokens : INT32_MAX);
     }
     return LT_OK;
 }
 
-static lt_code launch(batch *work, lt_prompts *prompts, lt_digest *digest, lt_error *err) {
+static lt_code launch(batch *work, cli_prompts *prompts, cli_digest *digest, lt_error *err) {
     LT_TRY(fill(work, prompts, digest, err));
     if (work->entries.count == 0)
         return LT_OK;
@@ -173,7 +173,7 @@ static void reset(batch *work) {
     *work = (batch){.pipeline = work->pipeline};
 }
 
-static lt_code store_batch(const batch *work, lt_store *store, lt_error *err) {
+static lt_code store_batch(const batch *work, cli_store *store, lt_error *err) {
     if (!work->result) {
         *err = work->failure;
         return work->code;
@@ -182,30 +182,30 @@ static lt_code store_batch(const batch *work, lt_store *store, lt_error *err) {
         const layertap_run_result *run = work->result->runs[i];
         lt_code code = run->finish->reason == LAYERTAP_FINISH_ERROR
                            ? lt_fail(err, LT_ABORTED, "%s", run->finish->error)
-                           : lt_store_run(store, run, &work->entries.items[i].digest, err);
+                           : cli_store_run(store, run, &work->entries.items[i].digest, err);
         if (code != LT_OK)
             return code == LT_UNKNOWN ? code : blame(work, i, err); // a full disk is no line's
     }
     return LT_OK;
 }
 
-lt_code lt_pipeline_run_one(const lt_pipeline *pipeline, const lt_prompt *prompt, lt_store *store,
-                            lt_error *err) {
+lt_code cli_pipeline_run_one(const cli_pipeline *pipeline, const cli_prompt *prompt,
+                             cli_store *store, lt_error *err) {
     batch work = {pipeline};
-    *(entry *)lt_must(LT_PUSH(&work.arena, &work.entries)) = (entry){*prompt};
+    *(entry *)cli_must(LT_PUSH(&work.arena, &work.entries)) = (entry){*prompt};
     run_batch(&work);
     lt_code code = store_batch(&work, store, err);
     reset(&work);
     return code;
 }
 
-static lt_code cycle(batch *ring, int size, lt_prompts *prompts, lt_store *store,
-                     lt_progress *progress, lt_error *err) {
-    lt_digest digest = store->digest;
+static lt_code cycle(batch *ring, int size, cli_prompts *prompts, cli_store *store,
+                     cli_progress *progress, lt_error *err) {
+    cli_digest digest = store->digest;
     for (int i = 0; i < size; i++)
         LT_TRY(launch(&ring[i], prompts, &digest, err));
     for (int oldest = 0; ring[oldest].in_flight; oldest = (oldest + 1) % size) {
-        lt_progress_show(progress, store->written.prompts + store->pending.prompts);
+        cli_progress_show(progress, store->written.prompts + store->pending.prompts);
         join(&ring[oldest]);
         LT_TRY(store_batch(&ring[oldest], store, err));
         reset(&ring[oldest]);
@@ -214,13 +214,13 @@ static lt_code cycle(batch *ring, int size, lt_prompts *prompts, lt_store *store
     return LT_OK;
 }
 
-lt_code lt_pipeline_run(const lt_pipeline *pipeline, lt_prompts *prompts, lt_store *store,
-                        lt_progress *progress, lt_error *err) {
-    batch *ring = LT_MAKE(batch, pipeline->jobs);
+lt_code cli_pipeline_run(const cli_pipeline *pipeline, cli_prompts *prompts, cli_store *store,
+                         cli_progress *progress, lt_error *err) {
+    batch *ring = CLI_MAKE(batch, pipeline->jobs);
     for (int i = 0; i < pipeline->jobs; i++)
         ring[i].pipeline = pipeline;
     lt_code code = cycle(ring, pipeline->jobs, prompts, store, progress, err);
-    lt_progress_finish(progress);
+    cli_progress_finish(progress);
     if (code != LT_OK)
         layertap_cancel(pipeline->session->client);
     for (int i = 0; i < pipeline->jobs; i++) {

@@ -8,26 +8,26 @@
 #include "cli/show/terminal.h"
 
 typedef struct {
-    const lt_session *session;
-    const lt_inputs *inputs;
+    const cli_session *session;
+    const cli_inputs *inputs;
     const char *file_name;
     int batch, jobs;
     int max_tokens; // 0 to leave prompts whole
     bool dry_run;
-} lt_pipeline;
+} cli_pipeline;
 
-void lt_digest_prompt(lt_digest *digest, const lt_prompt *prompt);
+void cli_digest_prompt(cli_digest *digest, const cli_prompt *prompt);
 
 // The tokens of a text. Of one that is too long for the server to take whole, they are those of as
 // much as it takes, and `whole` is false. Any thread may call it, and the caller frees them.
-lt_code lt_pipeline_tokenize(const lt_pipeline *pipeline, const char *text,
-                             layertap_tokens **tokens, bool *whole, lt_error *err);
+lt_code cli_pipeline_tokenize(const cli_pipeline *pipeline, const char *text,
+                              layertap_tokens **tokens, bool *whole, lt_error *err);
 
-lt_code lt_pipeline_run_one(const lt_pipeline *pipeline, const lt_prompt *prompt, lt_store *store,
-                            lt_error *err);
+lt_code cli_pipeline_run_one(const cli_pipeline *pipeline, const cli_prompt *prompt,
+                             cli_store *store, lt_error *err);
 
 // Runs the rest of `prompts`. Memory is bounded by the batches in flight and one shard.
-lt_code lt_pipeline_run(const lt_pipeline *pipeline, lt_prompts *prompts, lt_store *store,
-                        lt_progress *progress, lt_error *err);
+lt_code cli_pipeline_run(const cli_pipeline *pipeline, cli_prompts *prompts, cli_store *store,
+                         cli_progress *progress, lt_error *err);
 
 #endif

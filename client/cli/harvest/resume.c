@@ -39,7 +39,7 @@ static bool starts_with(const lt_tensor_file *shard, const layertap_value *now, 
     const lt_stored_tensor *tensor = lt_tensor_file_find(shard, now->name);
     if (!tensor || tensor->bytes < (int64_t)now->bytes)
         return false;
-    void *data = lt_must(malloc(now->bytes + 1));
+    void *data = cli_must(malloc(now->bytes + 1));
     layertap_value then = *now;
     then.data = data;
     bool same =
@@ -49,16 +49,16 @@ static bool starts_with(const lt_tensor_file *shard, const layertap_value *now, 
     return same;
 }
 
-static bool has_rows_of(const lt_tensor_file *shard, const lt_store *again,
+static bool has_rows_of(const lt_tensor_file *shard, const cli_store *again,
                         const layertap_description *model) {
     const int64_t rows = again->pending.rows;
-    const lt_buffer *ids = &again->indices[LT_INDEX_TOKEN];
+    const cli_buffer *ids = &again->indices[CLI_INDEX_TOKEN];
     layertap_value tokens = {
-        lt_index_names[LT_INDEX_TOKEN], "", LAYERTAP_INT32, 1, &rows, ids->data, ids->bytes};
+        cli_index_names[CLI_INDEX_TOKEN], "", LAYERTAP_INT32, 1, &rows, ids->data, ids->bytes};
     bool same = rows > 0 && starts_with(shard, &tokens, 0);
     for (int i = 0; same && i < again->columns.count; i++) {
-        const lt_column *column = &again->columns.items[i];
-        int64_t shape[LT_ARRAY_RANK + 1] = {rows};
+        const cli_column *column = &again->columns.items[i];
+        int64_t shape[CLI_ARRAY_RANK + 1] = {rows};
         memcpy(shape + 1, column->shape, column->rank * sizeof *shape);
         layertap_value now = {column->name,      "",    column->dtype,
                               column->rank + 1,  shape, column->rows.data,
@@ -68,27 +68,27 @@ static bool has_rows_of(const lt_tensor_file *shard, const lt_store *again,
     return same;
 }
 
-static lt_code run_again(const lt_pipeline *pipeline, const lt_prompt *prompt,
-                         const lt_store *store, const char *path, bool *same, lt_error *err) {
-    lt_store *again = LT_MAKE(lt_store, 1);
+static lt_code run_again(const cli_pipeline *pipeline, const cli_prompt *prompt,
+                         const cli_store *store, const char *path, bool *same, lt_error *err) {
+    cli_store *again = CLI_MAKE(cli_store, 1);
     again->shard_bytes = INT64_MAX;
-    LT_TRY(lt_store_open(again, err));
-    LT_TRY(lt_pipeline_run_one(pipeline, prompt, again, err));
+    LT_TRY(cli_store_open(again, err));
+    LT_TRY(cli_pipeline_run_one(pipeline, prompt, again, err));
     lt_tensor_file shard;
     LT_TRY(lt_safetensors_open(path, &shard, err));
-    *same = strcmp(lt_store_layout(again), store->layout) == 0 &&
+    *same = strcmp(cli_store_layout(again), store->layout) == 0 &&
             has_rows_of(&shard, again, pipeline->session->model);
     lt_tensor_file_close(&shard);
-    lt_store_close(again);
+    cli_store_close(again);
     return LT_OK;
 }
 
-static lt_code other_prompts(const lt_pipeline *pipeline, const lt_store *store,
-                             const lt_found_shard *shard, lt_error *err) {
+static lt_code other_prompts(const cli_pipeline *pipeline, const cli_store *store,
+                             const cli_found_shard *shard, lt_error *err) {
     if (shard == store->found.items)
         return lt_fail(err, LT_FAILED_PRECONDITION,
                        "%s does not start with the %s that %s holds; choose another --out",
-                       pipeline->file_name, lt_counted(store->written.prompts, "prompt"),
+                       pipeline->file_name, cli_counted(store->written.prompts, "prompt"),
                        store->folder);
     return lt_fail(err, LT_FAILED_PRECONDITION,
                    "%s holds other prompts than those that come next in %s; remove it and the "
@@ -96,18 +96,18 @@ static lt_code other_prompts(const lt_pipeline *pipeline, const lt_store *store,
                    shard->path, pipeline->file_name);
 }
 
-lt_code lt_skip_harvested(const lt_pipeline *pipeline, lt_prompts *prompts, const lt_store *store,
-                          lt_error *err) {
-    lt_digest digest = {0};
+lt_code cli_skip_harvested(const cli_pipeline *pipeline, cli_prompts *prompts,
+                           const cli_store *store, lt_error *err) {
+    cli_digest digest = {0};
     int64_t number = 0;
     for (int i = 0; i < store->found.count; i++) {
-        const lt_found_shard *shard = &store->found.items[i];
+        const cli_found_shard *shard = &store->found.items[i];
         bool same_model = shard->witness < 0;
-        for (const lt_prompt *prompt; number < shard->end; number++) {
-            LT_TRY(lt_prompts_next(prompts, &prompt, err));
+        for (const cli_prompt *prompt; number < shard->end; number++) {
+            LT_TRY(cli_prompts_next(prompts, &prompt, err));
             if (!prompt)
                 break;
-            lt_digest_prompt(&digest, prompt);
+            cli_digest_prompt(&digest, prompt);
             if (number == shard->witness)
                 LT_TRY(run_again(pipeline, prompt, store, shard->path, &same_model, err));
         }

@@ -6,7 +6,7 @@
 
 // Reads past the prompts that the store's shards hold, and checks each shard's digest of them. A
 // shard without a fingerprint has one prompt run again, whose rows must be those that it holds.
-lt_code lt_skip_harvested(const lt_pipeline *pipeline, lt_prompts *prompts, const lt_store *store,
-                          lt_error *err);
+lt_code cli_skip_harvested(const cli_pipeline *pipeline, cli_prompts *prompts,
+                           const cli_store *store, lt_error *err);
 
 #endif

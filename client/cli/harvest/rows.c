@@ -7,11 +7,11 @@
 
 #define POSITIONS "harvest_positions_"
 
-void lt_ask_for_positions(lt_taps *captures) {
+void cli_ask_for_positions(cli_taps *captures) {
     for (int i = 0, given = captures->count; i < given; i++) {
         const char *path = captures->items[i].path;
         if (*path)
-            *LT_APPEND(captures) = (lt_tap){LT_FORMAT(POSITIONS "%d", i), path, "positions"};
+            *CLI_APPEND(captures) = (cli_tap){CLI_FORMAT(POSITIONS "%d", i), path, "positions"};
     }
 }
 
@@ -65,30 +65,30 @@ static lt_code check_rows(const layertap_value *value, const layertap_value *pos
     return LT_OK;
 }
 
-static lt_code fill_column(lt_store *store, int index, const layertap_run_result *run,
+static lt_code fill_column(cli_store *store, int index, const layertap_run_result *run,
                            const layertap_value *value, lt_error *err) {
     size_t skipped = value->token_axis == 0, rank = value->rank - skipped;
     const int64_t *shape = value->shape + skipped;
-    if (rank + 1 >= LT_ARRAY_RANK)
+    if (rank + 1 >= CLI_ARRAY_RANK)
         return lt_fail(err, LT_INVALID_ARGUMENT, "'%s' has too many axes", value->name);
     if (index == store->columns.count) {
-        lt_column *added = LT_APPEND(&store->columns);
-        *added = (lt_column){LT_FORMAT("%s", lt_value_label(run, value)), value->dtype, rank};
+        cli_column *added = CLI_APPEND(&store->columns);
+        *added = (cli_column){CLI_FORMAT("%s", cli_value_label(run, value)), value->dtype, rank};
         memcpy(added->shape, shape, rank * sizeof *shape);
     }
-    lt_column *column = &store->columns.items[index];
+    cli_column *column = &store->columns.items[index];
     if (column->dtype != value->dtype || column->rank != rank ||
         memcmp(column->shape, shape, rank * sizeof *shape) != 0)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "a row of '%s' is %s here and %s before; reduce the axis that depends on "
                        "the prompt's length",
-                       column->name, lt_format_shape(rank, shape),
-                       lt_format_shape(column->rank, column->shape));
-    lt_buffer_add(&column->rows, value->data, value->bytes);
+                       column->name, cli_format_shape(rank, shape),
+                       cli_format_shape(column->rank, column->shape));
+    cli_buffer_add(&column->rows, value->data, value->bytes);
     return LT_OK;
 }
 
-static lt_code add_rows(lt_store *store, const layertap_run_result *run, const lt_digest *digest,
+static lt_code add_rows(cli_store *store, const layertap_run_result *run, const cli_digest *digest,
                         const layertap_value **values, int count, lt_error *err) {
     if (count == 0 || (store->columns.count > 0 && count != store->columns.count))
         return lt_fail(err, LT_DATA_LOSS, "the server sent %d values, not %d", count,
@@ -102,24 +102,24 @@ static lt_code add_rows(lt_store *store, const layertap_run_result *run, const l
     }
     bool per_token = values[0]->token_axis == 0;
     bool placed = positions && positions->bytes > 0 && (per_token || positions->token_axis < 0);
-    lt_harvested prompt = {run->prompt, per_token ? values[0]->shape[0] : 1, .digest = *digest};
-    int32_t *places = lt_must(calloc((size_t)prompt.rows + 1, sizeof *places));
+    cli_harvested prompt = {run->prompt, per_token ? values[0]->shape[0] : 1, .digest = *digest};
+    int32_t *places = cli_must(calloc((size_t)prompt.rows + 1, sizeof *places));
     for (int64_t row = 0; row < prompt.rows; row++) {
         double position = placed ? layertap_value_at(positions, (size_t)row) : -1;
         places[row] =
             position >= 0 && position < (double)run->prompt->count ? (int32_t)position : -1;
     }
     prompt.positions = places;
-    lt_code code = lt_store_add(store, &prompt, err);
+    lt_code code = cli_store_add(store, &prompt, err);
     free(places);
     return code;
 }
 
-lt_code lt_store_run(lt_store *store, const layertap_run_result *run, const lt_digest *digest,
-                     lt_error *err) {
+lt_code cli_store_run(cli_store *store, const layertap_run_result *run, const cli_digest *digest,
+                      lt_error *err) {
     // Values arrive in whatever order the server's steps gave them.
     const layertap_value **values =
-        (const layertap_value **)lt_must(calloc(run->value_count + 1, sizeof *values));
+        (const layertap_value **)cli_must(calloc(run->value_count + 1, sizeof *values));
     int count = 0;
     for (size_t i = 0; i < run->value_count; i++)
         if (!is_positions(run->values[i]))

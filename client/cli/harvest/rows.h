@@ -7,10 +7,10 @@
 #include "cli/inputs.h"
 
 // Adds, for each capture that has a path, one of the positions that it selects.
-void lt_ask_for_positions(lt_taps *captures);
+void cli_ask_for_positions(cli_taps *captures);
 
 // `digest` is of the prompts up to this run's. The values of a dry run have no data.
-lt_code lt_store_run(lt_store *store, const layertap_run_result *run, const lt_digest *digest,
-                     lt_error *err);
+lt_code cli_store_run(cli_store *store, const layertap_run_result *run, const cli_digest *digest,
+                      lt_error *err);
 
 #endif

@@ -21,7 +21,7 @@ static void write_string(FILE *file, const char *text) {
     fputc('"', file);
 }
 
-static FILE *begin(lt_json_out *out, const char *key) {
+static FILE *begin(cli_json_out *out, const char *key) {
     if (out->needs_comma)
         fputs(", ", out->file);
     if (key) {
@@ -32,34 +32,34 @@ static FILE *begin(lt_json_out *out, const char *key) {
     return out->file;
 }
 
-void lt_put_open(lt_json_out *out, const char *key, char bracket) {
+void cli_put_open(cli_json_out *out, const char *key, char bracket) {
     fputc(bracket, begin(out, key));
     out->needs_comma = false;
     out->depth++;
 }
 
-void lt_put_close(lt_json_out *out, char bracket) {
+void cli_put_close(cli_json_out *out, char bracket) {
     fputc(bracket, out->file);
     out->needs_comma = --out->depth > 0;
     if (out->depth == 0)
         fputc('\n', out->file);
 }
 
-void lt_put_string(lt_json_out *out, const char *key, const char *text) {
+void cli_put_string(cli_json_out *out, const char *key, const char *text) {
     write_string(begin(out, key), text);
 }
 
-void lt_put_integer(lt_json_out *out, const char *key, int64_t integer) {
+void cli_put_integer(cli_json_out *out, const char *key, int64_t integer) {
     fprintf(begin(out, key), "%lld", (long long)integer);
 }
 
-void lt_put_bool(lt_json_out *out, const char *key, bool truth) {
+void cli_put_bool(cli_json_out *out, const char *key, bool truth) {
     fputs(truth ? "true" : "false", begin(out, key));
 }
 
-void lt_put_float(lt_json_out *out, const char *key, double number) {
+void cli_put_float(cli_json_out *out, const char *key, double number) {
     if (!isfinite(number)) {
-        lt_put_string(out, key, isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
+        cli_put_string(out, key, isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
         return;
     }
     char text[32];
@@ -69,69 +69,69 @@ void lt_put_float(lt_json_out *out, const char *key, double number) {
     fprintf(begin(out, key), "%s%s", text, strpbrk(text, ".e") ? "" : ".0");
 }
 
-void lt_put_strings(lt_json_out *out, const char *key, const char *const *texts, size_t count) {
-    lt_put_open(out, key, '[');
+void cli_put_strings(cli_json_out *out, const char *key, const char *const *texts, size_t count) {
+    cli_put_open(out, key, '[');
     for (size_t i = 0; i < count; i++)
-        lt_put_string(out, NULL, texts[i]);
-    lt_put_close(out, ']');
+        cli_put_string(out, NULL, texts[i]);
+    cli_put_close(out, ']');
 }
 
-void lt_put_shape(lt_json_out *out, const int64_t *shape, size_t rank) {
-    lt_put_open(out, "shape", '[');
+void cli_put_shape(cli_json_out *out, const int64_t *shape, size_t rank) {
+    cli_put_open(out, "shape", '[');
     for (size_t axis = 0; axis < rank; axis++)
-        lt_put_integer(out, NULL, shape[axis]);
-    lt_put_close(out, ']');
+        cli_put_integer(out, NULL, shape[axis]);
+    cli_put_close(out, ']');
 }
 
-void lt_put_tokens(lt_json_out *out, const layertap_tokens *tokens) {
-    lt_put_open(out, "ids", '[');
+void cli_put_tokens(cli_json_out *out, const layertap_tokens *tokens) {
+    cli_put_open(out, "ids", '[');
     for (size_t i = 0; i < tokens->count; i++)
-        lt_put_integer(out, NULL, tokens->ids[i]);
-    lt_put_close(out, ']');
-    lt_put_strings(out, "pieces", tokens->pieces, tokens->pieces ? tokens->count : 0);
+        cli_put_integer(out, NULL, tokens->ids[i]);
+    cli_put_close(out, ']');
+    cli_put_strings(out, "pieces", tokens->pieces, tokens->pieces ? tokens->count : 0);
 }
 
-void lt_put_value_head(lt_json_out *out, const layertap_value *value) {
-    lt_put_open(out, NULL, '{');
-    lt_put_string(out, "name", value->name);
-    lt_put_string(out, "path", value->path);
-    lt_put_string(out, "dtype", layertap_dtype_name(value->dtype));
-    lt_put_shape(out, value->shape, value->rank);
+void cli_put_value_head(cli_json_out *out, const layertap_value *value) {
+    cli_put_open(out, NULL, '{');
+    cli_put_string(out, "name", value->name);
+    cli_put_string(out, "path", value->path);
+    cli_put_string(out, "dtype", layertap_dtype_name(value->dtype));
+    cli_put_shape(out, value->shape, value->rank);
 }
 
-static void put_axis(lt_json_out *out, const char *key, const layertap_value *value, size_t axis,
+static void put_axis(cli_json_out *out, const char *key, const layertap_value *value, size_t axis,
                      const char *const *labels, size_t *index) {
     if (axis < value->rank) {
-        lt_put_open(out, key, '[');
+        cli_put_open(out, key, '[');
         for (int64_t i = 0; i < value->shape[axis]; i++)
             put_axis(out, NULL, value, axis + 1, labels, index);
-        lt_put_close(out, ']');
+        cli_put_close(out, ']');
     } else if (labels) {
-        lt_put_string(out, key, labels[(*index)++]);
+        cli_put_string(out, key, labels[(*index)++]);
     } else if (value->dtype == LAYERTAP_INT32) {
-        lt_put_integer(out, key, (int64_t)layertap_value_at(value, (*index)++));
+        cli_put_integer(out, key, (int64_t)layertap_value_at(value, (*index)++));
     } else {
-        lt_put_float(out, key, layertap_value_at(value, (*index)++));
+        cli_put_float(out, key, layertap_value_at(value, (*index)++));
     }
 }
 
-void lt_put_data(lt_json_out *out, const char *key, const layertap_value *value) {
+void cli_put_data(cli_json_out *out, const char *key, const layertap_value *value) {
     put_axis(out, key, value, 0, NULL, &(size_t){0});
 }
 
-void lt_put_labels(lt_json_out *out, const char *key, const layertap_value *value,
-                   const char *const *labels) {
+void cli_put_labels(cli_json_out *out, const char *key, const layertap_value *value,
+                    const char *const *labels) {
     put_axis(out, key, value, 0, labels, &(size_t){0});
 }
 
-lt_json_out *lt_json_text_begin(lt_json_text *text) {
-    *text = (lt_json_text){0};
-    text->out.file = lt_must(open_memstream(&text->data, &text->bytes));
+cli_json_out *cli_json_text_begin(cli_json_text *text) {
+    *text = (cli_json_text){0};
+    text->out.file = cli_must(open_memstream(&text->data, &text->bytes));
     return &text->out;
 }
 
-const char *lt_json_text_end(lt_json_text *text) {
-    lt_defer(free, lt_must(fclose(text->out.file) == 0 ? text->data : NULL));
+const char *cli_json_text_end(cli_json_text *text) {
+    cli_defer(free, cli_must(fclose(text->out.file) == 0 ? text->data : NULL));
     text->data[strcspn(text->data, "\n")] = '\0';
     return text->data;
 }

@@ -8,76 +8,76 @@
 
 typedef struct {
     const char *title;         // "block"
-    lt_integers numbers;       // of the blocks, heads or positions shown
+    cli_integers numbers;      // of the blocks, heads or positions shown
     const char *const *tokens; // by number, on an axis of positions; otherwise NULL
-} lt_axis;
+} cli_axis;
 
 typedef enum {
-    LT_CELLS_TOKENS,  // a token and its probability
-    LT_CELLS_SIGNED,  // a number on either side of the picture's centre
-    LT_CELLS_PATTERN, // a probability, where the column is not past the row
-} lt_cell_kind;
+    CLI_CELLS_TOKENS,  // a token and its probability
+    CLI_CELLS_SIGNED,  // a number on either side of the picture's centre
+    CLI_CELLS_PATTERN, // a probability, where the column is not past the row
+} cli_cell_kind;
 
 typedef struct {
     const char *name;
     double value;
-} lt_fact;
+} cli_fact;
 
 // All text is as the model or the user wrote it: whatever draws it escapes it.
 typedef struct {
     const char *title, *model, *fingerprint;
     const char *quantity; // what the values are
-    lt_strings notes;     // lines under the title
-    LT_LIST(lt_fact) facts;
-    lt_cell_kind kind;
+    cli_strings notes;    // lines under the title
+    LT_LIST(cli_fact) facts;
+    cli_cell_kind kind;
     double centre;
     // The last two axes are a panel's rows and columns. With four, there is a panel for each pair
     // of the first two.
     int rank;
-    lt_axis axes[4];
+    cli_axis axes[4];
     float *values;
     const int32_t *ids; // for each value, where the cells are tokens
     const char *const *tokens;
-} lt_picture;
+} cli_picture;
 
-#define LT_PICTURE_EXTENSIONS ".svg .html .json .csv .npy .safetensors"
+#define CLI_PICTURE_EXTENSIONS ".svg .html .json .csv .npy .safetensors"
 
-#define LT_PICTURE_HELP                                                                          \
+#define CLI_PICTURE_HELP                                                                         \
     "--out writes a picture (.svg, or .html with values on hover) or the numbers (.json, .csv, " \
     ".npy, .safetensors)."
 
 // Gives the picture zeroed values, once it has its axes.
-lt_code lt_picture_allocate(lt_picture *picture, lt_error *err);
+lt_code cli_picture_allocate(cli_picture *picture, lt_error *err);
 // Writes to --out, and prints JSON or else draws in the terminal.
-lt_code lt_picture_show(const lt_picture *picture, const lt_args *args, lt_error *err);
+lt_code cli_picture_show(const cli_picture *picture, const cli_args *args, lt_error *err);
 
 // ---- For the forms in which a picture is drawn ----
 
 typedef struct {
     int red, green, blue;
-} lt_rgb;
+} cli_rgb;
 
 typedef struct {
     double low, high;
     bool diverging;
-} lt_scale;
+} cli_scale;
 
-const lt_axis *lt_picture_rows(const lt_picture *picture);
-const lt_axis *lt_picture_columns(const lt_picture *picture);
-int lt_picture_panels(const lt_picture *picture);
-int64_t lt_picture_cells(const lt_picture *picture);
+const cli_axis *cli_picture_rows(const cli_picture *picture);
+const cli_axis *cli_picture_columns(const cli_picture *picture);
+int cli_picture_panels(const cli_picture *picture);
+int64_t cli_picture_cells(const cli_picture *picture);
 // "block 5, head 1"; empty where there is only the one.
-const char *lt_panel_title(const lt_picture *picture, int panel);
+const char *cli_panel_title(const cli_picture *picture, int panel);
 // The index of the cell's value, or -1 where a pattern has none.
-int64_t lt_cell_index(const lt_picture *picture, int panel, int row, int column);
+int64_t cli_cell_index(const cli_picture *picture, int panel, int row, int column);
 // The token at an axis's index, escaped; empty if it has none.
-const char *lt_axis_token(const lt_axis *axis, int index);
+const char *cli_axis_token(const cli_axis *axis, int index);
 
-lt_scale lt_picture_scale(const lt_picture *picture);
-lt_rgb lt_scale_color(lt_scale scale, double value);
-bool lt_is_dark(lt_rgb color);
+cli_scale cli_picture_scale(const cli_picture *picture);
+cli_rgb cli_scale_color(cli_scale scale, double value);
+bool cli_is_dark(cli_rgb color);
 
-void lt_draw_terminal(const lt_picture *picture);
-lt_code lt_draw_svg(FILE *file, const lt_picture *picture, bool as_page, lt_error *err);
+void cli_draw_terminal(const cli_picture *picture);
+lt_code cli_draw_svg(FILE *file, const cli_picture *picture, bool as_page, lt_error *err);
 
 #endif

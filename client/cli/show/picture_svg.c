@@ -36,10 +36,10 @@ static const char PAGE_END[] =
 typedef struct {
     FILE *file;
     bool as_page;
-    const lt_picture *picture;
-    const lt_axis *rows, *columns;
+    const cli_picture *picture;
+    const cli_axis *rows, *columns;
     const char **row_tips, **column_tips; // as markup
-    lt_scale scale;
+    cli_scale scale;
     int cell_width, cell_height;
     int label_step; // small cells share a label
     int left, top;  // of the cells within a panel
@@ -49,14 +49,14 @@ typedef struct {
 
 // Text that is escaped for a terminal, as the content of an element or an attribute.
 static const char *markup(const char *text) {
-    lt_buffer out = {0};
+    cli_buffer out = {0};
     for (; *text; text++)
-        lt_buffer_format(&out, strchr("<>&\"'", *text) ? "&#%d;" : "%c", *text);
-    return lt_buffer_keep(&out);
+        cli_buffer_format(&out, strchr("<>&\"'", *text) ? "&#%d;" : "%c", *text);
+    return cli_buffer_keep(&out);
 }
 
 static const char *shortened(const char *text, int width) {
-    return lt_text_width(text) > width ? lt_fitted(text, width, false) : text;
+    return cli_text_width(text) > width ? cli_fitted(text, width, false) : text;
 }
 
 static void put_text(const sheet *on, int x, int y, const char *classes, const char *text) {
@@ -64,25 +64,25 @@ static void put_text(const sheet *on, int x, int y, const char *classes, const c
             markup(text));
 }
 
-static const char *label(const sheet *on, const lt_axis *axis, int index) {
+static const char *label(const sheet *on, const cli_axis *axis, int index) {
     if (axis->tokens && on->label_step == 1)
-        return shortened(lt_axis_token(axis, index), LONGEST_LABEL);
-    return LT_FORMAT("%d", axis->numbers.items[index]);
+        return shortened(cli_axis_token(axis, index), LONGEST_LABEL);
+    return CLI_FORMAT("%d", axis->numbers.items[index]);
 }
 
-static int widest_label(const sheet *on, const lt_axis *axis) {
+static int widest_label(const sheet *on, const cli_axis *axis) {
     int64_t widest = 0;
     for (int i = 0; i < axis->numbers.count; i++)
-        widest = lt_max(widest, lt_text_width(label(on, axis, i)));
+        widest = lt_max(widest, cli_text_width(label(on, axis, i)));
     return (int)widest * CHARACTER;
 }
 
-static const char **tips(const lt_axis *axis) {
-    const char **list = LT_MAKE(const char *, axis->numbers.count);
+static const char **tips(const cli_axis *axis) {
+    const char **list = CLI_MAKE(const char *, axis->numbers.count);
     for (int i = 0; i < axis->numbers.count; i++) {
         int number = axis->numbers.items[i];
-        const char *token = axis->tokens ? lt_escaped(axis->tokens[number], LT_AS_QUOTED) : "";
-        list[i] = markup(LT_FORMAT("%s %d%s%s", axis->title, number, *token ? " " : "", token));
+        const char *token = axis->tokens ? cli_escaped(axis->tokens[number], CLI_AS_QUOTED) : "";
+        list[i] = markup(CLI_FORMAT("%s %d%s%s", axis->title, number, *token ? " " : "", token));
     }
     return list;
 }
@@ -91,24 +91,24 @@ static bool turns_labels(const sheet *on) {
     return widest_label(on, on->columns) > on->cell_width - 2;
 }
 
-static const char *note(const lt_picture *picture, int index) {
-    return shortened(lt_escaped(picture->notes.items[index], LT_AS_LINE), LONGEST_NOTE);
+static const char *note(const cli_picture *picture, int index) {
+    return shortened(cli_escaped(picture->notes.items[index], CLI_AS_LINE), LONGEST_NOTE);
 }
 
-static const char *full_title(const lt_picture *picture) {
-    return lt_escaped(LT_FORMAT("%s, %s", picture->title, picture->model), LT_AS_LINE);
+static const char *full_title(const cli_picture *picture) {
+    return cli_escaped(CLI_FORMAT("%s, %s", picture->title, picture->model), CLI_AS_LINE);
 }
 
 static void lay_out(sheet *on) {
-    const lt_picture *picture = on->picture;
-    int columns = on->columns->numbers.count, panels = lt_picture_panels(picture);
+    const cli_picture *picture = on->picture;
+    int columns = on->columns->numbers.count, panels = cli_picture_panels(picture);
     int square = (int)lt_max(2, lt_min(panels > 4 ? 14 : 22, 900 / columns));
-    on->cell_width = picture->kind == LT_CELLS_TOKENS   ? 84
-                     : picture->kind == LT_CELLS_SIGNED ? 48
-                                                        : square;
-    on->cell_height = picture->kind == LT_CELLS_TOKENS   ? 32
-                      : picture->kind == LT_CELLS_SIGNED ? 26
+    on->cell_width = picture->kind == CLI_CELLS_TOKENS   ? 84
+                     : picture->kind == CLI_CELLS_SIGNED ? 48
                                                          : square;
+    on->cell_height = picture->kind == CLI_CELLS_TOKENS   ? 32
+                      : picture->kind == CLI_CELLS_SIGNED ? 26
+                                                          : square;
     on->label_step = on->cell_height < SMALLEST_LABELLED ? 10 : 1;
     on->left = LINE + widest_label(on, on->rows) + 8;
     on->top = LINE + (turns_labels(on) ? widest_label(on, on->columns) + 8 : LINE);
@@ -124,10 +124,10 @@ static void lay_out(sheet *on) {
         }
 
     int64_t widest = lt_max(on->abreast * on->panel_width - GAP, LEGEND_WIDTH);
-    widest = lt_max(widest, 10 * (int64_t)lt_text_width(full_title(picture)));
-    widest = lt_max(widest, CHARACTER * (int64_t)lt_text_width(picture->quantity));
+    widest = lt_max(widest, 10 * (int64_t)cli_text_width(full_title(picture)));
+    widest = lt_max(widest, CHARACTER * (int64_t)cli_text_width(picture->quantity));
     for (int i = 0; i < picture->notes.count; i++)
-        widest = lt_max(widest, CHARACTER * (int64_t)lt_text_width(note(picture, i)));
+        widest = lt_max(widest, CHARACTER * (int64_t)cli_text_width(note(picture, i)));
     on->width = (int)widest + 2 * MARGIN;
     on->heading_height = MARGIN + (picture->notes.count + 2) * LINE;
     on->height = on->heading_height + (int)lt_div_up(panels, on->abreast) * on->panel_height +
@@ -135,12 +135,12 @@ static void lay_out(sheet *on) {
 }
 
 static void draw_cell(const sheet *on, int panel, int row, int column) {
-    const lt_picture *picture = on->picture;
-    int64_t index = lt_cell_index(picture, panel, row, column);
+    const cli_picture *picture = on->picture;
+    int64_t index = cli_cell_index(picture, panel, row, column);
     if (index < 0)
         return;
     double value = picture->values[index];
-    lt_rgb color = lt_scale_color(on->scale, value);
+    cli_rgb color = cli_scale_color(on->scale, value);
     int x = column * on->cell_width, y = row * on->cell_height, seam = on->label_step == 1;
     const char *token = picture->tokens ? picture->tokens[index] : NULL;
     fprintf(on->file,
@@ -148,29 +148,30 @@ static void draw_cell(const sheet *on, int panel, int row, int column) {
             "&#10;%s%s%.4g%s\n",
             x, y, on->cell_width - seam, on->cell_height - seam, color.red, color.green, color.blue,
             on->as_page ? " data-tip=\"" : "><title>", on->row_tips[row], on->column_tips[column],
-            token ? markup(lt_escaped(token, LT_AS_QUOTED)) : "", token ? " " : "", value,
+            token ? markup(cli_escaped(token, CLI_AS_QUOTED)) : "", token ? " " : "", value,
             on->as_page ? "\"/>" : "</title></rect>");
 
     x += on->cell_width / 2;
-    bool dark = lt_is_dark(color);
+    bool dark = cli_is_dark(color);
     if (token) {
         put_text(on, x, y + 13, dark ? "middle light" : "middle",
-                 shortened(lt_escaped(token, LT_AS_TOKEN), on->cell_width / CHARACTER - 1));
+                 shortened(cli_escaped(token, CLI_AS_TOKEN), on->cell_width / CHARACTER - 1));
         put_text(on, x, y + 26, dark ? "middle small light" : "middle small",
-                 LT_FORMAT("%.*f%%", value < 0.095, 100 * value));
-    } else if (picture->kind == LT_CELLS_SIGNED) {
+                 CLI_FORMAT("%.*f%%", value < 0.095, 100 * value));
+    } else if (picture->kind == CLI_CELLS_SIGNED) {
         bool faint = fabs(value - picture->centre) < 0.05 * (on->scale.high - picture->centre);
         put_text(on, x, y + 17,
                  dark    ? "middle light"
                  : faint ? "middle faint"
                          : "middle",
-                 fabs(value) < 0.005 ? "0" : LT_FORMAT(fabs(value) < 100 ? "%.2f" : "%.0f", value));
+                 fabs(value) < 0.005 ? "0"
+                                     : CLI_FORMAT(fabs(value) < 100 ? "%.2f" : "%.0f", value));
     }
 }
 
 static void draw_labels(const sheet *on, int panel) {
     int rows = on->rows->numbers.count, columns = on->columns->numbers.count;
-    const char *title = lt_panel_title(on->picture, panel);
+    const char *title = cli_panel_title(on->picture, panel);
     put_text(on, 0, 12 - on->top, *title ? "name" : "faint", *title ? title : on->columns->title);
     fprintf(on->file,
             "<text transform=\"translate(%d %d) rotate(-90)\" class=\"middle faint\">%s</text>\n",
@@ -206,8 +207,8 @@ static void draw_legend(const sheet *on) {
     fputs("<linearGradient id=\"scale\">", on->file);
     for (int stop = 0; stop <= STOPS; stop++) {
         double share = (double)stop / STOPS;
-        lt_rgb color =
-            lt_scale_color(on->scale, on->scale.low + share * (on->scale.high - on->scale.low));
+        cli_rgb color =
+            cli_scale_color(on->scale, on->scale.low + share * (on->scale.high - on->scale.low));
         fprintf(on->file, "<stop offset=\"%.4f\" stop-color=\"#%02x%02x%02x\"/>", share, color.red,
                 color.green, color.blue);
     }
@@ -215,23 +216,23 @@ static void draw_legend(const sheet *on) {
             "</linearGradient>\n<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"10\" "
             "fill=\"url(#scale)\" stroke=\"#ccc\"/>\n",
             MARGIN, y, LEGEND_WIDTH);
-    put_text(on, MARGIN, y - 7, "", lt_escaped(on->picture->quantity, LT_AS_LINE));
-    put_text(on, MARGIN, y + 24, "faint", LT_FORMAT("%.3g", on->scale.low));
+    put_text(on, MARGIN, y - 7, "", cli_escaped(on->picture->quantity, CLI_AS_LINE));
+    put_text(on, MARGIN, y + 24, "faint", CLI_FORMAT("%.3g", on->scale.low));
     put_text(on, MARGIN + LEGEND_WIDTH / 2, y + 24, "middle faint",
-             LT_FORMAT("%.3g", (on->scale.low + on->scale.high) / 2));
-    put_text(on, MARGIN + LEGEND_WIDTH, y + 24, "end faint", LT_FORMAT("%.3g", on->scale.high));
+             CLI_FORMAT("%.3g", (on->scale.low + on->scale.high) / 2));
+    put_text(on, MARGIN + LEGEND_WIDTH, y + 24, "end faint", CLI_FORMAT("%.3g", on->scale.high));
 }
 
-lt_code lt_draw_svg(FILE *file, const lt_picture *picture, bool as_page, lt_error *err) {
-    if (lt_picture_cells(picture) > MOST_CELLS)
+lt_code cli_draw_svg(FILE *file, const cli_picture *picture, bool as_page, lt_error *err) {
+    if (cli_picture_cells(picture) > MOST_CELLS)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "%lld cells are more than a browser can show; choose fewer with --layers, "
                        "--heads or --positions, or write the numbers to a .npy file",
-                       (long long)lt_picture_cells(picture));
-    sheet on = {file, as_page, picture, lt_picture_rows(picture), lt_picture_columns(picture)};
+                       (long long)cli_picture_cells(picture));
+    sheet on = {file, as_page, picture, cli_picture_rows(picture), cli_picture_columns(picture)};
     on.row_tips = tips(on.rows);
     on.column_tips = tips(on.columns);
-    on.scale = lt_picture_scale(picture);
+    on.scale = cli_picture_scale(picture);
     lay_out(&on);
 
     const char *title = markup(full_title(picture));
@@ -246,11 +247,11 @@ lt_code lt_draw_svg(FILE *file, const lt_picture *picture, bool as_page, lt_erro
             "<rect width=\"100%%\" height=\"100%%\" fill=\"#fff\"/>\n",
             on.width, on.height, on.width, on.height, title, STYLE);
     fprintf(file, "<metadata>fingerprint %s</metadata>\n",
-            markup(lt_escaped(picture->fingerprint, LT_AS_LINE)));
+            markup(cli_escaped(picture->fingerprint, CLI_AS_LINE)));
     put_text(&on, MARGIN, MARGIN + 12, "title", full_title(picture));
     for (int i = 0; i < picture->notes.count; i++)
         put_text(&on, MARGIN, MARGIN + 14 + (i + 1) * LINE, "faint", note(picture, i));
-    for (int panel = 0; panel < lt_picture_panels(picture); panel++)
+    for (int panel = 0; panel < cli_picture_panels(picture); panel++)
         draw_panel(&on, panel);
     draw_legend(&on);
     fprintf(file, "</svg>\n%s", as_page ? PAGE_END : "");

@@ -14,7 +14,7 @@ enum { USUAL_WIDTH = 120, NARROWEST = 40, BAR_WIDTH = 24 };
 
 static bool color;
 
-void lt_terminal_setup(const char *wanted) {
+void cli_terminal_setup(const char *wanted) {
     setlocale(LC_CTYPE, "C.UTF-8"); // for wcwidth
     const char *no_color = getenv("NO_COLOR"), *term = getenv("TERM");
     color = strcmp(wanted, "always") == 0 ||
@@ -22,11 +22,11 @@ void lt_terminal_setup(const char *wanted) {
              !(term && strcmp(term, "dumb") == 0));
 }
 
-bool lt_color(void) {
+bool cli_color(void) {
     return color;
 }
 
-int lt_terminal_width(void) {
+int cli_terminal_width(void) {
     struct winsize size = {0};
     const char *columns = getenv("COLUMNS");
     long width = columns ? strtol(columns, NULL, 10) : 0;
@@ -41,28 +41,28 @@ static bool is_disruptive(uint32_t c) {
            (c >= 0x2066 && c <= 0x2069) || c == 0xfeff || c == 0xfffe || c == 0xffff;
 }
 
-const char *lt_escaped(const char *text, lt_escaping how) {
-    lt_buffer out = {0};
+const char *cli_escaped(const char *text, cli_escaping how) {
+    cli_buffer out = {0};
     for (size_t left = strlen(text), bytes; left > 0; text += bytes, left -= bytes) {
         uint32_t c = 0;
         bytes = lt_utf8_decode(text, left, &c);
         if (bytes == 0) {
             bytes = 1;
-            lt_buffer_format(&out, "\\x%02x", (unsigned char)*text);
+            cli_buffer_format(&out, "\\x%02x", (unsigned char)*text);
         } else if (c == '\n' || c == '\t') {
-            lt_buffer_format(&out, how == LT_AS_PROSE ? "%c" : c == '\n' ? "\\n" : "\\t", *text);
+            cli_buffer_format(&out, how == CLI_AS_PROSE ? "%c" : c == '\n' ? "\\n" : "\\t", *text);
         } else if (lt_is_control(c) || is_disruptive(c)) {
-            lt_buffer_format(&out, c < 0x80 ? "\\x%02x" : "\\u%04x", c);
-        } else if (how == LT_AS_QUOTED && (c == '"' || c == '\\')) {
-            lt_buffer_format(&out, "\\%c", *text);
-        } else if (how == LT_AS_TOKEN && c == ' ') {
-            lt_buffer_format(&out, "·");
+            cli_buffer_format(&out, c < 0x80 ? "\\x%02x" : "\\u%04x", c);
+        } else if (how == CLI_AS_QUOTED && (c == '"' || c == '\\')) {
+            cli_buffer_format(&out, "\\%c", *text);
+        } else if (how == CLI_AS_TOKEN && c == ' ') {
+            cli_buffer_format(&out, "·");
         } else {
-            lt_buffer_add(&out, text, bytes);
+            cli_buffer_add(&out, text, bytes);
         }
     }
-    const char *escaped = lt_buffer_keep(&out);
-    return how == LT_AS_QUOTED ? LT_FORMAT("\"%s\"", escaped) : escaped;
+    const char *escaped = cli_buffer_keep(&out);
+    return how == CLI_AS_QUOTED ? CLI_FORMAT("\"%s\"", escaped) : escaped;
 }
 
 // Walks over as much as fits in `limit` columns.
@@ -82,60 +82,60 @@ static size_t measure(const char *text, int limit, int *width) {
     return used;
 }
 
-int lt_text_width(const char *text) {
+int cli_text_width(const char *text) {
     int width;
     measure(text, INT32_MAX - 2, &width);
     return width;
 }
 
-size_t lt_bytes_fitting(const char *text, int width) {
+size_t cli_bytes_fitting(const char *text, int width) {
     return measure(text, width, &(int){0});
 }
 
-const char *lt_fitted(const char *text, int width, bool to_the_right) {
-    if (lt_text_width(text) > width)
-        text = LT_FORMAT("%.*s…", (int)lt_bytes_fitting(text, width - 1), text);
-    int spare = (int)lt_max(0, width - lt_text_width(text));
-    return LT_FORMAT("%*s%s%*s", to_the_right ? spare : 0, "", text, to_the_right ? 0 : spare, "");
+const char *cli_fitted(const char *text, int width, bool to_the_right) {
+    if (cli_text_width(text) > width)
+        text = CLI_FORMAT("%.*s…", (int)cli_bytes_fitting(text, width - 1), text);
+    int spare = (int)lt_max(0, width - cli_text_width(text));
+    return CLI_FORMAT("%*s%s%*s", to_the_right ? spare : 0, "", text, to_the_right ? 0 : spare, "");
 }
 
-const char *lt_size_text(double bytes) {
+const char *cli_size_text(double bytes) {
     static const char *const UNITS[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
     int unit = 0;
     for (; bytes >= 1024 && unit + 1 < LT_COUNT(UNITS); unit++)
         bytes /= 1024;
-    return LT_FORMAT("%.*f %s", unit > 0, bytes, UNITS[unit]);
+    return CLI_FORMAT("%.*f %s", unit > 0, bytes, UNITS[unit]);
 }
 
-const char *lt_counted(int64_t count, const char *noun) {
-    return LT_FORMAT("%lld %s%s", (long long)count, noun, count == 1 ? "" : "s");
+const char *cli_counted(int64_t count, const char *noun) {
+    return CLI_FORMAT("%lld %s%s", (long long)count, noun, count == 1 ? "" : "s");
 }
 
-void lt_table_add(lt_table *table, const char *const *row) {
+void cli_table_add(cli_table *table, const char *const *row) {
     for (size_t column = 0; table->alignment[column]; column++)
-        *LT_APPEND(&table->cells) = row[column];
+        *CLI_APPEND(&table->cells) = row[column];
 }
 
-void lt_table_print(const lt_table *table) {
-    int columns = (int)strlen(table->alignment), *widths = LT_MAKE(int, columns);
+void cli_table_print(const cli_table *table) {
+    int columns = (int)strlen(table->alignment), *widths = CLI_MAKE(int, columns);
     for (int row = 0; row < table->cells.count; row += columns)
         for (int i = 0; i < columns; i++)
-            widths[i] = (int)lt_max(widths[i], lt_text_width(table->cells.items[row + i]));
+            widths[i] = (int)lt_max(widths[i], cli_text_width(table->cells.items[row + i]));
     for (int row = 0; row < table->cells.count; row += columns) {
-        lt_buffer line = {0};
+        cli_buffer line = {0};
         for (int i = 0; i < columns; i++) {
             const char *cell = table->cells.items[row + i];
-            int spare = widths[i] - lt_text_width(cell), before = table->alignment[i] == 'r';
-            lt_buffer_format(&line, "%*s%s%*s  ", before * spare, "", cell, !before * spare, "");
+            int spare = widths[i] - cli_text_width(cell), before = table->alignment[i] == 'r';
+            cli_buffer_format(&line, "%*s%s%*s  ", before * spare, "", cell, !before * spare, "");
         }
         while (line.bytes > 0 && line.data[line.bytes - 1] == ' ')
             line.bytes--;
-        printf("%s%.*s%s\n", row ? "" : LT_BOLD, (int)line.bytes, line.data, row ? "" : LT_PLAIN);
+        printf("%s%.*s%s\n", row ? "" : CLI_BOLD, (int)line.bytes, line.data, row ? "" : CLI_PLAIN);
         free(line.data);
     }
 }
 
-void lt_progress_show(lt_progress *progress, int64_t done) {
+void cli_progress_show(cli_progress *progress, int64_t done) {
     double now = lt_now();
     if (progress->started == 0)
         progress->started = progress->drawn = now;
@@ -161,7 +161,7 @@ void lt_progress_show(lt_progress *progress, int64_t done) {
             progress->unit, rate, left, terminal ? "\033[K" : "\n");
 }
 
-void lt_progress_finish(lt_progress *progress) {
+void cli_progress_finish(cli_progress *progress) {
     if (progress->on_screen)
         fputs("\r\033[K", stderr);
     progress->on_screen = false;

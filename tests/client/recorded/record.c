@@ -9,8 +9,8 @@
 
 grpc_byte_buffer *pack(const ProtobufCMessage *message) __asm__("__real_lt_wire_pack");
 grpc_byte_buffer *record_pack(const ProtobufCMessage *message) __asm__("__wrap_lt_wire_pack");
-lt_replica *take(layertap_client *client) __asm__("__real_lt_client_take_replica");
-lt_replica *record_take(layertap_client *client) __asm__("__wrap_lt_client_take_replica");
+client_replica *take(layertap_client *client) __asm__("__real_lt_client_take_replica");
+client_replica *record_take(layertap_client *client) __asm__("__wrap_lt_client_take_replica");
 
 static void record(const char *line) {
     FILE *file = fopen(".requests", "ae");
@@ -22,14 +22,14 @@ grpc_byte_buffer *record_pack(const ProtobufCMessage *message) {
     uint8_t *bytes = malloc(protobuf_c_message_get_packed_size(message) + 1);
     if (!bytes)
         abort();
-    lt_digest digest = {0};
-    lt_digest_chain(&digest, 'r', bytes, protobuf_c_message_pack(message, bytes));
+    cli_digest digest = {0};
+    cli_digest_chain(&digest, 'r', bytes, protobuf_c_message_pack(message, bytes));
     free(bytes);
     record(digest.text);
     return pack(message);
 }
 
-lt_replica *record_take(layertap_client *client) {
+client_replica *record_take(layertap_client *client) {
     record("attempt");
     return take(client);
 }
