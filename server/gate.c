@@ -24,9 +24,9 @@ static lt_code identify_by_token(lt_rpc *call, lt_error *err) {
         const grpc_metadata *header = &call->metadata.metadata[i];
         if (grpc_slice_str_cmp(header->key, "authorization") != 0)
             continue;
-        const char *name =
-            lt_tokens_find(&call->server->tokens, (const char *)GRPC_SLICE_START_PTR(header->value),
-                           GRPC_SLICE_LENGTH(header->value));
+        const char *name = lt_bearer_tokens_find(&call->server->tokens,
+                                                 (const char *)GRPC_SLICE_START_PTR(header->value),
+                                                 GRPC_SLICE_LENGTH(header->value));
         if (!name)
             return lt_fail(
                 err, LT_UNAUTHENTICATED,

@@ -123,7 +123,7 @@ lt_exit lt_listen(lt_server *server, lt_error *err) {
                      address.text);
         return LT_EXIT_USAGE;
     }
-    if (options->token_file && lt_tokens_read(options->token_file, &server->tokens, err)) {
+    if (options->token_file && lt_bearer_tokens_read(options->token_file, &server->tokens, err)) {
         lt_error_context(err, "--token-file");
         return LT_EXIT_CREDENTIALS;
     }

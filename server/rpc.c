@@ -70,7 +70,7 @@ void lt_rpc_drop(lt_rpc *call) {
     lt_metrics_count(&server->metrics, call);
     lt_log_call(call);
     lt_admission_leave(&server->admission, &call->ticket);
-    call->task = (lt_task){.work = free_contents, .done = free_call, .user = call};
+    call->task = (lt_worker_task){.work = free_contents, .done = free_call, .user = call};
     lt_workers_run(&server->workers, &call->task, weight);
 }
 
@@ -282,8 +282,8 @@ void lt_rpc_work(lt_rpc *call, int64_t weight, lt_code (*work)(lt_rpc *call, lt_
         return;
     call->work = work;
     call->then = then;
-    call->task =
-        (lt_task){.work = do_work, .done = after_work, .user = call, .owner = call->ticket.share};
+    call->task = (lt_worker_task){
+        .work = do_work, .done = after_work, .user = call, .owner = call->ticket.share};
     lt_rpc_hold(call);
     lt_workers_run(&call->server->workers, &call->task, weight);
 }

@@ -70,7 +70,7 @@ struct lt_rpc {
     int holds, cancelled;
     bool receiving, greeted, status_sent, cut_off, busy;
     double receiving_since, sending_since, queued_at;
-    lt_task task;
+    lt_worker_task task;
     lt_code (*work)(lt_rpc *call, lt_error *err);
     void (*then)(lt_rpc *call);
     lt_error work_error;

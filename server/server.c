@@ -292,7 +292,7 @@ static lt_exit start(lt_server *server, lt_error *err) {
     lt_workers_init(&server->workers, &server->loop);
     lt_server_accept(server);
     server->on_fatal = (lt_letter){on_fatal, server};
-    server->loading = (lt_task){.work = load, .done = on_loaded, .user = server};
+    server->loading = (lt_worker_task){.work = load, .done = on_loaded, .user = server};
     lt_workers_run(&server->workers, &server->loading, INT64_MAX);
     return LT_EXIT_OK;
 }
@@ -313,7 +313,7 @@ static void close_server(lt_server *server) {
     uv_run(&server->loop, UV_RUN_DEFAULT);
     uv_loop_close(&server->loop);
     lt_accounts_close(&server->accounts);
-    lt_tokens_free(&server->tokens);
+    lt_bearer_tokens_free(&server->tokens);
 }
 
 lt_exit lt_server_run(const lt_options *options) {

@@ -6,11 +6,11 @@
 #define LT_SERVER_SERVER_H
 
 #include "server/accounts.h"
+#include "server/bearer_tokens.h"
 #include "server/exporter.h"
 #include "server/metrics.h"
 #include "server/rpc.h"
 #include "server/served.h"
-#include "server/tokens.h"
 
 typedef enum {
     LT_LOADING,
@@ -24,7 +24,7 @@ struct lt_server {
     const lt_options *options; // as they were given, and once the model is loaded, as settled
     lt_phase phase;
     lt_served served; // the loader's until the phase is LT_SERVING
-    lt_tokens tokens;
+    lt_bearer_tokens tokens;
     lt_accounts accounts;
 
     uv_loop_t loop;
@@ -46,7 +46,7 @@ struct lt_server {
     uv_timer_t tick;
     uv_signal_t signals[2];
     uv_pipe_t input;
-    lt_task loading;
+    lt_worker_task loading;
     lt_letter on_fatal, on_shut_down;
     double cut_off_at; // when the phase at hand stops waiting for clients
     int64_t turned_away_told;

@@ -10,7 +10,7 @@
 enum { RUN_WEIGHT = 64, LOGGED_PROMPTS = 16, LOGGED_PROMPT_BYTES = 1024, LOGGED_IDS = 256 };
 
 typedef struct {
-    lt_upload upload; // first, as upload.h asks
+    lt_upload_state upload; // first, as upload.h asks
     lt_request request;
     lt_job *job;
     bool running; // started, and its end not yet dropped

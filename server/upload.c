@@ -11,7 +11,7 @@ static const Layertap__V1__TraceUploadRequest *part_of(const lt_rpc *call) {
 }
 
 static bool reserve(lt_rpc *call) {
-    const lt_upload *upload = call->state;
+    const lt_upload_state *upload = call->state;
     return lt_rpc_reserve(call,
                           upload->request_bytes + upload->chunk_bytes + (int64_t)call->arena.used);
 }
@@ -22,12 +22,12 @@ static void await_more(lt_rpc *call) {
 }
 
 static lt_code list_operands(lt_rpc *call, lt_error *err) {
-    lt_upload *upload = call->state;
+    lt_upload_state *upload = call->state;
     return lt_call_operands_list(&upload->operands, call, upload->request, err);
 }
 
 static void after_listing(lt_rpc *call) {
-    lt_upload *upload = call->state;
+    lt_upload_state *upload = call->state;
     upload->request_bytes += lt_call_operands_bytes(&upload->operands);
     lt_rpc_set_header(call, LT_MISSING_OPERANDS, upload->operands.missing);
     // The client waits for the headers, and nginx with TLS holds them back until a message follows.
@@ -37,7 +37,7 @@ static void after_listing(lt_rpc *call) {
 }
 
 static lt_code take_request(lt_rpc *call, lt_error *err) {
-    lt_upload *upload = call->state;
+    lt_upload_state *upload = call->state;
     if (part_of(call)->part_case != LAYERTAP__V1__TRACE_UPLOAD_REQUEST__PART_REQUEST)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the first message must be the request");
     Layertap__V1__TraceRequest *request = part_of(call)->request;
@@ -52,7 +52,7 @@ static lt_code take_request(lt_rpc *call, lt_error *err) {
 }
 
 static lt_code copy_chunk(lt_rpc *call, lt_error *err) {
-    lt_call_operand *operand = ((lt_upload *)call->state)->filling;
+    lt_call_operand *operand = ((lt_upload_state *)call->state)->filling;
     const ProtobufCBinaryData *data = &part_of(call)->chunk->data;
     if (!operand->chunks && !(operand->chunks = malloc((size_t)operand->bytes)))
         return lt_fail_memory(err);
@@ -63,7 +63,7 @@ static lt_code copy_chunk(lt_rpc *call, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code find_operand(lt_upload *upload, const Layertap__V1__OperandChunk *chunk,
+static lt_code find_operand(lt_upload_state *upload, const Layertap__V1__OperandChunk *chunk,
                             lt_error *err) {
     lt_call_operand *operand = upload->filling =
         chunk->digest.len == LT_DIGEST_BYTES
@@ -84,7 +84,7 @@ static lt_code find_operand(lt_upload *upload, const Layertap__V1__OperandChunk 
 }
 
 static lt_code take_chunk(lt_rpc *call, lt_error *err) {
-    lt_upload *upload = call->state;
+    lt_upload_state *upload = call->state;
     const lt_options *options = call->server->options;
     if (part_of(call)->part_case != LAYERTAP__V1__TRACE_UPLOAD_REQUEST__PART_CHUNK)
         return lt_fail(err, LT_INVALID_ARGUMENT, "only chunks may follow the request");
@@ -107,14 +107,14 @@ static lt_code take_chunk(lt_rpc *call, lt_error *err) {
 }
 
 void lt_upload_take(lt_rpc *call) {
-    const lt_upload *upload = call->state;
+    const lt_upload_state *upload = call->state;
     lt_error err;
     if ((upload->request ? take_chunk : take_request)(call, &err) != LT_OK)
         lt_rpc_end(call, err.code, "%s", err.message);
 }
 
 bool lt_upload_end(lt_rpc *call) {
-    lt_upload *upload = call->state;
+    lt_upload_state *upload = call->state;
     if (!upload->request) {
         lt_rpc_end(call, LT_INVALID_ARGUMENT, "the call has no request; send one");
         return false;
@@ -126,7 +126,7 @@ bool lt_upload_end(lt_rpc *call) {
 }
 
 void lt_upload_free(lt_rpc *call) {
-    lt_upload *upload = call->state;
+    lt_upload_state *upload = call->state;
     lt_call_operands_free(&upload->operands, call);
     lt_arena_free(&upload->arena);
 }

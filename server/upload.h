@@ -1,5 +1,5 @@
 // The first half of TraceUpload: a request, and then its operands in chunks. Once they are in, the
-// call goes on as a Trace. Its state must start with an lt_upload. For the loop's thread.
+// call goes on as a Trace. Its state must start with an lt_upload_state. For the loop's thread.
 #ifndef LT_SERVER_UPLOAD_H
 #define LT_SERVER_UPLOAD_H
 
@@ -13,7 +13,7 @@ typedef struct {
     int64_t request_bytes, chunk_bytes; // that it holds; the chunks' as if all had come
     lt_call_operand *filling;           // by the chunk at hand
     double began;
-} lt_upload;
+} lt_upload_state;
 
 // Takes the message that has arrived, and asks for the next.
 void lt_upload_take(lt_rpc *call);

@@ -5,26 +5,26 @@ enum { HEAVY_THREADS = 2 }; // of libuv's four
 static void start_heavy(lt_workers *workers);
 
 static void work(uv_work_t *request) {
-    lt_task *task = request->data;
+    lt_worker_task *task = request->data;
     task->work(task->user);
 }
 
 static void after_work(uv_work_t *request, int status) {
     (void)status;
-    lt_task *task = request->data;
+    lt_worker_task *task = request->data;
     task->workers->heavy_running -= task->heavy;
     start_heavy(task->workers);
     task->done(task->user);
 }
 
-static void start(lt_task *task) {
+static void start(lt_worker_task *task) {
     task->request.data = task;
     uv_queue_work(task->workers->loop, &task->request, work, after_work);
 }
 
 static void start_heavy(lt_workers *workers) {
     while (workers->heavy_running < HEAVY_THREADS && !TAILQ_EMPTY(&workers->waiting)) {
-        lt_task *task = TAILQ_FIRST(&workers->waiting);
+        lt_worker_task *task = TAILQ_FIRST(&workers->waiting);
         lt_workers_withdraw(workers, task);
         workers->heavy_running++;
         workers->round = task->round;
@@ -33,12 +33,12 @@ static void start_heavy(lt_workers *workers) {
 }
 
 // An owner has one task in each round.
-static void line_up(lt_workers *workers, lt_task *task) {
+static void line_up(lt_workers *workers, lt_worker_task *task) {
     task->round = workers->round + 1;
-    lt_task *before = NULL;
-    for (lt_task *at = TAILQ_FIRST(&workers->waiting); at; at = TAILQ_NEXT(at, link))
+    lt_worker_task *before = NULL;
+    for (lt_worker_task *at = TAILQ_FIRST(&workers->waiting); at; at = TAILQ_NEXT(at, link))
         task->round = at->owner == task->owner ? at->round + 1 : task->round;
-    for (lt_task *at = TAILQ_FIRST(&workers->waiting); at && at->round <= task->round;
+    for (lt_worker_task *at = TAILQ_FIRST(&workers->waiting); at && at->round <= task->round;
          at = TAILQ_NEXT(at, link))
         before = at;
     if (before)
@@ -52,7 +52,7 @@ void lt_workers_init(lt_workers *workers, uv_loop_t *loop) {
     TAILQ_INIT(&workers->waiting);
 }
 
-void lt_workers_run(lt_workers *workers, lt_task *task, int64_t weight) {
+void lt_workers_run(lt_workers *workers, lt_worker_task *task, int64_t weight) {
     task->workers = workers;
     task->heavy = task->waiting = weight > LT_LIGHT_WEIGHT;
     if (task->heavy) {
@@ -66,7 +66,7 @@ void lt_workers_run(lt_workers *workers, lt_task *task, int64_t weight) {
     }
 }
 
-bool lt_workers_withdraw(lt_workers *workers, lt_task *task) {
+bool lt_workers_withdraw(lt_workers *workers, lt_worker_task *task) {
     if (!task->waiting)
         return false;
     TAILQ_REMOVE(&workers->waiting, task, link);

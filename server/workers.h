@@ -11,7 +11,7 @@
 // A task's weight is about the bytes that it has to parse.
 enum { LT_TINY_WEIGHT = 1 << 10, LT_LIGHT_WEIGHT = 128 << 10 };
 
-typedef struct lt_task {
+typedef struct lt_worker_task {
     void (*work)(void *user); // on any thread
     void (*done)(void *user); // then on the loop
     void *user;
@@ -19,13 +19,13 @@ typedef struct lt_task {
     int64_t round;     // in which it has its turn
     struct lt_workers *workers;
     uv_work_t request;
-    TAILQ_ENTRY(lt_task) link;
+    TAILQ_ENTRY(lt_worker_task) link;
     bool heavy, waiting;
-} lt_task;
+} lt_worker_task;
 
 typedef struct lt_workers {
     uv_loop_t *loop;
-    TAILQ_HEAD(, lt_task) waiting;
+    TAILQ_HEAD(, lt_worker_task) waiting;
     int heavy_running;
     int64_t round; // of the heavy task that started last
 } lt_workers;
@@ -33,9 +33,9 @@ typedef struct lt_workers {
 void lt_workers_init(lt_workers *workers, uv_loop_t *loop);
 
 // A tiny task costs less than handing it over would, and is done before this returns.
-void lt_workers_run(lt_workers *workers, lt_task *task, int64_t weight);
+void lt_workers_run(lt_workers *workers, lt_worker_task *task, int64_t weight);
 
 // If the task is waiting behind heavy ones, drops it without calling either function.
-bool lt_workers_withdraw(lt_workers *workers, lt_task *task);
+bool lt_workers_withdraw(lt_workers *workers, lt_worker_task *task);
 
 #endif

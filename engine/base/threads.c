@@ -30,7 +30,7 @@ struct lt_threads {
     // The workers allowed, and in the low bits the tasks not yet begun. Taking a task is one
     // exchange, and only after it does a worker read the loop, which then cannot end without it.
     _Alignas(CACHE_LINE) _Atomic uint64_t offer;
-    lt_task *task;
+    lt_thread_task *task;
     void *argument;
     int64_t count;
     atomic_bool closing;
@@ -117,7 +117,8 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-void lt_threads_run(lt_threads *pool, int64_t count, int workers, lt_task *task, void *argument) {
+void lt_threads_run(lt_threads *pool, int64_t count, int workers, lt_thread_task *task,
+                    void *argument) {
     if (workers <= 0 || workers > pool->size)
         workers = pool->size;
     if (workers == 1 || count <= 1) {

@@ -17,7 +17,7 @@ enum { LT_MAX_THREADS = 1024 };
 typedef struct lt_threads lt_threads;
 
 // `worker` is below the pool's size, and no two tasks that run at once have the same.
-typedef void lt_task(void *argument, int64_t index, int worker);
+typedef void lt_thread_task(void *argument, int64_t index, int worker);
 
 // `size` counts the caller. The threads take no signals.
 lt_code lt_threads_open(int size, lt_threads **pool, lt_error *err);
@@ -25,6 +25,7 @@ void lt_threads_close(lt_threads *pool);
 
 // Runs tasks 0 to count - 1, begun in that order, and returns when all are done. Unless `workers`
 // is 0, only the workers below it take part.
-void lt_threads_run(lt_threads *pool, int64_t count, int workers, lt_task *task, void *argument);
+void lt_threads_run(lt_threads *pool, int64_t count, int workers, lt_thread_task *task,
+                    void *argument);
 
 #endif

@@ -2,10 +2,10 @@
 #include "harness.h"
 
 #include "server/admission.h"
+#include "server/bearer_tokens.h"
 #include "server/options.h"
 #include "server/response.h"
 #include "server/served.h"
-#include "server/tokens.h"
 #include "server/workers.h"
 
 #include <stdlib.h>
@@ -134,15 +134,15 @@ Test(parts, callers_take_turns_at_heavy_work) {
     static const char owners[] = "abc", arriving[] = "aaaaaabbbc";
     uv_loop_t loop;
     lt_workers workers;
-    lt_task tasks[sizeof arriving - 1];
+    lt_worker_task tasks[sizeof arriving - 1];
     cr_assert_eq(uv_loop_init(&loop), 0);
     lt_workers_init(&workers, &loop);
     for (int i = 0; i < LT_COUNT(tasks); i++) {
-        tasks[i] = (lt_task){do_nothing, do_nothing, .owner = strchr(owners, arriving[i])};
+        tasks[i] = (lt_worker_task){do_nothing, do_nothing, .owner = strchr(owners, arriving[i])};
         lt_workers_run(&workers, &tasks[i], INT64_MAX);
     }
     char waiting[sizeof arriving] = "", *end = waiting;
-    for (const lt_task *at = TAILQ_FIRST(&workers.waiting); at; at = TAILQ_NEXT(at, link))
+    for (const lt_worker_task *at = TAILQ_FIRST(&workers.waiting); at; at = TAILQ_NEXT(at, link))
         *end++ = *(const char *)at->owner;
     cr_assert_str_eq(waiting, "abcababa"); // after the two that started at once
     uv_run(&loop, UV_RUN_DEFAULT);
@@ -243,11 +243,11 @@ Test(parts, long_prompts_are_cut_and_small_events_grouped) {
 }
 
 static const char *owner_of(const char *file, size_t bytes, const char *header) {
-    lt_tokens tokens = {0};
-    lt_code code = lt_tokens_read(write_file("tokens", file, bytes), &tokens, &err);
-    const char *name = code ? err.message : lt_tokens_find(&tokens, header, strlen(header));
+    lt_bearer_tokens tokens = {0};
+    lt_code code = lt_bearer_tokens_read(write_file("tokens", file, bytes), &tokens, &err);
+    const char *name = code ? err.message : lt_bearer_tokens_find(&tokens, header, strlen(header));
     name = lt_arena_printf(&arena, "%s", name ? name : "nobody");
-    lt_tokens_free(&tokens);
+    lt_bearer_tokens_free(&tokens);
     return name;
 }
 

@@ -37,12 +37,12 @@ typedef float four_floats __attribute__((vector_size(16)));
 #endif
 DEFINE_CHAINS(chains_of_4, four_floats, PLAIN_MULTIPLY_ADD)
 #if defined(__x86_64__)
-__attribute__((target("avx2,fma")))
-DEFINE_CHAINS(chains_of_8, __m256, _mm256_fmadd_ps) __attribute__((target("avx512f")))
-DEFINE_CHAINS(chains_of_16, __m512, _mm512_fmadd_ps)
+__attribute__((target("avx2,fma"))) DEFINE_CHAINS(chains_of_8, __m256, _mm256_fmadd_ps)
+    __attribute__((target("avx512f"))) DEFINE_CHAINS(chains_of_16, __m512, _mm512_fmadd_ps)
 #endif
 
-    static double least_seconds(lt_threads *pool, int64_t count, lt_task *task, void *argument) {
+        static double least_seconds(lt_threads *pool, int64_t count, lt_thread_task *task,
+                                    void *argument) {
     double least = INFINITY;
     for (int round = 0; round < ROUNDS; round++) {
         double start = lt_now();
@@ -53,7 +53,7 @@ DEFINE_CHAINS(chains_of_16, __m512, _mm512_fmadd_ps)
 }
 
 double arithmetic_ceiling(lt_threads *pool, int threads, const char *instructions) {
-    lt_task *chains = chains_of_4;
+    lt_thread_task *chains = chains_of_4;
     double lanes = 4;
 #if defined(__x86_64__)
     if (strcmp(instructions, "avx2") == 0)

@@ -1,4 +1,4 @@
-#include "server/tokens.h"
+#include "server/bearer_tokens.h"
 
 #include "files/file.h"
 
@@ -10,12 +10,12 @@
 
 enum { SHORTEST_TOKEN = 16, LONGEST_WORD = 4096, FILE_LIMIT = 1 << 20 };
 
-typedef struct lt_token {
+typedef struct lt_bearer_token {
     const char *name;
     unsigned char digest[SHA256_DIGEST_LENGTH];
-} lt_token;
+} lt_bearer_token;
 
-static const char *find(const lt_tokens *tokens, const char *token, size_t bytes) {
+static const char *find(const lt_bearer_tokens *tokens, const char *token, size_t bytes) {
     unsigned char digest[SHA256_DIGEST_LENGTH];
     const char *name = NULL;
     if (!SHA256((const unsigned char *)token, bytes, digest))
@@ -33,7 +33,7 @@ static bool is_plain(const char *word) {
     return true;
 }
 
-static lt_code add_line(lt_tokens *tokens, char *line, int number, lt_error *err) {
+static lt_code add_line(lt_bearer_tokens *tokens, char *line, int number, lt_error *err) {
     char *words[3], *rest = NULL;
     int count = 0;
     while (count < 3 && (words[count] = strtok_r(count ? NULL : line, " \t", &rest)) &&
@@ -50,7 +50,7 @@ static lt_code add_line(lt_tokens *tokens, char *line, int number, lt_error *err
                        SHORTEST_TOKEN);
     if (find(tokens, secret, strlen(secret)))
         return lt_fail(err, LT_INVALID_ARGUMENT, "an earlier line has this token; remove one");
-    lt_token *token = LT_PUSH(&tokens->arena, &tokens->list);
+    lt_bearer_token *token = LT_PUSH(&tokens->arena, &tokens->list);
     if (!token || !SHA256((const unsigned char *)secret, strlen(secret), token->digest))
         return lt_fail_memory(err);
     token->name = count == 2 ? lt_arena_printf(&tokens->arena, "%s", words[0])
@@ -58,7 +58,7 @@ static lt_code add_line(lt_tokens *tokens, char *line, int number, lt_error *err
     return token->name ? LT_OK : lt_fail_memory(err);
 }
 
-static lt_code add_lines(lt_tokens *tokens, char *text, size_t bytes, lt_error *err) {
+static lt_code add_lines(lt_bearer_tokens *tokens, char *text, size_t bytes, lt_error *err) {
     if (strlen(text) != bytes)
         return lt_fail(err, LT_INVALID_ARGUMENT, "it is not text; save it as UTF-8");
     for (int number = 1; *text; number++) {
@@ -74,7 +74,7 @@ static lt_code add_lines(lt_tokens *tokens, char *text, size_t bytes, lt_error *
     return LT_OK;
 }
 
-lt_code lt_tokens_read(const char *path, lt_tokens *tokens, lt_error *err) {
+lt_code lt_bearer_tokens_read(const char *path, lt_bearer_tokens *tokens, lt_error *err) {
     char *text;
     size_t bytes;
     LT_TRY(lt_file_read_text(path, FILE_LIMIT, &text, &bytes, err));
@@ -83,12 +83,13 @@ lt_code lt_tokens_read(const char *path, lt_tokens *tokens, lt_error *err) {
     return code == LT_OK ? LT_OK : lt_error_context(err, "%s", path);
 }
 
-void lt_tokens_free(lt_tokens *tokens) {
+void lt_bearer_tokens_free(lt_bearer_tokens *tokens) {
     lt_arena_free(&tokens->arena);
-    *tokens = (lt_tokens){0};
+    *tokens = (lt_bearer_tokens){0};
 }
 
-const char *lt_tokens_find(const lt_tokens *tokens, const char *header, size_t bytes) {
+const char *lt_bearer_tokens_find(const lt_bearer_tokens *tokens, const char *header,
+                                  size_t bytes) {
     size_t at = strlen("Bearer ");
     if (bytes < at || strncasecmp(header, "Bearer ", at) != 0)
         return NULL;
