@@ -1,7 +1,7 @@
 #include "server/request.h"
 
-_Static_assert((int)LT_POOL_SUM == (int)LAYERTAP__V1__REDUCTION__KIND__KIND_SUM &&
-                   (int)LT_POOL_TOP_K == (int)LAYERTAP__V1__REDUCTION__KIND__KIND_TOP_K,
+_Static_assert((int)LT_REDUCTION_SUM == (int)LAYERTAP__V1__REDUCTION__KIND__KIND_SUM &&
+                   (int)LT_REDUCTION_TOP_K == (int)LAYERTAP__V1__REDUCTION__KIND__KIND_TOP_K,
                "reductions are numbered as on the wire");
 
 // Each function here gives NULL or false when the arena fails.
