@@ -71,6 +71,7 @@ lt_code lt_job_prepare(lt_engine *engine, const lt_request *request, lt_job **jo
         return lt_fail_memory(err);
     made->engine = engine;
     made->request = request;
+    made->memory.limit = engine->info.limits.max_held_memory;
     lt_code code = lt_plan_build(&made->plan, request, &setting, err);
     if (code == LT_OK)
         code = prepare_state(made, err);

@@ -24,7 +24,7 @@ static void publish_stats(lt_engine *engine) {
     stats->pages_cached = engine->pages.kept;
     stats->held_bytes = 0;
     for (const lt_job *job = engine->jobs; job; job = job->next)
-        stats->held_bytes += job->bytes_held;
+        stats->held_bytes += job->memory.held;
 }
 
 // Takes the new jobs, after sleeping if there is nothing to do. False when the engine is closing.
@@ -166,7 +166,7 @@ static bool can_be_served_late(const lt_job *job) {
         goes_on = lane->status == LT_LANE_RUNNING;
     for (const lt_run_state *run = job->open; run && goes_on; run = run->next_open)
         goes_on = run->plan->passes.count == 0;
-    return goes_on && job->bytes_held + job->plan.usual_held + 2 * lt_step_bytes(job->engine) <=
+    return goes_on && job->memory.held + job->plan.usual_held + 2 * lt_step_bytes(job->engine) <=
                           job->engine->info.limits.max_held_memory;
 }
 

@@ -22,7 +22,7 @@ static int products_at[WATCHED_STEPS]; // by the count of steps
 static lt_code watch_fence(lt_backend *backend, uint64_t *fence, lt_error *err) {
     int64_t held = 0;
     for (const lt_job *job = watched->jobs; job; job = job->next)
-        held += job->bytes_held;
+        held += job->memory.held;
     most_held = lt_max(most_held, held);
     for (; watched->step->count >= stop_at; poll(NULL, 0, 1))
         stopped_at = watched->step->count;

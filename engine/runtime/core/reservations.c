@@ -39,7 +39,7 @@ static room claim_of(const lt_job *job) {
     room reservation = reservation_for(job);
     return (room){lt_max(reservation.pages, job->pages_held),
                   job == job->engine->overdrawn ? reservation.bytes
-                                                : lt_max(reservation.bytes, job->bytes_held)};
+                                                : lt_max(reservation.bytes, job->memory.held)};
 }
 
 // Of the admitted jobs that were in line before that moment.
@@ -100,7 +100,7 @@ static void admit_in_turn(lt_engine *engine) {
 }
 
 static bool is_past_its_reservation(const lt_job *job) {
-    return job->admitted_as && job->bytes_held >= reservation_for(job).bytes;
+    return job->admitted_as && job->memory.held >= reservation_for(job).bytes;
 }
 
 // Whether paused jobs, which claim `idle` of all that is `claimed`, are why the job cannot go on.
@@ -189,7 +189,7 @@ bool lt_job_has_pages_for(const lt_job *job, int pages) {
 }
 
 static int64_t reservation_left(const lt_job *job) {
-    return lt_max(0, reservation_for(job).bytes - job->bytes_held - job->bytes_planned);
+    return lt_max(0, reservation_for(job).bytes - job->memory.held - job->bytes_planned);
 }
 
 int64_t lt_job_memory_left(const lt_job *job) {

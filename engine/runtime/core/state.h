@@ -112,7 +112,8 @@ struct lt_job {
     struct lt_batch_state *batch; // of gradient passes, that is under way
     bool batch_waits;             // for the lanes of the next step, so the job needs another turn
     int lanes_at_last_batch;      // that had started when it last looked for one
-    int64_t pages_held, bytes_held;
+    int64_t pages_held;
+    lt_ledger memory;
     int64_t bytes_planned; // that the step at hand will add
     lt_error failure;      // of the whole request
     double started_at, slice_ends;

@@ -50,7 +50,7 @@ static void close_batch(lt_job *job) {
         if (state->owners.items[i])
             state->owners.items[i]->in_batch = false;
     }
-    job->bytes_held -= state->bytes;
+    lt_ledger_add(&job->memory, -state->bytes);
     lt_arena_free(&state->arena);
     free(state);
     job->batch = NULL;
@@ -70,7 +70,7 @@ void lt_run_close_passes(lt_run_state *run) {
     for (int i = 0; run->passes && i < run->plan->passes.count; i++) {
         lt_pass_state *state = &run->passes[i];
         lt_job *job = state->reader.job;
-        job->bytes_held -= state->bytes;
+        lt_ledger_add(&job->memory, -state->bytes);
         lt_gradient_pass_free(state->result);
         if (!state->in_batch)
             continue;
@@ -145,7 +145,7 @@ static bool is_ready(lt_pass_state *state, lt_context *ctx) {
 // What a batch may take beyond its first pass. Half is left for what the captures make of it.
 static int64_t room_for_batch(const lt_job *job) {
     const lt_limits *limits = &job->engine->info.limits;
-    return lt_min(lt_min(limits->max_held_memory - job->bytes_held, lt_job_memory_left(job)) / 2,
+    return lt_min(lt_min(limits->max_held_memory - job->memory.held, lt_job_memory_left(job)) / 2,
                   limits->max_expression_memory);
 }
 
@@ -206,15 +206,15 @@ static bool should_wait(const lt_job *job, const lt_batch_state *batch, bool lan
     const bool more_to_come = job->lanes_started < job->plan.lanes.count ||
                               job->lanes[job->lanes_started - 1].status == LT_LANE_RUNNING;
     return !batch->is_full && lanes_have_started && more_to_come &&
-           job->bytes_held < job->engine->info.limits.max_held_memory / WAITS_BELOW;
+           job->memory.held < job->engine->info.limits.max_held_memory / WAITS_BELOW;
 }
 
 // Running one
 
 static void hold(lt_job *job, lt_context *ctx, int64_t bytes) {
     const int64_t limit = job->engine->info.limits.max_held_memory;
-    job->bytes_held += bytes;
-    if (job->bytes_held > limit)
+    lt_ledger_add(&job->memory, bytes);
+    if (job->memory.held > limit)
         lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED,
                         "what its pass saves, and the values that wait to be read, pass "
                         "max_held_memory, which is %" PRId64,
@@ -296,7 +296,7 @@ static void finish(lt_job *job, lt_context *ctx) {
         state->passes[i] = NULL;
         for (int j = 0; j < owner->plan->gradients.count; j++)
             owner->bytes += lt_bytes(&owner->result->totals[j]);
-        job->bytes_held += owner->bytes; // They were among the batch's.
+        lt_ledger_add(&job->memory, owner->bytes); // They were among the batch's.
     }
     ctx->error.code = LT_OK;
     close_batch(job);

@@ -38,8 +38,8 @@ static void set_total(lt_job *job, partial *part, lt_tensor total) {
     total = lt_retain(total);
     lt_release(&part->total);
     part->total = total;
-    job->bytes_held += bytes_of(part) - before;
-    if (bytes_of(part) > before && job->bytes_held > limit)
+    lt_ledger_add(&job->memory, bytes_of(part) - before);
+    if (bytes_of(part) > before && job->memory.held > limit)
         lt_context_fail(&job->engine->ctx, LT_RESOURCE_EXHAUSTED,
                         "its reductions hold more than max_held_memory, which is %" PRId64, limit);
 }

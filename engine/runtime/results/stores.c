@@ -28,7 +28,7 @@ lt_tensor lt_store_reserve(lt_job *job, const lt_store *store, int first, int co
     lt_context *ctx = &job->engine->ctx;
     lt_store_state *state = &job->stores[store->index];
     int64_t limit = job->engine->info.limits.max_held_memory;
-    if (job->bytes_held + 4 * (int64_t)count * store->id.width > limit)
+    if (job->memory.held + 4 * (int64_t)count * store->id.width > limit)
         lt_context_fail(
             ctx, LT_RESOURCE_EXHAUSTED,
             "the values that its runs wait to read pass max_held_memory, which is %" PRId64, limit);
@@ -42,7 +42,7 @@ lt_tensor lt_store_reserve(lt_job *job, const lt_store *store, int first, int co
         return LT_NO_TENSOR;
     for (int i = 0; i < count; i++)
         chunk.uses_left += lt_store_uses(store, first + i);
-    job->bytes_held += lt_bytes(&chunk.rows);
+    lt_ledger_add(&job->memory, lt_bytes(&chunk.rows));
     state->chunks[state->count++] = chunk;
     return chunk.rows;
 }
@@ -104,7 +104,7 @@ static void tidy_store(lt_job *job, lt_store_state *state, bool all) {
         if (!all && state->chunks[i].uses_left > 0) {
             state->chunks[kept++] = state->chunks[i];
         } else {
-            job->bytes_held -= lt_bytes(&state->chunks[i].rows);
+            lt_ledger_add(&job->memory, -lt_bytes(&state->chunks[i].rows));
             lt_release(&state->chunks[i].rows);
         }
     }
@@ -129,8 +129,7 @@ void lt_job_tidy(lt_job *job, bool all) {
 bool lt_reader_open(lt_reader *reader, const lt_formula *formula, const lt_evaluation_host *host) {
     lt_job *job = reader->job;
     bool opened = lt_evaluation_open(&reader->evaluation, formula, host, job->constants);
-    reader->evaluation.held = &job->bytes_held;
-    reader->evaluation.most_held = job->engine->info.limits.max_held_memory;
+    reader->evaluation.ledger = &job->memory;
     return opened;
 }
 

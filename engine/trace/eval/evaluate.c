@@ -67,16 +67,16 @@ bool lt_evaluation_open(lt_evaluation *ev, const lt_formula *formula,
 
 static void hold(lt_evaluation *ev, lt_context *ctx, const lt_term *term) {
     lt_constant *constant = constant_of(ev, term);
-    if (!ev->held || term->kept_bytes == 0 || (constant && constant->bytes > 0))
+    if (!ev->ledger || term->kept_bytes == 0 || (constant && constant->bytes > 0))
         return;
-    if (*ev->held + term->kept_bytes > ev->most_held) {
+    if (!lt_ledger_has_room(ev->ledger, term->kept_bytes)) {
         lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED,
                         "the values that the request's expressions keep pass max_held_memory, "
                         "which is %" PRId64,
-                        ev->most_held);
+                        ev->ledger->limit);
         return;
     }
-    *ev->held += term->kept_bytes;
+    lt_ledger_add(ev->ledger, term->kept_bytes);
     *(constant ? &constant->bytes : &ev->bytes) += term->kept_bytes;
 }
 
@@ -92,8 +92,8 @@ static void release_terms(lt_evaluation *ev) {
         }
     }
     lt_release(&ev->partial);
-    if (ev->held)
-        *ev->held -= ev->bytes;
+    if (ev->ledger)
+        lt_ledger_add(ev->ledger, -ev->bytes);
     ev->bytes = 0;
     ev->constants = NULL;
 }
@@ -645,7 +645,8 @@ static void run_waiting(driver *d) {
 // have room alone.
 static bool is_crowded(const driver *d, const lt_evaluation *ev) {
     const int64_t wanted = ev->formula->kept_bytes + ev->formula->constant_bytes;
-    return d->count > 0 && ev->held && wanted > 0 && *ev->held + d->bytes + wanted > ev->most_held;
+    return d->count > 0 && ev->ledger && wanted > 0 &&
+           !lt_ledger_has_room(ev->ledger, d->bytes + wanted);
 }
 
 void lt_evaluations_advance(lt_context *ctx, const lt_model *model,

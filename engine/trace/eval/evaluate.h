@@ -4,6 +4,7 @@
 #ifndef LT_TRACE_EVAL_EVALUATE_H
 #define LT_TRACE_EVAL_EVALUATE_H
 
+#include "base/ledger.h"
 #include "trace/expr/formula.h"
 
 typedef struct lt_evaluation lt_evaluation;
@@ -47,9 +48,9 @@ struct lt_evaluation {
     bool done;
     lt_tensor faults; // an int32, made once something can set it
 
-    // Optional, and set once it is open: a count of bytes to which it adds what it keeps. It fails
-    // rather than pass `most_held`. Evaluations that share constants have the same count.
-    int64_t *held, most_held;
+    // Optional, and set once it is open: where it counts what it keeps. It fails rather than pass
+    // the limit. Evaluations that share constants have the same ledger.
+    lt_ledger *ledger;
 
     // An edit's x: its rows from `selected_begin`. Set these before each advance.
     lt_tensor selected;
@@ -63,7 +64,7 @@ struct lt_evaluation {
     bool gave_way;          // in the middle of that
     lt_tensor partial;      // the result of the term at hand, while it is made piece by piece
     int64_t partial_length; // so far
-    int64_t bytes;          // its own part of `held`
+    int64_t bytes;          // its own part of the ledger
 };
 
 // Returns false if memory runs out. Close it either way.
