@@ -14,7 +14,7 @@ ARG CUDA_BASE=nvidia/cuda:13.2.2-runtime-ubuntu24.04
 FROM ${BASE} AS cpu-build
 ARG CMAKE_BUILD_PARALLEL_LEVEL
 COPY . /src
-RUN /src/.ci/image.sh stage -DLAYERTAP_CUDA=OFF
+RUN /src/.dev/image.sh stage -DLAYERTAP_CUDA=OFF
 
 FROM ${BASE} AS cpu
 COPY --from=cpu-build /staged/ /usr/local/
@@ -28,7 +28,7 @@ ENTRYPOINT ["layertap-server"]
 FROM ${CUDA_BUILD_BASE} AS cuda-build
 ARG CMAKE_BUILD_PARALLEL_LEVEL
 COPY . /src
-RUN /src/.ci/image.sh stage -DLAYERTAP_CUDA=ON
+RUN /src/.dev/image.sh stage -DLAYERTAP_CUDA=ON
 
 FROM ${CUDA_BASE} AS cuda
 COPY --from=cuda-build /staged/ /usr/local/

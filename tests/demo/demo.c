@@ -9,7 +9,7 @@ static char output[16384];
 static void run_demo(void) {
     setenv("SOURCE", LT_SOURCE_DIR, 1);
     setenv("BUILD", LT_BUILD_DIR, 1);
-    FILE *demo = popen("\"$SOURCE/.ci/demo.sh\" \"$BUILD\" 2>&1", "r");
+    FILE *demo = popen("\"$SOURCE/.dev/demo.sh\" \"$BUILD\" 2>&1", "r");
     cr_assert_not_null(demo);
     output[fread(output, 1, sizeof output - 1, demo)] = '\0';
     cr_assert_eq(pclose(demo), 0, "%s", output);

@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 
-# shellcheck source=.ci/install.sh
-source .ci/install.sh
+# shellcheck source=.dev/install.sh
+source .dev/install.sh
 # shellcheck source=tests/deploy/packages.sh
 source tests/deploy/packages.sh
 # shellcheck source=tests/deploy/image.sh

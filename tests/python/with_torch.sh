@@ -6,8 +6,8 @@ build=$(realpath "$1")
 shift
 cd "$(dirname "$0")/../.."
 
-# shellcheck source=.ci/install.sh
-source .ci/install.sh
+# shellcheck source=.dev/install.sh
+source .dev/install.sh
 
 # shellcheck disable=SC2119
 [[ -n ${LAYERTAP_TEST_PYTHON:-} ]] || need_torch

@@ -6,8 +6,8 @@ build=$(realpath "$1")
 shift
 cd "$(dirname "$0")/../../.."
 
-# shellcheck source=.ci/install.sh
-source .ci/install.sh
+# shellcheck source=.dev/install.sh
+source .dev/install.sh
 
 python=${LAYERTAP_TEST_PYTHON:-$PWD/.tools/python/bin/python}
 if [[ -z ${LAYERTAP_TEST_PYTHON:-} ]]; then

@@ -92,5 +92,5 @@ build_briefly() {
 dev_demo() {
     say "Building layertap"
     build_briefly layertap-server layertap
-    exec .ci/demo.sh build
+    exec .dev/demo.sh build
 }
