@@ -84,12 +84,12 @@ endfunction()
 
 if(LAYERTAP_EMULATE_CUDA)
   enable_language(CXX)
-  add_subdirectory(tests/emulator/src)
+  add_subdirectory(tests/tools/emulator/src)
 endif()
 lt_add_folders(engine/base engine/files engine/ops engine/cpu/reference engine/cpu engine/check
                engine/cuda engine/text engine/hub engine/model engine/trace engine/runtime proto
                server client)
-install(DIRECTORY tests/toy/repeater/ DESTINATION ${CMAKE_INSTALL_DATADIR}/layertap/toy)
+install(DIRECTORY share/toy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/layertap/toy)
 if(LAYERTAP_TESTS)
   enable_testing()
   add_subdirectory(tests)

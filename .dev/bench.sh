@@ -1,4 +1,4 @@
-# ./dev bench: finds or makes a Python with the peers, and runs tests/bench/main.py in it.
+# ./dev bench: finds or makes a Python with the peers, and runs tests/tools/bench/main.py in it.
 
 declare -A OPTIONAL_PEERS=([nnsight]=nnsight==0.8.1 [transformer_lens]=transformer-lens==4.5.0)
 
@@ -7,10 +7,10 @@ dev_bench() {
     if [[ " $* " == *" --help "* || " $* " == *" -h "* ]]; then
         if [[ -z $python && ! -s .tools/torch/installed ]]; then
             has python3 || need python
-            exec python3 tests/bench/options.py
+            exec python3 tests/tools/bench/options.py
         fi
-        [[ $1 == formats ]] || exec "${python:-$TORCH_PYTHON}" tests/bench/main.py --help
-        PYTHONPATH=client/python/src exec "${python:-$TORCH_PYTHON}" tests/bench/formats.py --help
+        [[ $1 == formats ]] || exec "${python:-$TORCH_PYTHON}" tests/tools/bench/main.py --help
+        PYTHONPATH=client/python/src exec "${python:-$TORCH_PYTHON}" tests/tools/bench/formats.py --help
     fi
     if [[ -z $python ]]; then
         for peer in "${!OPTIONAL_PEERS[@]}"; do
@@ -23,9 +23,9 @@ dev_bench() {
     fi
     if [[ ${1:-} == formats ]]; then
         build_briefly layertap-server
-        PYTHONPATH=client/python/src exec "$python" tests/bench/formats.py "${@:2}"
+        PYTHONPATH=client/python/src exec "$python" tests/tools/bench/formats.py "${@:2}"
     fi
     need test
     build_briefly layertap-server bench_kernels
-    exec "$python" tests/bench/main.py "$@"
+    exec "$python" tests/tools/bench/main.py "$@"
 }

@@ -42,7 +42,7 @@ trace_gpt2() {
 }
 
 trace_toy() {
-    local model=(-m tests/toy/repeater) prompt='A fox jumps over the dog. A fox'
+    local model=(-m share/toy) prompt='A fox jumps over the dog. A fox'
     heading "1. The toy continues a phrase that repeats."
     show generate "${model[@]}" "$prompt" -n 5
 

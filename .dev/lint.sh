@@ -47,7 +47,7 @@ check_types() {
     local file typed=()
     for file in "${python_files[@]}"; do
         case $file in
-        tests/bench/* | tests/toy/*) typed+=("$file") ;;
+        tests/tools/bench/* | tests/tools/generators/toy.py) typed+=("$file") ;;
         tests/* | */tests/*) ;;
         *) typed+=("$file") ;;
         esac

@@ -40,7 +40,7 @@ run_suite() {
 # Kinds that build and run only some suites, unless others are named.
 declare -A KIND_SUITES=(["emulated-sanitized"]="emulator cuda")
 
-# For the machine_code suite, where the toolkit lacks them. tests/cuda/CMakeLists.txt looks there.
+# For the machine_code suite, where the toolkit lacks them. tests/engine/cuda/CMakeLists.txt looks there.
 need_disassembler() {
     has cuobjdump || [[ -x /usr/local/cuda/bin/cuobjdump || -n ${LAYERTAP_NO_INSTALL:-} ]] ||
         need_wheels disassembler nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
@@ -108,7 +108,7 @@ dev_test() {
 
 dev_differential() {
     [[ -n ${LAYERTAP_SERVER:-} ]] || build_briefly layertap-server
-    exec tests/differential/run.sh build "$@"
+    exec tests/tools/differential/run.sh build "$@"
 }
 
 # run_fuzzer NAME SECONDS: what it finds is kept in build-fuzz/corpus for the next run.
@@ -116,8 +116,8 @@ run_fuzzer() {
     local corpus=build-fuzz/corpus/$1 log=build-fuzz/corpus/$1.log
     local arguments=("$corpus" -max_total_time="$2" -timeout=20 -artifact_prefix="$corpus-")
     mkdir -p "$corpus"
-    if [[ -d tests/fuzz/$1.seeds ]]; then arguments+=("tests/fuzz/$1.seeds"); fi
-    if [[ -f tests/fuzz/$1.dict ]]; then arguments+=(-dict="tests/fuzz/$1.dict"); fi
+    if [[ -d tests/tools/fuzz/$1.seeds ]]; then arguments+=("tests/tools/fuzz/$1.seeds"); fi
+    if [[ -f tests/tools/fuzz/$1.dict ]]; then arguments+=(-dict="tests/tools/fuzz/$1.dict"); fi
     if "build-fuzz/fuzzers/$1" "${arguments[@]}" &>"$log"; then
         printf '  %-22s %s\n' "$1" "$(grep '^Done' "$log")"
     else
@@ -133,11 +133,11 @@ dev_fuzz() {
         shift
     fi
     local names=("$@")
-    (($#)) || mapfile -t names < <(find tests/fuzz -maxdepth 1 -name '*.c' -printf '%f\n' |
+    (($#)) || mapfile -t names < <(find tests/tools/fuzz -maxdepth 1 -name '*.c' -printf '%f\n' |
         sed 's/\.c$//' | sort)
     ((${#names[@]})) || return 0
     for name in "${names[@]}"; do
-        [[ -f tests/fuzz/$name.c ]] || die "there is no fuzzer tests/fuzz/$name.c"
+        [[ -f tests/tools/fuzz/$name.c ]] || die "there is no fuzzer tests/tools/fuzz/$name.c"
     done
     configure fuzz
     quietly cmake --build build-fuzz --parallel "$JOBS" --target "${names[@]/#/fuzz_}"

@@ -23,5 +23,5 @@ function(lt_add_suite name)
   endif()
 endfunction()
 
-file(GLOB folders RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *)
+file(GLOB folders RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS * engine/* dev/* tools/*)
 lt_add_folders(${folders})

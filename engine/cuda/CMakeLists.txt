@@ -1,5 +1,5 @@
 # The loader, which always builds, and the module that it opens: compiled by nvcc, or for tests by
-# the C++ compiler against the emulator in tests/emulator.
+# the C++ compiler against the emulator in tests/tools/emulator.
 set(LAYERTAP_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO if there is a toolkit")
 set(LAYERTAP_CUDA_ARCHITECTURES "" CACHE STRING
     "Compute capabilities to compile for, as in 90; by default 80, 89, 90 and the toolkit's newer ones")

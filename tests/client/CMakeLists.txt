@@ -10,3 +10,5 @@ target_link_options(layertap-recorded PRIVATE LINKER:--wrap=lt_wire_pack,--wrap=
 set_target_properties(layertap-recorded PROPERTIES EXCLUDE_FROM_ALL ON
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_dependencies(test_client layertap-recorded)
+
+lt_add_folders(python)

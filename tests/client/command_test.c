@@ -1,5 +1,5 @@
 // describe, tokens, trace and generate, held to transformers' values.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <signal.h>
 

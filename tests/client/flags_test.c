@@ -2,7 +2,7 @@
 // the requests or the output, or is refused by name. LAYERTAP_TEST_PAIRS=1000 tries every pair.
 #include "base/map.h"
 #include "cli/command.h"
-#include "client/harness.h"
+#include "harness.h"
 
 #include <stdlib.h>
 

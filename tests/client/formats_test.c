@@ -3,7 +3,7 @@
 #include "cli/formats/operand.h"
 #include "cli/inputs.h"
 #include "cli/show/terminal.h"
-#include "client/harness.h"
+#include "harness.h"
 
 TestSuite(formats, .init = enter_scratch, .fini = leave_scratch);
 
@@ -125,7 +125,7 @@ Test(formats, reads_operands_from_safetensors_and_json) {
 }
 
 Test(formats, reads_operands_that_pytorch_and_numpy_saved) {
-#define SAMPLES LT_SOURCE_DIR "/tests/files/samples/"
+#define SAMPLES LT_SOURCE_DIR "/tests/engine/files/samples/"
     cr_expect_str_eq(shown(load(SAMPLES "deflated.npz:ids")), "int32[2] -3 70000");
     cr_expect_str_eq(shown(load(SAMPLES "state.pt:by_default.a.*")), "int32[1, 3] 0 1 2");
     expect_bad_operand("v=" SAMPLES "bare.pt:key", "one tensor with no key");

@@ -1,4 +1,4 @@
-#include "client/harness.h"
+#include "harness.h"
 
 #include "cli/formats/npy.h"
 #include "cli/formats/operand.h"

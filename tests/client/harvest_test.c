@@ -1,5 +1,5 @@
 // harvest: the right rows with the right index, whatever interrupts it.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <signal.h>
 #include <stdlib.h>

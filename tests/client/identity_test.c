@@ -1,6 +1,6 @@
 // No result holds two models' numbers, and each says which model's it holds.
-#include "client/harness.h"
 #include "files/safetensors.h"
+#include "harness.h"
 
 #include <stdlib.h>
 #include <unistd.h>

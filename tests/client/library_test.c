@@ -1,5 +1,5 @@
 // liblayertap against a real server, held to transformers' values.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <math.h>
 #include <pthread.h>

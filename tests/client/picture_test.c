@@ -1,5 +1,5 @@
 // lens, attention, patch and attribute: their numbers, and their pictures.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 // --model: a server that lasts as long as the command and no longer.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <signal.h>
 #include <stdlib.h>

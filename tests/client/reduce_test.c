@@ -1,5 +1,5 @@
 // trace --reduce, held to transformers' values.
-#include "client/harness.h"
+#include "harness.h"
 
 TestSuite(reduce, .init = enter_with_server, .fini = leave_scratch, .timeout = 120);
 

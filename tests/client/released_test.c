@@ -1,12 +1,12 @@
 // The files in released/ were written by the first release. They open whole, and its harvest
 // resumes.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #define RELEASED LT_SOURCE_DIR "/tests/client/released/"
-#define TOY LT_SOURCE_DIR "/tests/toy/repeater"
+#define TOY LT_SOURCE_DIR "/share/toy"
 #define HARVEST "layertap harvest p.txt -c layers.1.layer_output --dtype float16 --shard-size 1KiB "
 
 static void set_up(void) {

@@ -1,5 +1,5 @@
 // The scaled types, through the library and the command.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <math.h>
 

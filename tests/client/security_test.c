@@ -1,5 +1,5 @@
 // TLS, mutual TLS and tokens, with certificates that each test makes for itself.
-#include "client/harness.h"
+#include "harness.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 // Mistakes that need no server to be seen, and the help that prevents them.
 #include "cli/command.h"
-#include "client/harness.h"
+#include "harness.h"
 
 TestSuite(usage, .init = enter_scratch, .fini = leave_scratch);
 

@@ -10,7 +10,7 @@ endforeach()
 
 lt_add_suite(server lt_server lt_client lt_test_server lt_test_fixture)
 find_package(OpenSSL REQUIRED)
-target_sources(test_server PRIVATE ../hub/mock_hub.c)
+target_sources(test_server PRIVATE ../engine/hub/mock_hub.c)
 target_link_libraries(test_server PRIVATE OpenSSL::SSL)
 target_compile_definitions(test_server PRIVATE LT_RIGGED_SERVER="$<TARGET_FILE:rigged-server>")
 add_dependencies(test_server rigged-server layertap)

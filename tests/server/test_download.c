@@ -1,7 +1,7 @@
-// How a start from the hub fails, against the mock of tests/hub.
+// How a start from the hub fails, against the mock of tests/engine/hub.
 #include "harness.h"
 
-#include "../hub/mock_hub.h"
+#include "engine/hub/mock_hub.h"
 #include "files/file.h"
 #include "server/options.h"
 

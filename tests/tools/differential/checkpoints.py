@@ -1,0 +1,80 @@
+"""A checkpoint for each family: as the fixtures are made, but deeper and with a tokenizer."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "generators"))
+from models.checkpoints import random_model, tokenizer
+
+LAYERS = 4
+Q = 49  # the id of that letter, at which runs are told to stop
+
+_COMMON = {"vocab_size": 331, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+_GPT = dict(_COMMON, n_embd=48, n_head=4, n_layer=LAYERS, n_positions=256)
+_LLAMA = dict(
+    _COMMON,
+    hidden_size=64,
+    intermediate_size=88,
+    num_hidden_layers=LAYERS,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=256,
+)
+_MIXED = {
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2),
+}
+_GEMMA = dict(_LLAMA, **_MIXED, head_dim=32, query_pre_attn_scalar=24)
+_CAPPED = dict(_GEMMA, attn_logit_softcapping=3.0, final_logit_softcapping=4.0)
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+# name: (model_type, config)
+CORE = {
+    "gpt2": ("gpt2", _GPT),
+    "llama": ("llama", dict(_LLAMA, tie_word_embeddings=True)),
+}
+FAMILIES = {
+    "olmo": ("olmo", dict(_LLAMA, clip_qkv=1.5)),
+    "olmo2": ("olmo2", _LLAMA),
+    "smollm3": ("smollm3", dict(_LLAMA, no_rope_layers=[1, 1, 1, 0])),
+    "starcoder2": ("starcoder2", dict(_LLAMA, sliding_window=6)),
+    "gpt_bigcode": ("gpt_bigcode", _GPT),
+    "gpt_bigcode_mha": ("gpt_bigcode", dict(_GPT, multi_query=False)),
+    "vaultgemma": ("vaultgemma", _CAPPED),
+    "llama3": ("llama", dict(_LLAMA, head_dim=32, rope_parameters=_LLAMA3_ROPE)),
+    "mistral": ("mistral", dict(_LLAMA, sliding_window=6)),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", dict(_LLAMA, head_dim=32)),
+    "gemma2": ("gemma2", _CAPPED),
+    "gemma3_text": ("gemma3_text", _GEMMA),
+    "olmo3": ("olmo3", dict(_LLAMA, **_MIXED)),
+    "gpt_neox": ("gpt_neox", {k: v for k, v in _LLAMA.items() if k != "num_key_value_heads"}),
+}
+EXPERTS = {
+    "olmoe": ("olmoe", dict(_LLAMA, num_experts=6, num_experts_per_tok=2)),
+    "mixtral": ("mixtral", dict(_LLAMA, num_local_experts=4, num_experts_per_tok=2)),
+    "qwen3_moe": (
+        "qwen3_moe",
+        dict(
+            _LLAMA,
+            num_experts=6,
+            num_experts_per_tok=3,
+            moe_intermediate_size=40,
+            norm_topk_prob=True,
+        ),
+    ),
+}
+SPECS = {**CORE, **FAMILIES, **EXPERTS}
+
+
+def write(name, folder, dtype):
+    model = random_model(*SPECS[name], seed=0)
+    model.to(dtype).save_pretrained(folder)
+    tokenizer(model.config.vocab_size).save(f"{folder}/tokenizer.json")
