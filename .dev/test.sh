@@ -79,7 +79,7 @@ test_threads() {
     quietly cmake --build build-threads --parallel "$JOBS" --target layertap-server rigged-server
     (($#)) || set -- server client
     LAYERTAP_SERVER=$PWD/build-threads/layertap-server \
-        LT_RIGGED_SERVER=$PWD/build-threads/tests/server/rigged-server test_kind plain "$@"
+        LAYERTAP_TEST_RIGGED_SERVER=$PWD/build-threads/tests/server/rigged-server test_kind plain "$@"
 }
 
 dev_test() {

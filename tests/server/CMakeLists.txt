@@ -1,5 +1,5 @@
-# The server with faults that a test can bring on; see rig/rig.h.
-add_executable(rigged-server rig/rig.c ${PROJECT_SOURCE_DIR}/server/main.c)
+# The server with faults that a test can bring on; see rigged/faults.h.
+add_executable(rigged-server rigged/faults.c ${PROJECT_SOURCE_DIR}/server/main.c)
 set_target_properties(rigged-server PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(rigged-server PRIVATE -Wno-missing-prototypes)
 target_link_libraries(rigged-server PRIVATE lt_server)

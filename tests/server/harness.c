@@ -107,12 +107,12 @@ lt_rig *make_rig(void) {
     const char *path = write_file("rig", &(lt_rig){0}, sizeof(lt_rig));
     int fd = open(path, O_RDWR);
     lt_rig *rig = mmap(NULL, sizeof *rig, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    cr_assert(rig != MAP_FAILED && close(fd) == 0 && setenv("LT_RIG", path, 1) == 0);
+    cr_assert(rig != MAP_FAILED && close(fd) == 0 && setenv("LAYERTAP_TEST_FAULTS", path, 1) == 0);
     return rig;
 }
 
 const char *rigged_server(void) {
-    const char *other = getenv("LT_RIGGED_SERVER");
+    const char *other = getenv("LAYERTAP_TEST_RIGGED_SERVER");
     return other ? other : LT_RIGGED_SERVER;
 }
 

@@ -4,7 +4,7 @@
 #define LT_TESTS_SERVER_HARNESS_H
 
 #include "base/util.h"
-#include "rig/rig.h"
+#include "rigged/faults.h"
 #include "support/server_process.h"
 #include "wire/credentials.h"
 #include "wire/wire.h"
@@ -50,7 +50,7 @@ void serve(const char *const *flags);
 void serve_model(const char *model, const char *const *flags);
 lt_rig *make_rig(void);
 void serve_rigged(const char *const *flags);
-// This build's, unless the variable LT_RIGGED_SERVER names another.
+// This build's, unless the variable LAYERTAP_TEST_RIGGED_SERVER names another.
 const char *rigged_server(void);
 // Takes `credentials`, or NULL for none.
 void connect_to(const char *address, grpc_channel_credentials *credentials);

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import layertap
 import pytest
-from support import FIXTURE, Expected, Server
+from harness import FIXTURE, Expected, Server
 
 _outcomes = {}
 

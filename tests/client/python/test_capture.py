@@ -6,8 +6,8 @@ from collections import UserDict
 import layertap
 import numpy as np
 import pytest
+from harness import STREAM, assert_close
 from layertap import Capture, Layout, Run
-from support import STREAM, assert_close
 
 
 def test_axes_are_prompt_then_layer(model, expected):

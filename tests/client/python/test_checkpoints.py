@@ -6,8 +6,8 @@ import shutil
 import layertap
 import numpy as np
 import pytest
+from harness import FIXTURE, ROOT, STREAM
 from numpy.testing import assert_array_equal
-from support import FIXTURE, ROOT, STREAM
 
 IDS = [3, 17, 5, 29]
 

@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from support import ROOT
+from harness import ROOT
 
 
 def server_help():

@@ -8,7 +8,7 @@ import subprocess
 import layertap
 import numpy as np
 import pytest
-from support import ROOT
+from harness import ROOT
 
 pytestmark = pytest.mark.gpt2
 

@@ -8,7 +8,7 @@ import grpc
 import layertap
 import numpy as np
 import pytest
-from support import STREAM, await_true, scripted, stalling
+from harness import STREAM, await_true, scripted, stalling
 
 PROMPT = {"prompt": {"ids": [1]}}
 FINISH = {"finish": {"reason": 1}}

@@ -10,8 +10,8 @@ import zipfile
 import layertap
 import numpy as np
 import pytest
+from harness import ROOT, STREAM, assert_close
 from safetensors.numpy import save_file
-from support import ROOT, STREAM, assert_close
 
 SAMPLES = ROOT / "tests/engine/files/samples"
 DAMAGED_FILES = 200

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from harness import STREAM, assert_close, log_softmax, scripted
 from layertap import Generation, RequestError, Run
-from support import STREAM, assert_close, log_softmax, scripted
 
 
 def ids_of(tokens):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from harness import STREAM
 from layertap import Capture, Operand, Run
-from support import STREAM
 
 PROMPTS = [[5, 9, 2, 7], [3, 1, 4, 1, 5, 9]]
 METRIC = "-log_softmax(logits[-1])[11]"

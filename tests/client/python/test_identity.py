@@ -8,9 +8,9 @@ import subprocess
 import layertap
 import numpy as np
 import pytest
+from harness import FIXTURE, ROOT, STREAM, assert_close, harvest, scripted
 from layertap import Capture
 from safetensors.numpy import load_file, save_file
-from support import FIXTURE, ROOT, STREAM, assert_close, harvest, scripted
 
 DATASET = np.random.default_rng(0).integers(1, 300, (24, 4))
 METRIC = "logits[-1, 5]"

@@ -10,8 +10,8 @@ import grpc
 import layertap
 import numpy as np
 import pytest
+from harness import STREAM, Doomed, await_true, harvest
 from layertap import _wire
-from support import STREAM, Doomed, await_true, harvest
 
 DATASET = np.random.default_rng(0).integers(1, 300, (96, 12))
 CAPTURE = f"""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import layertap
 import numpy as np
 import pytest
-from support import ROOT, STREAM, Doomed, assert_close, await_true, harvest, self_sign
+from harness import ROOT, STREAM, Doomed, assert_close, await_true, harvest, self_sign
 
 pytestmark = pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
 

@@ -15,8 +15,8 @@ import grpc
 import layertap
 import numpy as np
 import pytest
+from harness import FIXTURE, STREAM, self_sign
 from layertap import Capture, Edit, Generation, Grid, Model, Operand, Run
-from support import FIXTURE, STREAM, self_sign
 
 PAIRS = 40
 METRIC = "logits[-1, 5] - logits[-1, 7]"

@@ -7,8 +7,8 @@ import weakref
 import zipfile
 
 import layertap
+from harness import ROOT
 from layertap._wire import TraceRequest
-from support import ROOT
 
 PROJECT = ROOT / "client/python"
 

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from harness import STREAM, assert_close, log_softmax
 from layertap import Grid, Lens, Patterns, Run, Tokens
-from support import STREAM, assert_close, log_softmax
 
 METRIC = "logits[-1, 5] - logits[-1, 7]"
 SVG = "{http://www.w3.org/2000/svg}"

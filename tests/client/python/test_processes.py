@@ -14,7 +14,7 @@ from pathlib import Path
 import grpc
 import layertap
 import pytest
-from support import FIXTURE, STREAM, assert_close, await_true, scripted, stalling
+from harness import FIXTURE, STREAM, assert_close, await_true, scripted, stalling
 
 PRELUDE = f"""
 import layertap, multiprocessing, os, sys, threading

@@ -7,11 +7,11 @@ import subprocess
 import layertap
 import numpy as np
 import pytest
+from harness import FIXTURE, ROOT, STREAM, assert_close
 from layertap import Layout, Operand
 from layertap._scaled import _E2M1, _E4M3, _E8M0_VALUES, FORMATS
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
-from support import FIXTURE, ROOT, STREAM, assert_close
 
 STORED = load_file(ROOT / "tests/engine/base/scaled.safetensors")
 X = STORED["x"]

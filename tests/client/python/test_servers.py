@@ -6,7 +6,7 @@ from pathlib import Path
 import layertap
 import numpy as np
 import pytest
-from support import FIXTURE, ROOT, STREAM, assert_close, self_sign
+from harness import FIXTURE, ROOT, STREAM, assert_close, self_sign
 
 DATASET = np.random.default_rng(0).integers(1, 300, (120, 12))
 

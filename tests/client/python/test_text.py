@@ -7,7 +7,7 @@ import subprocess
 
 import layertap
 import pytest
-from support import FIXTURE, ROOT, assert_close, log_softmax
+from harness import FIXTURE, ROOT, assert_close, log_softmax
 
 TEXT_FIXTURES = ROOT / "tests/engine/text/fixtures"
 CHATS = json.loads((TEXT_FIXTURES / "chats.json").read_text())

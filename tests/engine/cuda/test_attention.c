@@ -1,6 +1,6 @@
 // What the fused attention kernel promises beyond the op cases' numbers.
-#include "card.h"
 #include "check/op_cases.h"
+#include "harness.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 // The table of op cases and the self-test, and sizes that only this back end treats specially.
-#include "card.h"
 #include "check/self_test.h"
+#include "harness.h"
 
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
 // What may and may not happen while a graph records. The self-test replays a whole step.
-#include "card.h"
+#include "harness.h"
 
 TestSuite(graphs, .fini = close_card);
 

@@ -1,5 +1,5 @@
 // Allocation, uploads, downloads and packing.
-#include "card.h"
+#include "harness.h"
 
 #include <pthread.h>
 #include <stdlib.h>

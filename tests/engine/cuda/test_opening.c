@@ -1,4 +1,4 @@
-#include "card.h"
+#include "harness.h"
 
 #include <criterion/redirect.h>
 #include <dlfcn.h>

@@ -1,7 +1,7 @@
 // Who multiplies, and how operands travel: what the table of cases cannot see.
-#include "card.h"
 #include "check/op_cases.h"
 #include "check/self_test.h"
+#include "harness.h"
 
 #include <stdlib.h>
 

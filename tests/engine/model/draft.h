@@ -3,7 +3,7 @@
 #ifndef LT_TESTS_MODEL_DRAFT_H
 #define LT_TESTS_MODEL_DRAFT_H
 
-#include "rig.h"
+#include "harness.h"
 
 #include <limits.h>
 

@@ -2,7 +2,7 @@
 #include "runtime/core/budget.h"
 #include "runtime/core/state.h"
 
-#include "rig.h"
+#include "harness.h"
 
 #include <poll.h>
 

@@ -1,5 +1,5 @@
 // Expressions at the edges of the language, where a slip gives a plausible number.
-#include "rig.h"
+#include "harness.h"
 
 TestSuite(corners, .fini = close_all);
 

@@ -3,7 +3,7 @@
 #include "runtime/core/state.h"
 
 // After the engine's headers, in which `format` is an attribute.
-#include "rig.h"
+#include "harness.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 // Routing through the whole engine. test_families.c holds its values and edits against
 // transformers.
-#include "rig.h"
+#include "harness.h"
 
 TestSuite(experts, .fini = close_all);
 

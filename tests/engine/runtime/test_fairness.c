@@ -2,7 +2,7 @@
 // so that they count steps and not seconds.
 #include "runtime/step/step.h"
 
-#include "rig.h"
+#include "harness.h"
 
 #include <poll.h>
 

@@ -1,5 +1,5 @@
 // Every family through the whole engine, in small steps, against transformers.
-#include "rig.h"
+#include "harness.h"
 
 #include <dirent.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
 // The expression language, against PyTorch and in what it refuses.
-#include "rig.h"
+#include "harness.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 // What a request asks of the driver does not grow with its runs. The emulator's ledger counts it.
 #include "cuda/loader.h"
-#include "rig.h"
+#include "harness.h"
 
 #include <stdio.h>
 #include <stdlib.h>

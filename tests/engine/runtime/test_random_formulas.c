@@ -1,5 +1,5 @@
 // Random expressions against a plain evaluator in double, and fused against unfused.
-#include "rig.h"
+#include "harness.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 // Results and operands in the scaled types. tests/engine/base holds the codec itself against
 // torchao.
-#include "rig.h"
+#include "harness.h"
 #include "runtime/operands/operands.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 // Only the rows that a request depends on are computed, and each of them once.
-#include "rig.h"
+#include "harness.h"
 
 TestSuite(sharing, .fini = close_all);
 

@@ -1,5 +1,5 @@
 // However rows are cut into steps and whoever they share them with, a run gets its own numbers.
-#include "rig.h"
+#include "harness.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 lt_add_suite(text lt_text)
-# memory.c makes these fail.
+# test_memory.c makes these fail.
 target_link_options(test_text PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 
 # The tokenizer as a shared library, for compare.py and benchmark.py.

@@ -1,7 +1,7 @@
 # Planted defects, which the emulator in src/ must catch, and its layouts beside CuTe's.
 if(LAYERTAP_EMULATE_CUDA)
   lt_add_suite(emulator lt_emulator)
-  target_sources(test_emulator PRIVATE planted.cpp)
+  target_sources(test_emulator PRIVATE test_planted.cpp)
 
   find_package(CUDAToolkit QUIET)
   if(LAYERTAP_CUTLASS AND CUDAToolkit_FOUND)
@@ -11,7 +11,7 @@ if(LAYERTAP_EMULATE_CUDA)
     list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE libcu_folders)
     target_include_directories(lt_cute_layouts SYSTEM PRIVATE ${LAYERTAP_CUTLASS}
                                ${CUDAToolkit_INCLUDE_DIRS} ${libcu_folders})
-    target_sources(test_emulator PRIVATE against_cute.cpp)
+    target_sources(test_emulator PRIVATE test_against_cute.cpp)
     target_link_libraries(test_emulator PRIVATE lt_cute_layouts)
   endif()
 endif()

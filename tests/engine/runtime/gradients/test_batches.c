@@ -1,7 +1,7 @@
 // The passes of a request go back together, over only the rows that matter.
 #include "runtime/core/state.h"
 
-#include "../rig.h"
+#include "../harness.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 // What a pass holds, and how it shares the engine.
-#include "../rig.h"
+#include "../harness.h"
 
 #include <stdatomic.h>
 

@@ -1,6 +1,6 @@
 // Quantised models through the whole engine, against transformers with the same weights
 // dequantised.
-#include "../rig.h"
+#include "../harness.h"
 
 TestSuite(models, .fini = close_all);
 

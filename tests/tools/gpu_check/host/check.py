@@ -67,7 +67,7 @@ def run_stage(command, seconds):
     environment = dict(os.environ) if command[0] == sys.executable else programs.environment()
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         environment.update(TMPDIR=scratch, HF_HUB_OFFLINE="1", PYTHONUNBUFFERED="1")
-        environment["GPU_CHECK_DEADLINE"] = str(time.monotonic() + seconds)
+        environment["LAYERTAP_GPU_CHECK_DEADLINE"] = str(time.monotonic() + seconds)
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -145,7 +145,7 @@ def main():
     if unknown := set(options.names) - {*GROUPS, *STAGES}:
         parser.error(f"there is no group or stage {min(unknown)}; see --help")
     names = options.names or (list(GROUPS) if options.rehearsal else ["first"])
-    os.environ["GPU_CHECK_REHEARSAL"] = "1" if options.rehearsal else ""
+    os.environ["LAYERTAP_GPU_CHECK_REHEARSAL"] = "1" if options.rehearsal else ""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 
     host, results = describe_host(options.rehearsal), []
@@ -155,7 +155,7 @@ def main():
         parser.error(f"cannot write {options.report} ({error.strerror}); give another --report")
     print(host, flush=True)
     with tempfile.TemporaryDirectory() as checkpoints:
-        os.environ["GPU_CHECK_CHECKPOINTS"] = checkpoints
+        os.environ["LAYERTAP_GPU_CHECK_CHECKPOINTS"] = checkpoints
         for name in names:
             for result in run_group(name, options.rehearsal):
                 results.append(result)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import transformers
 
-REHEARSAL = bool(os.environ.get("GPU_CHECK_REHEARSAL"))
+REHEARSAL = bool(os.environ.get("LAYERTAP_GPU_CHECK_REHEARSAL"))
 DEVICE = "cpu" if REHEARSAL else "cuda"
 
 transformers.logging.set_verbosity_error()

@@ -92,7 +92,7 @@ def vllm_times(folder, shape, decodings, prefills):
     cases = json.dumps({"vocab": shape.vocab, "decodings": decodings, "prefills": prefills})
     command = [sys.executable, programs.HERE / "vllm_peer.py", folder]
     # It has what is left of the stage's time. Files, since its workers would hold pipes open.
-    seconds = float(os.environ["GPU_CHECK_DEADLINE"]) - time.monotonic() - 10
+    seconds = float(os.environ["LAYERTAP_GPU_CHECK_DEADLINE"]) - time.monotonic() - 10
     with tempfile.TemporaryFile("w+") as log:
         with contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run(

@@ -9,7 +9,7 @@ import torch
 from models import REHEARSAL, random_model
 
 # Shared by the stages of one run, since a checkpoint takes a while to write.
-CHECKPOINTS = Path(os.environ["GPU_CHECK_CHECKPOINTS"])
+CHECKPOINTS = Path(os.environ["LAYERTAP_GPU_CHECK_CHECKPOINTS"])
 
 
 @dataclass(frozen=True)
