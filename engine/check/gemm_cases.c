@@ -103,8 +103,7 @@ static void add_folds(lt_trial *trial, epilogue_kind kind, lt_gemm_arguments *ge
     }
 }
 
-static void add_hints(lt_gemm_arguments *gemm, lt_epilogue *epilogue) {
-    gemm->controls = (lt_gemm_controls){.threads = 2, .tile_rows = 7};
+static void add_hints(lt_epilogue *epilogue) {
     for (int i = 0; i < LT_PROGRAM_INPUTS; i++)
         epilogue->loads[i] = epilogue->stores[i % LT_PROGRAM_OUTPUTS] =
             (lt_transport){i % 2 ? LT_TRANSPORT_DIRECT : LT_TRANSPORT_STAGED, 128 >> i % 3};
@@ -128,7 +127,7 @@ static int64_t complete(lt_trial *trial, const product_setup *s, lt_gemm_argumen
     else if (s->epilogue != BARE)
         add_bias(trial, s->epilogue, gemm, &epilogue->program);
     if (s->hinted)
-        add_hints(gemm, epilogue);
+        add_hints(epilogue);
     return count;
 }
 

@@ -65,7 +65,6 @@ void lt_topk(lt_context *ctx, lt_tensor source, int64_t k, lt_tensor *values, lt
 
 typedef struct {
     lt_tensor a, b;
-    lt_dtype accumulator; // LT_NO_DTYPE means float32, the only one there is
     lt_grouping along;
     lt_tensor offsets;
     const lt_epilogue *epilogue;
@@ -74,7 +73,6 @@ typedef struct {
     // Those that are absent are allocated. A reduced one must be given, with ones for the axes that
     // it folds. One may be the very view that an epilogue's input is.
     lt_tensor outputs[LT_PROGRAM_OUTPUTS];
-    lt_gemm_controls controls;
     int32_t offset_multiple; // see lt_gemm_attributes
 } lt_gemm_arguments;
 

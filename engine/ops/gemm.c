@@ -96,10 +96,6 @@ static lt_code gemm_rule(const lt_call *call, lt_tensor *outputs, lt_error *err)
     const lt_tensor *inputs = call->inputs;
     lt_gemm_size size;
     LT_TRY(measure(&inputs[0], &inputs[1], &inputs[OFFSETS], how->along, &size, err));
-    if (how->accumulator != LT_F32)
-        return lt_refuse(err, "a product's accumulator must be float32");
-    if (how->controls.threads < 0 || how->controls.tile_rows < 0)
-        return lt_refuse(err, "a product's performance controls cannot be negative");
     if (how->epilogue)
         LT_TRY(check_epilogue(how->epilogue, call->outputs, err));
     outputs[0] = product_shape(&inputs[0], how->along, &size);
@@ -178,9 +174,9 @@ static void broadcast_epilogue(lt_context *ctx, const lt_gemm_arguments *argumen
 }
 
 lt_tensor lt_gemm(lt_context *ctx, lt_gemm_arguments *arguments) {
-    lt_dtype accumulator = arguments->accumulator == LT_NO_DTYPE ? LT_F32 : arguments->accumulator;
-    lt_gemm_attributes how = {arguments->along, accumulator, arguments->epilogue,
-                              arguments->controls, arguments->offset_multiple};
+    lt_gemm_attributes how = {.along = arguments->along,
+                              .epilogue = arguments->epilogue,
+                              .offset_multiple = arguments->offset_multiple};
     lt_call call = {
         LT_OP_GEMM, {arguments->a, arguments->b, arguments->offsets}, .attributes = &how};
     memcpy(&call.inputs[EPILOGUE_INPUTS], arguments->inputs, sizeof arguments->inputs);

@@ -151,17 +151,9 @@ typedef struct {
     lt_transport loads[LT_PROGRAM_INPUTS], stores[LT_PROGRAM_OUTPUTS];
 } lt_epilogue;
 
-// Hints too. 0 leaves each to the kernel.
-typedef struct {
-    int threads;   // at most
-    int tile_rows; // of a that are kept in cache together
-} lt_gemm_controls;
-
 typedef struct {
     lt_grouping along;
-    lt_dtype accumulator;        // LT_F32
     const lt_epilogue *epilogue; // may be NULL
-    lt_gemm_controls controls;
     // A promise that every offset is a multiple of this, or 0. Along k, a card multiplies in 16
     // bits only where it is a multiple of 8.
     int32_t offset_multiple;

@@ -18,8 +18,6 @@ typedef struct {
     storage a, b;
     epilogue finish;
     int64_t m, n, k, problems;
-    int threads;
-    int64_t most_rows; // of a block
     // In the shared scratch.
     int64_t *ends;
     float *partials, *laid_out;
@@ -79,7 +77,7 @@ static void choose_blocks(batch *work, int threads) {
     int64_t wanted = threads > 1 ? threads * (m <= STREAMING_ROWS ? 2 : 4) : 1;
     int64_t multiple = whole->finish.folding_outputs ? SUM_UNIT : PANEL;
     int64_t row_pieces = whole->finish.reduces ? 1 : wanted / lt_div_up(n, multiple);
-    work->block_rows = piece_length(m, row_pieces, whole->most_rows, TILE_ROWS);
+    work->block_rows = piece_length(m, row_pieces, BLOCK_ROWS, TILE_ROWS);
     work->row_blocks = lt_div_up(m, work->block_rows);
     int64_t blocks = lt_max(wanted, work->row_blocks * lt_div_up(n, BLOCK_COLUMNS));
     int64_t column_pieces = lt_div_up(lt_round_up(blocks, threads), work->row_blocks);
@@ -124,7 +122,7 @@ static int64_t block_count(const batch *work) {
 static void run_batch(batch *work) {
     const product *whole = work->whole;
     int64_t m = work->a.rows, n = work->b.rows, k = work->a.depth;
-    int threads = cycles_of(m, n, k) < LT_PARALLEL_CYCLES ? 1 : whole->threads;
+    int threads = cycles_of(m, n, k) < LT_PARALLEL_CYCLES ? 1 : whole->cpu->threads;
     choose_blocks(work, threads);
     if (m <= whole->laid_out_rows && (n > work->block_columns || m <= STREAMING_ROWS) && k > 0) {
         work->laid_out = whole->laid_out;
@@ -143,7 +141,7 @@ static void share_problem(const product *whole, int64_t index) {
     if (m == 0 || problem.b.rows == 0)
         return;
     if (whole->finish.reduces)
-        most = lt_min(most, whole->most_rows);
+        most = lt_min(most, BLOCK_ROWS);
     for (int64_t row = 0, rows = piece_length(m, 1, most, TILE_ROWS); row < m; row += rows) {
         batch work = problem;
         work.a = slab_rows(problem.a, row, rows);
@@ -180,13 +178,12 @@ static void run_wave(const product *whole, wave *all) {
         return;
     int64_t blocks = 0;
     for (int i = 0; i < all->count; i++) {
-        choose_blocks(&all->groups[i], (int)lt_div_up(whole->threads, all->count));
+        choose_blocks(&all->groups[i], (int)lt_div_up(whole->cpu->threads, all->count));
         all->block_ends[i] = blocks += block_count(&all->groups[i]);
     }
     double cycles = (double)(all->rows * whole->k) / all->count;
-    lt_cpu_split(whole->cpu, all->count, whole->threads == whole->cpu->threads ? cycles : 0,
-                 lay_out_groups, all);
-    lt_threads_run(whole->cpu->pool, blocks, whole->threads, run_wave_block, all);
+    lt_cpu_split(whole->cpu, all->count, cycles, lay_out_groups, all);
+    lt_threads_run(whole->cpu->pool, blocks, whole->cpu->threads, run_wave_block, all);
     all->rows = all->count = 0;
 }
 
@@ -243,7 +240,7 @@ static lt_code reserve_scratch(product *whole, lt_cpu *cpu, lt_error *err) {
     int64_t groups = whole->along == LT_UNGROUPED ? 0 : whole->problems;
     int64_t end_bytes = lt_round_up(groups * (int64_t)sizeof(int64_t), CACHE_LINE);
     int64_t laid_out = whole->laid_out_rows * whole->k;
-    int64_t folded = lt_min(whole->m, whole->most_rows) * whole->finish.folding_outputs *
+    int64_t folded = lt_min(whole->m, BLOCK_ROWS) * whole->finish.folding_outputs *
                      lt_div_up(whole->n, SUM_UNIT);
     LT_TRY(lt_cpu_reserve(cpu, end_bytes + (laid_out + folded) * (int64_t)sizeof(float),
                           sizeof(block_memory), err));
@@ -264,10 +261,6 @@ static double total_cycles(const product *whole, int64_t *busy) {
     return cycles;
 }
 
-static int64_t within(int64_t hint, int64_t most) {
-    return hint > 0 ? lt_min(hint, most) : most;
-}
-
 lt_code KERNEL(GEMM)(lt_backend *backend, const lt_call *call, lt_error *err) {
     const lt_gemm_attributes *how = call->attributes;
     const lt_tensor *a = &call->inputs[0], *b = &call->inputs[1], *out = &call->outputs[0];
@@ -282,8 +275,6 @@ lt_code KERNEL(GEMM)(lt_backend *backend, const lt_call *call, lt_error *err) {
         .n = b->shape[b->rank - 1],
         .k = a->shape[a->rank - 1],
         .problems = out->rank > 2 ? out->shape[0] : 1,
-        .threads = (int)within(how->controls.threads, cpu->threads),
-        .most_rows = within(how->controls.tile_rows, BLOCK_ROWS),
     };
     if (how->along != LT_UNGROUPED)
         whole.problems = call->inputs[2].shape[0];
@@ -294,9 +285,9 @@ lt_code KERNEL(GEMM)(lt_backend *backend, const lt_call *call, lt_error *err) {
 
     int64_t busy = 0;
     double cycles = total_cycles(&whole, &busy);
-    if (busy >= 2 * whole.threads && !whole.finish.reduces &&
+    if (busy >= 2 * cpu->threads && !whole.finish.reduces &&
         cycles < (double)busy * SMALL_PROBLEM_CYCLES) {
-        lt_threads_run(cpu->pool, whole.problems, cycles < LT_PARALLEL_CYCLES ? 1 : whole.threads,
+        lt_threads_run(cpu->pool, whole.problems, cycles < LT_PARALLEL_CYCLES ? 1 : cpu->threads,
                        run_problem, &whole);
         return LT_OK;
     }

@@ -98,9 +98,7 @@ Test(refusals, products) {
     EXPECT_REFUSED(GEMM(a, a), "[2, 3] @ [2, 3]: the inner sizes differ");
     EXPECT_REFUSED(GEMM(a, bs), "or [L, M, K] and [L, K, N], not the shapes [2, 3] and [2, 3, 4]");
     EXPECT_REFUSED(GEMM(X(3, 2, 3), bs), "[L, M, K]");
-    EXPECT_REFUSED(GEMM(a, b, LT_F16), "accumulator must be float32");
     EXPECT_REFUSED(GEMM(a, b, .outputs = {a}), "shape [2, 4], not [2, 3]");
-    EXPECT_REFUSED(GEMM(a, b, .controls = {-1}), "controls");
     EXPECT_REFUSED(GEMM(a, b, .offsets = INTS(2)), "an axis to group along");
     EXPECT_REFUSED(GEMM(a, b, .along = LT_ALONG_M, INTS(2)), "[groups, K, N]");
     EXPECT_REFUSED(GEMM(a, bs, .along = LT_ALONG_N, INTS(2)), "[groups, M, K]");

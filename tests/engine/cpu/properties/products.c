@@ -42,8 +42,6 @@ void products_ignore_layout_and_batch(trial *t) {
     expect_same_bits(t, "packed", product(ctx, a, weights), whole);
     expect_same_bits(t, "packed the other way",
                      product(ctx, a, packed(t, b, dtype, pick(t, 0, 40))), whole);
-    lt_gemm_arguments hinted = {a, weights, .controls = {2, (int)pick(t, 1, 40)}};
-    expect_same_bits(t, "with controls", lt_gemm(ctx, &hinted), whole);
 
     int64_t row = pick(t, 0, size.m - 1), rows = pick(t, 1, lt_min(size.m - row, 5));
     lt_tensor few = lt_slice(a, 0, row, rows, 1), theirs = lt_slice(whole, 0, row, rows, 1);
