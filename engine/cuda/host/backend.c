@@ -100,7 +100,6 @@ static lt_code open_device(const lt_cuda_options *options, lt_backend **backend,
                                    .close = close_device};
     for (int op = 0; op < LT_KERNEL_COUNT; op++)
         device->backend.kernels[op] = run_kernel;
-    device->invariant = options->invariant;
     if (start(device, err) != LT_OK) {
         close_device(&device->backend);
         return err->code = LT_UNAVAILABLE;

@@ -25,7 +25,6 @@ typedef struct {
     lt_backend backend; // first, so that a back end's address is its device's
     char name[320];
     int multiprocessors;
-    bool invariant; // see lt_cuda_options
     lt_cuda_tuning tuning;
     cudaStream_t stream;
     cublasHandle_t blas;

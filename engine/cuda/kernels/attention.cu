@@ -53,16 +53,17 @@ int64_t plan_launch(const lt_cuda_device *device, const attention_task &task, co
 
     const int64_t chunk_bytes = bundles * plan->tile_rows * plan->bundles.heads *
                                 partial_floats(task.cache.head_dim) * (int64_t)sizeof(float);
-    const int64_t whole_tiles = device->invariant ? list.count : 0;
+    const int64_t whole_tiles = device->backend.invariant ? list.count : 0;
     const int64_t room =
         lt_min(((int64_t)tuning.attention_partial_mib << 20) / chunk_bytes - whole_tiles,
                LT_CUDA_ARRIVALS / bundles);
-    plan->always_by_chunks = device->invariant;
+    plan->always_by_chunks = device->backend.invariant;
     // A prompt's partial results are large, so its tiles are split only if they cannot fill the
     // card.
     if (room <= 1 || (warps && plan->blocks >= device->multiprocessors))
         return whole_tiles * chunk_bytes;
-    while (warps && !device->invariant && chunks > lt_max(lt_min(room, wanted), 2 * list.count)) {
+    while (warps && !device->backend.invariant &&
+           chunks > lt_max(lt_min(room, wanted), 2 * list.count)) {
         plan->chunk_keys *= 2;
         chunks = count_chunks(list, task.form.window, plan->chunk_keys);
     }

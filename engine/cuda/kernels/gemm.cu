@@ -275,7 +275,8 @@ lt_code run_plan(lt_cuda_device *device, const lt_call *call, product_plan plan,
 
 lt_code lt_cuda_run_GEMM(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     bool refused = false;
-    LT_TRY(run_plan(device, call, plan_product(device, call, !device->invariant), &refused, err));
+    LT_TRY(run_plan(device, call, plan_product(device, call, !device->backend.invariant), &refused,
+                    err));
     if (!refused)
         return LT_OK;
     lt_cuda_release_scratch(device);

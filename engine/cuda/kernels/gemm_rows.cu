@@ -50,7 +50,7 @@ lt_code launch_for(lt_cuda_device *device, const product_task &task, lt_error *e
 } // namespace
 
 bool lt_cuda_streams_groups(const lt_cuda_device *device, const product_task &task) {
-    return !device->invariant && task.along == LT_ALONG_M &&
+    return !device->backend.invariant && task.along == LT_ALONG_M &&
            task.m <= lt_min(device->tuning.streamed_rows, MOST_ROWS_PER_GROUP * task.batches) &&
            task.a.dtype == LT_F32 && has_aligned_rows(task.a, PIECE_BYTES) &&
            has_aligned_rows(transposed(task.b), PIECE_BYTES) &&

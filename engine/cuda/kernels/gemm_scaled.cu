@@ -287,9 +287,10 @@ bool lt_cuda_streams_scaled(const lt_cuda_device *device, const product_task &ta
         (task.along != LT_ALONG_M && (task.along != LT_UNGROUPED || task.batches > 1)))
         return false;
     if (task.multiply_as == LT_F32)
-        return !device->invariant && rows_for_each_matrix(task) <= MOST_FLOAT_ROWS;
+        return !device->backend.invariant && rows_for_each_matrix(task) <= MOST_FLOAT_ROWS;
     // Too few experts fit the scratch at once to fill a card, so they are not worth widening.
-    return device->invariant || task.along == LT_ALONG_M || task.m <= device->tuning.scaled_rows;
+    return device->backend.invariant || task.along == LT_ALONG_M ||
+           task.m <= device->tuning.scaled_rows;
 }
 
 lt_code lt_cuda_multiply_scaled(lt_cuda_device *device, const product_task &task, lt_error *err) {
