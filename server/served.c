@@ -68,8 +68,7 @@ lt_exit lt_served_open(const lt_options *options, void (*on_fatal)(void *, const
                      served->name);
         return LT_EXIT_USAGE;
     }
-    lt_code code =
-        lt_hub_locate_vetted(options->model, check_small_files, stderr, &served->location, err);
+    lt_code code = lt_hub_locate(options->model, check_small_files, stderr, &served->location, err);
     if (code == LT_UNAVAILABLE || code == LT_DATA_LOSS || code == LT_RESOURCE_EXHAUSTED)
         return LT_EXIT_HUB;
     if (code != LT_OK)

@@ -68,8 +68,8 @@ static bool starts_with_folder(const char *id) {
     return lt_hub_is_folder(first);
 }
 
-lt_code lt_hub_locate_vetted(const char *model, lt_hub_vet *vet, FILE *progress,
-                             lt_checkpoint_location *found, lt_error *err) {
+lt_code lt_hub_locate(const char *model, lt_hub_vet *vet, FILE *progress,
+                      lt_checkpoint_location *found, lt_error *err) {
     found->revision[0] = '\0';
     LT_TRY(lt_hub_expand_home(model, found->folder, err));
     struct stat info;
@@ -96,9 +96,4 @@ lt_code lt_hub_warn_of_links(const char *folder, lt_error *err) {
         return err->code;
     return lt_error_context(err, "in the shared Hugging Face cache, where no file should be "
                                  "changed (to change one, serve a copy made by cp -rL)");
-}
-
-lt_code lt_hub_locate(const char *model, FILE *progress, lt_checkpoint_location *found,
-                      lt_error *err) {
-    return lt_hub_locate_vetted(model, NULL, progress, found, err);
 }

@@ -1,7 +1,7 @@
 // Finds a checkpoint's folder, downloading it into the Hugging Face cache where need be.
 //
 //     lt_checkpoint_location found;
-//     LT_TRY(lt_hub_locate("openai-community/gpt2", stderr, &found, err));
+//     LT_TRY(lt_hub_locate("openai-community/gpt2", NULL, stderr, &found, err));
 //
 // It blocks, and reads the environment, so call it while starting up.
 #ifndef LT_HUB_HUB_H
@@ -17,18 +17,15 @@ typedef struct {
     char revision[65]; // the hub's commit; empty for a folder that the user gave
 } lt_checkpoint_location;
 
-// `model` is a folder, a hub id, or id@revision. Progress goes to `progress` unless that is NULL.
-// With no whole copy in the cache, three failures may pass: LT_UNAVAILABLE if the hub could not be
-// reached, LT_DATA_LOSS if a file arrived damaged, and LT_RESOURCE_EXHAUSTED if the disk is full.
-lt_code lt_hub_locate(const char *model, FILE *progress, lt_checkpoint_location *found,
-                      lt_error *err);
-
 // Looks at a folder that has a checkpoint's small files and not yet its weights.
 typedef lt_code lt_hub_vet(const char *folder, lt_error *err);
 
-// The same, but a checkpoint that `vet` refuses is refused before its weights are downloaded.
-lt_code lt_hub_locate_vetted(const char *model, lt_hub_vet *vet, FILE *progress,
-                             lt_checkpoint_location *found, lt_error *err);
+// `model` is a folder, a hub id, or id@revision. Progress goes to `progress` unless that is NULL.
+// A checkpoint that `vet` refuses is refused before its weights are downloaded; `vet` may be NULL.
+// With no whole copy in the cache, three failures may pass: LT_UNAVAILABLE if the hub could not be
+// reached, LT_DATA_LOSS if a file arrived damaged, and LT_RESOURCE_EXHAUSTED if the disk is full.
+lt_code lt_hub_locate(const char *model, lt_hub_vet *vet, FILE *progress,
+                      lt_checkpoint_location *found, lt_error *err);
 
 // Adds to a failure about a folder's files, if that is a snapshot in the cache. Its files are links
 // to blobs that other revisions and models share, so a remedy must not be applied to them.

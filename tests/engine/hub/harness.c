@@ -73,7 +73,7 @@ lt_code locate(const char *model) {
     notes[0] = error.message[0] = '\0';
     paused = 0;
     FILE *out = fmemopen(notes, sizeof notes, "w");
-    lt_code code = lt_hub_locate(model, out, &found, &error);
+    lt_code code = lt_hub_locate(model, NULL, out, &found, &error);
     fclose(out);
     return code;
 }

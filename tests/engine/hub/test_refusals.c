@@ -53,8 +53,7 @@ static lt_code refuse_family(const char *folder, lt_error *err) {
 }
 
 Test(refusals, a_model_that_cannot_be_served_costs_no_weights) {
-    cr_assert_eq(lt_hub_locate_vetted("lab/tiny", refuse_family, NULL, &found, &error),
-                 LT_UNIMPLEMENTED);
+    cr_assert_eq(lt_hub_locate("lab/tiny", refuse_family, NULL, &found, &error), LT_UNIMPLEMENTED);
     cr_assert_str_eq(error.message, "lab/tiny: unknown family");
     cr_assert_eq(weights->downloads, 0);
 }

@@ -187,7 +187,7 @@ static pid_t start_download(void) {
     pid_t child = fork();
     cr_assert(child >= 0);
     if (child == 0)
-        _exit(lt_hub_locate("lab/tiny", NULL, &found, &error));
+        _exit(lt_hub_locate("lab/tiny", NULL, NULL, &found, &error));
     return child;
 }
 
