@@ -309,7 +309,7 @@ static lt_code decode(lt_rpc *call, lt_error *err) {
     call->arena.limit = call->arena.used + bytes + (size_t)growth;
     lt_code code = lt_wire_unpack(call->incoming, call->method->request_type, LT_WIRE_STRICT,
                                   &call->arena, &call->request, err);
-    if (code == LT_RESOURCE_EXHAUSTED && strstr(err->message, "to unpack"))
+    if (code == LT_RESOURCE_EXHAUSTED && call->arena.over_limit)
         lt_error_context(err, "max_unpack_memory is %" PRId64, growth);
     call->arena.limit = 0;
     grpc_byte_buffer_destroy(call->incoming);

@@ -84,8 +84,9 @@ lt_code lt_wire_decode(const void *data, size_t bytes, const ProtobufCMessageDes
     if (mode == LT_WIRE_STRICT) {
         lt_arena scratch = {.limit = arena->limit};
         lt_code code = lt_wire_check(data, bytes, type, &scratch, err);
+        arena->over_limit |= scratch.over_limit;
         if (code == LT_RESOURCE_EXHAUSTED)
-            code = out_of_room(&scratch, err);
+            code = out_of_room(arena, err);
         lt_arena_free(&scratch);
         LT_TRY(code);
     }

@@ -33,14 +33,14 @@ typedef enum {
     // For responses: a newer server may send fields that this build does not know.
     LT_WIRE_LENIENT,
     // For requests: refuses whatever would be ignored or cut short. That is an unknown field or
-    // enum
-    // value, a field or map key given twice, a number too wide for its field, and a string with a
-    // NUL or invalid UTF-8.
+    // enum value, a field or map key given twice, a number too wide for its field, and a string
+    // with a NUL or invalid UTF-8.
     LT_WIRE_STRICT,
 } lt_wire_mode;
 
 // The message lives in `arena`, whose limit bounds what unpacking may allocate, and does not borrow
-// the input. Fails with LT_INVALID_ARGUMENT or LT_RESOURCE_EXHAUSTED.
+// the input. Fails with LT_INVALID_ARGUMENT or LT_RESOURCE_EXHAUSTED, and sets the arena's
+// `over_limit` if the limit was the cause.
 lt_code lt_wire_decode(const void *data, size_t bytes, const ProtobufCMessageDescriptor *type,
                        lt_wire_mode mode, lt_arena *arena, ProtobufCMessage **message,
                        lt_error *err);
