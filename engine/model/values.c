@@ -4,8 +4,20 @@
 
 #include <stddef.h>
 
-// What a value needs of its block.
-typedef enum { ALWAYS, PRE_NORM, ROTARY, SEQUENTIAL, GATE, DENSE, EXPERTS } need;
+static const char *no_rotary(const lt_block_spec *b) {
+    if (b->rope)
+        return NULL;
+    return b->model->learned_positions
+               ? "this family has learned positions and no rotary; use attention_queries and "
+                 "attention_keys"
+               : "this block has no rotary; use attention_queries and attention_keys";
+}
+
+static const char *no_middle(const lt_block_spec *b) {
+    return b->model->parallel
+               ? "this model has parallel blocks, where attention and the MLP both read layer_input"
+               : NULL;
+}
 
 #define VALUE(name, point, ...) \
     { name, LT_AT_##point, __VA_ARGS__ }
@@ -17,96 +29,80 @@ typedef enum { ALWAYS, PRE_NORM, ROTARY, SEQUENTIAL, GATE, DENSE, EXPERTS } need
 
 static const struct {
     lt_standard_value value;
-    need needs;
+    lt_module needs;     // a module that the block must have, if any
+    lt_absence *absence; // any further reason for it to be absent
 } values[] = {
     {VALUE("input_ids", INPUT_IDS, .integer = true, .read_only = true)},
     {STREAM("token_embeddings", TOKEN_EMBEDDINGS)},
     {STREAM("layer_input", LAYER_INPUT)},
-    {HEADS("query_inputs", QUERY_INPUTS, HEADS, HIDDEN)},
-    {HEADS("key_inputs", KEY_INPUTS, KV_HEADS, HIDDEN)},
-    {HEADS("value_inputs", VALUE_INPUTS, KV_HEADS, HIDDEN)},
-    {STREAM("attention_norm_output", ATTENTION_NORM_OUTPUT), PRE_NORM},
-    {HEADS("queries_prerope", QUERIES_PREROPE, HEADS, HEAD_DIM), ROTARY},
-    {HEADS("keys_prerope", KEYS_PREROPE, KV_HEADS, HEAD_DIM), ROTARY},
-    {HEADS("queries", QUERIES, HEADS, HEAD_DIM)},
-    {MOUNTED("query", QUERIES, FLAT_HEADS)},
-    {HEADS("keys", KEYS, KV_HEADS, HEAD_DIM)},
-    {MOUNTED("key", KEYS, FLAT_KV_HEADS)},
-    {HEADS("values", VALUES, KV_HEADS, HEAD_DIM)},
-    {MOUNTED("value", VALUES, FLAT_KV_HEADS)},
-    {HEADS("scores", SCORES, HEADS, KEYS)},
-    {HEADS("probabilities", PROBABILITIES, HEADS, KEYS)},
-    {HEADS("head_outputs", HEAD_OUTPUTS, HEADS, HEAD_DIM)},
-    {MOUNTED("output", HEAD_OUTPUTS, FLAT_HEADS)},
+    {HEADS("query_inputs", QUERY_INPUTS, HEADS, HIDDEN), LT_ATTENTION},
+    {HEADS("key_inputs", KEY_INPUTS, KV_HEADS, HIDDEN), LT_ATTENTION},
+    {HEADS("value_inputs", VALUE_INPUTS, KV_HEADS, HIDDEN), LT_ATTENTION},
+    {STREAM("attention_norm_output", ATTENTION_NORM_OUTPUT), LT_ATTENTION_NORM},
+    {HEADS("queries_prerope", QUERIES_PREROPE, HEADS, KEY_DIM), LT_ATTENTION, no_rotary},
+    {HEADS("keys_prerope", KEYS_PREROPE, KV_HEADS, KEY_DIM), LT_ATTENTION, no_rotary},
+    {HEADS("queries", QUERIES, HEADS, KEY_DIM), LT_ATTENTION},
+    {MOUNTED("query", QUERIES, FLAT_QUERIES), LT_ATTENTION},
+    {HEADS("keys", KEYS, KV_HEADS, KEY_DIM), LT_ATTENTION},
+    {MOUNTED("key", KEYS, FLAT_KEYS), LT_ATTENTION},
+    {HEADS("values", VALUES, KV_HEADS, VALUE_DIM), LT_ATTENTION},
+    {MOUNTED("value", VALUES, FLAT_VALUES), LT_ATTENTION},
+    {HEADS("scores", SCORES, HEADS, KEYS), LT_ATTENTION},
+    {HEADS("probabilities", PROBABILITIES, HEADS, KEYS), LT_ATTENTION},
+    {HEADS("head_outputs", HEAD_OUTPUTS, HEADS, VALUE_DIM), LT_ATTENTION},
+    {MOUNTED("output", HEAD_OUTPUTS, FLAT_OUTPUTS), LT_ATTENTION},
     {VALUE("self_attn.attention_head_contributions", HEAD_CONTRIBUTIONS,
-           {LT_AXIS_HEADS, LT_AXIS_HIDDEN}, .read_only = true)},
-    {STREAM("self_attn.attention_output", ATTENTION_OUTPUT)},
-    {STREAM("layer_mid", LAYER_MID), SEQUENTIAL},
-    {STREAM("mlp_norm_output", MLP_NORM_OUTPUT), PRE_NORM},
-    {STREAM("mlp_input", MLP_INPUT)},
-    {VALUE("mlp.router_logits", ROUTER_LOGITS, {LT_AXIS_EXPERTS}), EXPERTS},
-    {VALUE("mlp.expert_indices", EXPERT_INDICES, {LT_AXIS_TOP_K}, .integer = true), EXPERTS},
-    {VALUE("mlp.expert_weights", EXPERT_WEIGHTS, {LT_AXIS_TOP_K}), EXPERTS},
-    {VALUE("mlp.gate_up_proj.output", GATE_UP_OUTPUT, {LT_AXIS_GATE_UP}), GATE},
-    {VALUE("mlp.gate_proj.output", GATE_OUTPUT, {LT_AXIS_INTERMEDIATE}), GATE},
-    {VALUE("mlp.up_proj.output", UP_OUTPUT, {LT_AXIS_INTERMEDIATE}), DENSE},
-    {VALUE("mlp.mlp_neurons", NEURONS, {LT_AXIS_INTERMEDIATE}), DENSE},
-    {STREAM("mlp.down_proj.output", DOWN_OUTPUT), DENSE},
-    {STREAM("mlp.mlp_output", MLP_OUTPUT)},
+           {LT_AXIS_HEADS, LT_AXIS_HIDDEN}, .read_only = true),
+     LT_ATTENTION},
+    {STREAM("self_attn.attention_output", ATTENTION_OUTPUT), LT_ATTENTION},
+    {STREAM("layer_mid", LAYER_MID), LT_MLP, no_middle},
+    {STREAM("mlp_norm_output", MLP_NORM_OUTPUT), LT_MLP_NORM},
+    {STREAM("mlp_input", MLP_INPUT), LT_MLP},
+    {VALUE("mlp.router_logits", ROUTER_LOGITS, {LT_AXIS_EXPERTS}), LT_ROUTER},
+    {VALUE("mlp.expert_indices", EXPERT_INDICES, {LT_AXIS_TOP_K}, .integer = true), LT_ROUTER},
+    {VALUE("mlp.expert_weights", EXPERT_WEIGHTS, {LT_AXIS_TOP_K}), LT_ROUTER},
+    {VALUE("mlp.gate_up_proj.output", GATE_UP_OUTPUT, {LT_AXIS_GATE_UP}), LT_GATE_PROJ},
+    {VALUE("mlp.gate_proj.output", GATE_OUTPUT, {LT_AXIS_INTERMEDIATE}), LT_GATE_PROJ},
+    {VALUE("mlp.up_proj.output", UP_OUTPUT, {LT_AXIS_INTERMEDIATE}), LT_DOWN_PROJ},
+    {VALUE("mlp.mlp_neurons", NEURONS, {LT_AXIS_INTERMEDIATE}), LT_DOWN_PROJ},
+    {STREAM("mlp.down_proj.output", DOWN_OUTPUT), LT_DOWN_PROJ},
+    {STREAM("mlp.mlp_output", MLP_OUTPUT), LT_MLP},
     {STREAM("layer_output", LAYER_OUTPUT)},
     {STREAM("final_norm_output", FINAL_NORM_OUTPUT)},
     {VALUE("logits", LOGITS, {LT_AXIS_VOCAB})},
 };
 
-static const char *why_not(const lt_architecture *model, int block, need needs) {
-    if (needs == PRE_NORM && model->norms == LT_NORMS_AFTER)
-        return "this family norms after each sublayer, not before it";
-    if (needs == ROTARY && model->learned_positions)
-        return "this family has learned positions and no rotary; use attention_queries and "
-               "attention_keys";
-    if (needs == ROTARY && !lt_block_rope(model, block))
-        return "this block has no rotary; use attention_queries and attention_keys";
-    if (needs == SEQUENTIAL && model->parallel)
-        return "this model has parallel blocks, where attention and the MLP both read layer_input";
-    if (needs == GATE && model->ungated)
-        return "this family has no gate in its MLP; use up_proj";
-    if ((needs == GATE || needs == DENSE) && lt_is_mixture(model, block))
-        return "this block is a mixture of experts, each with projections and neurons of its own; "
-               "use expert_indices, expert_weights and mlp_output";
-    if (needs == EXPERTS && model->experts == 0)
-        return "this model is dense, not a mixture of experts";
-    if (needs == EXPERTS && model->dense[block])
-        return "this block is dense, not a mixture of experts";
-    return NULL;
-}
-
-bool lt_standard_value_at(const lt_architecture *model, int block, int index,
-                          lt_standard_value *value) {
+bool lt_standard_value_at(const lt_block_spec *block, int index, lt_standard_value *value) {
     if (index >= LT_COUNT(values))
         return false;
     *value = values[index].value;
-    value->unavailable = why_not(model, block, values[index].needs);
+    if (values[index].needs)
+        value->unavailable = lt_why_absent(block, values[index].needs);
+    if (!value->unavailable && values[index].absence)
+        value->unavailable = values[index].absence(block);
     // A sublayer's output is what the block adds.
-    if (value->point == LT_AT_ATTENTION_OUTPUT && lt_has_module(model, LT_ATTENTION_POST_NORM))
+    if (value->point == LT_AT_ATTENTION_OUTPUT && lt_has_module(block, LT_ATTENTION_POST_NORM))
         value->point = LT_AT_ATTENTION_POST_NORM_OUTPUT;
-    if (value->point == LT_AT_MLP_OUTPUT && lt_has_module(model, LT_MLP_POST_NORM))
+    if (value->point == LT_AT_MLP_OUTPUT && lt_has_module(block, LT_MLP_POST_NORM))
         value->point = LT_AT_MLP_POST_NORM_OUTPUT;
     return true;
 }
 
 // TransformerLens's hook_q and hook_k come before any norm, clip or rotary.
-static const char *as_projected(const lt_architecture *model, int block, const char *norm_input,
+static const char *as_projected(const lt_block_spec *block, const char *norm_input,
                                 const char *prerope, const char *final) {
+    const lt_architecture *model = block->model;
     if (model->qk_norm == LT_QK_EACH_HEAD)
         return norm_input;
     if (model->qk_norm == LT_QK_ALL_HEADS || model->qkv_clip != 0)
         return NULL;
-    return lt_block_rope(model, block) ? prerope : final;
+    return block->rope ? prerope : final;
 }
 
-bool lt_hook_name_at(const lt_architecture *model, int block, int index, lt_hook_name *hook) {
+bool lt_hook_name_at(const lt_block_spec *block, int index, lt_hook_name *hook) {
+    const lt_architecture *model = block->model;
     const char *queries = "self_attn.attention_queries", *keys = "self_attn.attention_keys";
-    const bool rotary = lt_block_rope(model, block) != NULL;
+    const bool rotary = block->rope != NULL;
     const lt_hook_name hooks[] = {
         {"hook_tokens", "input_ids"},
         {"hook_embed", "token_embeddings"},
@@ -115,10 +111,10 @@ bool lt_hook_name_at(const lt_architecture *model, int block, int index, lt_hook
         {"hook_q_input", "self_attn.attention_query_inputs"},
         {"hook_k_input", "self_attn.attention_key_inputs"},
         {"hook_v_input", "self_attn.attention_value_inputs"},
-        {"attn.hook_q", as_projected(model, block, "self_attn.q_norm.input",
+        {"attn.hook_q", as_projected(block, "self_attn.q_norm.input",
                                      "self_attn.attention_queries_prerope", queries)},
-        {"attn.hook_k", as_projected(model, block, "self_attn.k_norm.input",
-                                     "self_attn.attention_keys_prerope", keys)},
+        {"attn.hook_k",
+         as_projected(block, "self_attn.k_norm.input", "self_attn.attention_keys_prerope", keys)},
         {"attn.hook_v", model->qkv_clip == 0 ? "self_attn.attention_values" : NULL},
         {"attn.hook_rot_q", rotary ? queries : NULL},
         {"attn.hook_rot_k", rotary ? keys : NULL},
@@ -128,7 +124,7 @@ bool lt_hook_name_at(const lt_architecture *model, int block, int index, lt_hook
         {"attn.hook_result", "self_attn.attention_head_contributions"},
         {"hook_attn_out", "self_attn.attention_output"},
         {"hook_resid_mid", "layer_mid"},
-        {"hook_mlp_in", lt_has_module(model, LT_MLP_NORM) ? "mlp_norm.input" : "mlp_input"},
+        {"hook_mlp_in", lt_has_module(block, LT_MLP_NORM) ? "mlp_norm.input" : "mlp_input"},
         {"mlp.hook_pre", model->ungated ? "mlp.up_proj.output" : "mlp.gate_proj.output"},
         {"mlp.hook_pre_linear", model->ungated ? NULL : "mlp.up_proj.output"},
         {"mlp.hook_post", "mlp.mlp_neurons"},

@@ -2,7 +2,7 @@
 #ifndef LT_MODEL_VALUES_H
 #define LT_MODEL_VALUES_H
 
-#include "model/architecture.h"
+#include "model/modules.h"
 
 typedef struct {
     const char *name; // of a block's value, what follows "layers.N"
@@ -13,8 +13,7 @@ typedef struct {
 } lt_standard_value;
 
 // False past the last one.
-bool lt_standard_value_at(const lt_architecture *model, int block, int index,
-                          lt_standard_value *value);
+bool lt_standard_value_at(const lt_block_spec *block, int index, lt_standard_value *value);
 
 // TransformerLens's hook for a tensor that means the same.
 typedef struct {
@@ -22,6 +21,6 @@ typedef struct {
     const char *path; // our name for it, likewise; NULL if this block has none
 } lt_hook_name;
 
-bool lt_hook_name_at(const lt_architecture *model, int block, int index, lt_hook_name *hook);
+bool lt_hook_name_at(const lt_block_spec *block, int index, lt_hook_name *hook);
 
 #endif

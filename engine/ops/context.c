@@ -102,9 +102,15 @@ static lt_tensor counted(lt_context *ctx, lt_dtype dtype, int rank, const int64_
 
 lt_tensor lt_empty(lt_context *ctx, lt_dtype dtype, int rank, const int64_t *shape) {
     lt_tensor tensor = counted(ctx, dtype, rank, shape);
-    if (!lt_present(&tensor) || !ctx->backend)
+    if (!lt_present(&tensor))
         return tensor;
     int64_t bytes = lt_bytes(&tensor);
+    if (!ctx->backend) {
+        if (ctx->workspace_used < INT64_MAX / 2) // A request that is being priced can ask for more.
+            ctx->workspace_used += lt_round_up(bytes, WORKSPACE_ALIGNMENT);
+        ctx->workspace_peak = lt_max(ctx->workspace_peak, ctx->workspace_used);
+        return tensor;
+    }
     return place_in_workspace(ctx, &tensor, bytes) ? tensor
                                                    : with_new_buffer(ctx, tensor, bytes, false);
 }

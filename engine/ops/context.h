@@ -28,6 +28,7 @@ typedef struct {
     // the same addresses and ask the back end for nothing. Such tensors cannot outlive their scope.
     lt_tensor workspace;
     int64_t workspace_used;
+    int64_t workspace_peak;    // without a back end: the most that a workspace would have held
     bool workspace_overflowed; // a tensor did not fit, and came from the back end
 
     double work;      // floating-point operations and elements moved, so far

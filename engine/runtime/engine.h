@@ -14,7 +14,7 @@
 #ifndef LT_RUNTIME_ENGINE_H
 #define LT_RUNTIME_ENGINE_H
 
-#include "model/model.h"
+#include "model/load/open.h"
 #include "runtime/core/event.h"
 #include "text/tokenizer.h"
 #include "trace/expr/limits.h"

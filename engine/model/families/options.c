@@ -1,5 +1,4 @@
-// The options that several families share.
-#include "model/families/family.h"
+#include "model/families/options.h"
 
 #include "base/util.h"
 
@@ -71,7 +70,7 @@ void lt_read_qwen_windows(const lt_config *config, lt_architecture *model) {
         lt_config_optional_count(config, "max_window_layers", &first);
     }
     for (int i = first; i < model->blocks; i++)
-        model->sliding[i] = model->window > 0;
+        model->kinds[i].sliding = model->window > 0;
     lt_read_layer_types(config, model);
 }
 
@@ -132,15 +131,15 @@ void lt_read_attention_bias(const lt_config *config, const char *key, lt_archite
 
 void lt_slide_blocks(lt_architecture *model, int period) {
     for (int i = 0; i < model->blocks; i++)
-        model->sliding[i] = period == 0 || (i + 1) % period != 0;
+        model->kinds[i].sliding = period == 0 || (i + 1) % period != 0;
 }
 
 void lt_read_layer_types(const lt_config *config, lt_architecture *model) {
     const json_t *types = lt_config_by_block(config, "layer_types", model->blocks);
     for (int i = 0; types && i < model->blocks; i++) {
         const char *type = json_string_value(json_array_get(types, (size_t)i));
-        model->sliding[i] = type && strcmp(type, "sliding_attention") == 0;
-        if (!model->sliding[i] && !(type && strcmp(type, "full_attention") == 0))
+        model->kinds[i].sliding = type && strcmp(type, "sliding_attention") == 0;
+        if (!model->kinds[i].sliding && !(type && strcmp(type, "full_attention") == 0))
             lt_config_fail(config, "layer_types",
                            "has '%s' for block %d, and only full_attention and sliding_attention "
                            "are supported",
@@ -154,7 +153,7 @@ void lt_read_one_window(const lt_config *config, lt_architecture *model) {
         lt_slide_blocks(model, 0);
     lt_read_layer_types(config, model);
     for (int i = 0; i < model->blocks; i++)
-        if (model->sliding[i] != slides)
+        if (model->kinds[i].sliding != slides)
             lt_config_refuse(config, "layer_types");
 }
 

@@ -1,31 +1,48 @@
-// What the files of the forward pass share: a place in it, and the taps and modules there.
+// Where a forward pass has got to, and the taps and modules there. Where nothing is tapped, a step
+// is fused with its neighbour; where something is, the same steps run apart, with the same bits.
 #ifndef LT_MODEL_FORWARD_CURSOR_H
 #define LT_MODEL_FORWARD_CURSOR_H
 
-#include "model/forward/forward.h"
+#include "model/forward/hooks.h"
 #include "model/forward/layers.h"
 
-// Where the pass has got to.
 typedef struct {
     const lt_model *model;
     const lt_architecture *a;
+    const lt_block_spec *block;
     lt_forward_hooks *hooks;
     lt_context *ctx;
-    int block;
 } lt_cursor;
 
+static inline int site(const lt_cursor *at, lt_point point) {
+    return lt_site(at->block->index, point);
+}
+
+static inline bool enter(const lt_cursor *at, lt_stage_kind kind, lt_tensor *beside) {
+    return at->hooks->enter(at->hooks, lt_stage(at->block->index, kind), beside) &&
+           !lt_failed(at->ctx);
+}
+
+// The residual stream, [rows, hidden].
+static inline lt_tensor stream(const lt_cursor *at) {
+    return lt_slice(at->hooks->stream, 1, 0, at->a->hidden, 1);
+}
+
 static inline unsigned tapped(const lt_cursor *at, lt_point point) {
-    return at->hooks->tapped[lt_site(at->block, point)];
+    return at->hooks->tapped[site(at, point)];
+}
+
+// The flags of all taps on the way from `first` to `last`, both included.
+static inline unsigned tapped_between(const lt_cursor *at, lt_point first, lt_point last) {
+    unsigned flags = 0;
+    for (int each = site(at, first); each <= site(at, last); each++)
+        flags |= at->hooks->tapped[each];
+    return flags;
 }
 
 static inline void tap(const lt_cursor *at, lt_point point, lt_tensor value) {
     if (tapped(at, point) && !lt_failed(at->ctx))
-        at->hooks->tap(at->hooks, lt_site(at->block, point), value);
-}
-
-static inline void foresee(const lt_cursor *at, lt_point point) {
-    if (at->hooks->foresee && tapped(at, point))
-        at->hooks->foresee(at->hooks, lt_site(at->block, point));
+        at->hooks->tap(at->hooks, site(at, point), value);
 }
 
 // For the input of one branch: others read the same tensor, so an edit gets a copy.
@@ -36,26 +53,20 @@ static inline lt_tensor tap_branch(const lt_cursor *at, lt_point point, lt_tenso
     return value;
 }
 
+static inline const lt_block_weights *block_weights(const lt_cursor *at) {
+    return &at->model->blocks[at->block->index];
+}
+
 static inline const lt_parameters *parameters(const lt_cursor *at, lt_module module) {
-    return lt_parameters_of(at->model, at->block, module);
+    return lt_parameters_of(at->model, at->block->index, module);
+}
+
+static inline bool has(const lt_cursor *at, lt_module module) {
+    return block_weights(at)->has[module];
 }
 
 static inline lt_module_facts facts(const lt_cursor *at, lt_module module) {
-    return lt_module_facts_of(at->a, module);
+    return lt_module_facts_of(at->block, module);
 }
-
-// A projection and what follows it, apart only if its own output is tapped.
-static inline lt_tensor project_then(const lt_cursor *at, lt_module projection, lt_point output,
-                                     lt_tensor x, const lt_finish *finish) {
-    if (!tapped(at, output))
-        return lt_project(at->ctx, parameters(at, projection), x, finish);
-    foresee(at, output);
-    const lt_tensor y = lt_project(at->ctx, parameters(at, projection), x, &(lt_finish){0});
-    tap(at, output, y);
-    return lt_finish_apart(at->ctx, y, finish);
-}
-
-// experts.c: what a mixture makes of x, [rows, hidden], added onto `onto` if that is present.
-lt_tensor lt_mix_experts(const lt_cursor *at, lt_tensor x, lt_tensor onto);
 
 #endif

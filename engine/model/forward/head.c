@@ -1,5 +1,5 @@
-// The final norm and the head on their own, for expressions.
-#include "model/forward/forward.h"
+#include "model/forward/head.h"
+
 #include "model/forward/layers.h"
 
 lt_tensor lt_final_norm(lt_context *ctx, const lt_model *model, lt_tensor stream) {

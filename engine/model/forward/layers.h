@@ -2,7 +2,7 @@
 #ifndef LT_MODEL_FORWARD_LAYERS_H
 #define LT_MODEL_FORWARD_LAYERS_H
 
-#include "model/weights.h"
+#include "model/parameters.h"
 #include "ops/functions.h"
 
 // The model's kind of norm over x's last axis. `arguments` holds x, and may say where the result

@@ -24,15 +24,15 @@ typedef struct {
     int block;
     lt_module module;
     char inner[64]; // as in "3.w1.", or empty
-} place;
+} target;
 
-static lt_source *find(const lt_finder *in, const place *at, const char *parameter) {
+static lt_source *find(const lt_finder *in, const target *at, const char *parameter) {
     char name[NAME_BYTES];
     snprintf(name, sizeof name, "%s%s", at->inner, parameter);
     return lt_find_source(in, at->block, at->module, name);
 }
 
-static lt_source *take(const applier *a, const place *at, const char *parameter) {
+static lt_source *take(const applier *a, const target *at, const char *parameter) {
     lt_source *source = find(&a->adapter, at, parameter);
     if (source)
         source->used = true;
@@ -71,7 +71,7 @@ static lt_code replace(const applier *a, lt_source *old, const lt_source *with) 
     return LT_OK;
 }
 
-static lt_code replace_parameters(applier *a, const place *at) {
+static lt_code replace_parameters(applier *a, const target *at) {
     static const char *const spellings[][2] = {{"weight", "weight"},
                                                {"weight", "base_layer.weight"},
                                                {"bias", "bias"},
@@ -155,7 +155,7 @@ static lt_code read_factors(const applier *a, const lt_source *down, const lt_so
     return merge->left && merge->right ? LT_OK : lt_fail_memory(a->err);
 }
 
-static lt_code add_gains(const applier *a, const place *at, const lt_source *down,
+static lt_code add_gains(const applier *a, const target *at, const lt_source *down,
                          const lt_source *weight, lt_merge *merge) {
     const lt_source *magnitudes = take(a, at, "lora_magnitude_vector");
     if (!magnitudes && !(magnitudes = take(a, at, "lora_magnitude_vector.weight")))
@@ -167,7 +167,7 @@ static lt_code add_gains(const applier *a, const place *at, const lt_source *dow
     return LT_OK;
 }
 
-static lt_code merge_bias(const applier *a, const place *at, float scale) {
+static lt_code merge_bias(const applier *a, const target *at, float scale) {
     const lt_source *update = take(a, at, "lora_B.bias");
     lt_source *bias = find(a->base, at, "bias");
     if (!update)
@@ -182,7 +182,7 @@ static lt_code merge_bias(const applier *a, const place *at, float scale) {
     return merge.left && bias->merge ? LT_OK : lt_fail_memory(a->err);
 }
 
-static lt_code check_target(const applier *a, const place *at, const char *module,
+static lt_code check_target(const applier *a, const target *at, const char *module,
                             const lt_source *down, const lt_source *weight) {
     const bool follows_embeddings = at->module == LT_LM_HEAD && a->lora.keeps_tying;
     if (!follows_embeddings &&
@@ -201,8 +201,9 @@ static lt_code check_target(const applier *a, const place *at, const char *modul
     return LT_OK;
 }
 
-static lt_code merge_update(applier *a, const place *at) {
-    const bool embeds = lt_module_facts_of(a->base->architecture, at->module).kind == LT_EMBEDDING;
+static lt_code merge_update(applier *a, const target *at) {
+    const lt_block_spec spec = lt_describe_block(a->base->architecture, at->block);
+    const bool embeds = lt_module_facts_of(&spec, at->module).kind == LT_EMBEDDING;
     const char *down_name = embeds ? "lora_embedding_A" : "lora_A.weight";
     lt_source *weight = find(a->base, at, "weight");
     if (!weight || weight->stored->rank != 2 || weight->stored->bytes == 0)
@@ -232,23 +233,24 @@ static lt_code merge_update(applier *a, const place *at) {
 
 // The walk through the model
 
-typedef lt_code visitor(applier *a, const place *at);
+typedef lt_code visitor(applier *a, const target *at);
 
 static lt_code visit_module(applier *a, int block, lt_module module, visitor *visit) {
     const lt_architecture *model = a->base->architecture;
     const lt_names *names = a->base->names;
-    place at = {block, module};
-    if (!lt_block_has_module(model, block, module) || !names->modules[module])
+    target at = {block, module};
+    const lt_block_spec spec = lt_describe_block(model, block);
+    if (!lt_has_module(&spec, module) || !names->modules[module])
         return LT_OK;
     for (int i = 0; module == LT_EXPERTS && i < 3 * model->experts; i++) {
         snprintf(at.inner, sizeof at.inner, "%d.%s.", i / 3, names->expert_projections[i % 3]);
         LT_TRY(visit(a, &at));
     }
-    return lt_has_weight(model, module) ? visit(a, &at) : LT_OK;
+    return lt_has_weight(&spec, module) ? visit(a, &at) : LT_OK;
 }
 
 static lt_code visit_modules(applier *a, visitor *visit) {
-    for (lt_module module = 0; module < LT_MODULE_COUNT; module++)
+    LT_EACH_MODULE(module)
         for (int block = 0; block < (lt_in_block(module) ? a->base->architecture->blocks : 1);
              block++)
             LT_TRY(visit_module(a, block, module, visit));

@@ -3,8 +3,8 @@
 #include "base/util.h"
 #include "files/file.h"
 #include "files/json.h"
+#include "model/families/describe.h"
 #include "model/load/merging.h"
-#include "model/load/quantised.h"
 
 #include <dirent.h>
 #include <fnmatch.h>

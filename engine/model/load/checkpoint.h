@@ -6,7 +6,7 @@
 
 #include "files/fingerprint.h"
 #include "files/tensor_file.h"
-#include "model/families/family.h"
+#include "model/description.h"
 
 typedef struct lt_source {
     const lt_tensor_file *file;

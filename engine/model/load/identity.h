@@ -17,4 +17,8 @@ void lt_identify_scaled_rows(const lt_stored_rows *chunk, const lt_scaled_matrix
 // After loading: adds what those saw. Fails if a file was written to meanwhile.
 lt_code lt_identify_weights(const lt_checkpoint *checkpoint, lt_fingerprint *whole, lt_error *err);
 
+// Of a checkpoint's configs, tokenizer and chat templates. A file that cannot be read counts as
+// absent: if it is needed, its own reader says what is wrong.
+lt_fingerprint lt_identify_small_files(const char *folder);
+
 #endif

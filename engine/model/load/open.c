@@ -1,6 +1,8 @@
-#include "model/weights.h"
+#include "model/load/open.h"
 
+#include "model/load/build_tree.h"
 #include "model/load/identity.h"
+#include "model/parameters.h"
 
 #include <stdlib.h>
 
@@ -21,6 +23,7 @@ static lt_model_facts facts_of(const lt_description *description, lt_dtype dtype
         .family = description->model_type,
         .blocks = a->blocks,
         .hidden = a->hidden,
+        .stream_width = a->hidden,
         .heads = a->heads,
         .kv_heads = a->kv_heads,
         .head_dim = a->head_dim,
@@ -35,9 +38,24 @@ static lt_model_facts facts_of(const lt_description *description, lt_dtype dtype
     };
 }
 
+static lt_code describe_blocks(lt_model *model, lt_error *err) {
+    const lt_architecture *a = &model->description.architecture;
+    model->blocks = LT_NEW(&model->arena, lt_block_weights, a->blocks);
+    if (!model->blocks)
+        return lt_fail_memory(err);
+    for (int block = 0; block < a->blocks; block++) {
+        lt_block_weights *it = &model->blocks[block];
+        it->spec = lt_describe_block(a, block);
+        LT_EACH_MODULE(module)
+            it->has[module] = lt_has_module(&it->spec, module);
+    }
+    return LT_OK;
+}
+
 static lt_code load(lt_model *model, const char *folder, const lt_model_options *options,
                     lt_error *err) {
     LT_TRY(lt_checkpoint_describe(folder, &model->description, err));
+    LT_TRY(describe_blocks(model, err));
     lt_checkpoint checkpoint;
     LT_TRY(lt_checkpoint_open(folder, &model->description, &checkpoint, err));
     const lt_dtype dtype =
@@ -70,16 +88,4 @@ void lt_model_close(lt_model *model) {
     lt_context_free(&model->holder);
     lt_arena_free(&model->arena);
     free(model);
-}
-
-const lt_model_facts *lt_model_facts_of(const lt_model *model) {
-    return &model->facts;
-}
-
-bool lt_model_has_experts(const lt_model *model, int block) {
-    return lt_is_mixture(&model->description.architecture, block);
-}
-
-const lt_tree *lt_model_tree(const lt_model *model) {
-    return &model->tree;
 }

@@ -6,11 +6,6 @@
 
 #include "model/load/checkpoint.h"
 
-// Reads a quantization_config, if there is one. One that cannot be loaded is refused by name.
-void lt_read_quantisation(const lt_config *config, lt_quantisation *quantisation);
-// The same for what Model Optimizer wrote, there or in hf_quant_config.json.
-void lt_read_modelopt(const lt_config *config, lt_quantisation *quantisation);
-
 // Gives each quantised matrix its format and scales, and lists it as "NAME.weight" with the shape
 // of its elements, however it is stored. `stated` is chosen where the scales fit several formats.
 lt_code lt_find_scales(lt_checkpoint *checkpoint, lt_format stated, lt_error *err);

@@ -32,7 +32,7 @@ static lt_module_path stored_mixture_path(const lt_finder *f, int block, lt_modu
 
 lt_source *lt_find_source(const lt_finder *f, int block, lt_module module, const char *parameter) {
     lt_source *found = find_path(f, lt_native_path(f->names, block, module).text, parameter);
-    if (!found && module >= LT_ROUTER && module <= LT_EXPERTS_DOWN)
+    if (!found && (module == LT_ROUTER || lt_is_within(module, LT_EXPERTS)))
         found = find_path(f, stored_mixture_path(f, block, module).text, parameter);
     if (!found && module == LT_LM_HEAD && f->names->stored_head)
         found = find_path(f, f->names->stored_head, parameter);
@@ -57,10 +57,10 @@ bool lt_is_stored_transposed(const lt_finder *f, lt_module module) {
     return f->names->conv1d && lt_in_block(module);
 }
 
-lt_tensor lt_stored_shape(const lt_finder *f, lt_module module, bool bias) {
-    const lt_module_facts facts = lt_module_facts_of(f->architecture, module);
-    const int64_t in = lt_axis_size(f->architecture, facts.in);
-    const int64_t out = lt_axis_size(f->architecture, facts.out);
+lt_tensor lt_stored_shape(const lt_finder *f, int block, lt_module module, bool bias) {
+    const lt_block_spec spec = lt_describe_block(f->architecture, block);
+    const lt_module_facts facts = lt_module_facts_of(&spec, module);
+    const int64_t in = lt_axis_size(&spec, facts.in), out = lt_axis_size(&spec, facts.out);
     if (bias || facts.kind == LT_NORM)
         return lt_view(NULL, LT_F32, LT_SHAPE(out));
     if (facts.kind == LT_STACK) // as one matrix
@@ -94,10 +94,11 @@ static lt_code make_room(const lt_finder *f, int count, lt_sources *found) {
 }
 
 // A tensor [experts, out, in] has the bytes of the matrix that it is loaded into.
-static lt_code find_stacked(const lt_finder *f, lt_module module, lt_source *stacked,
+static lt_code find_stacked(const lt_finder *f, int block, lt_module module, lt_source *stacked,
                             lt_sources *found) {
-    const lt_tensor matrix = lt_stored_shape(f, module, false);
-    const lt_tensor expected = lt_split_axis(matrix, 0, lt_stored_shape(f, module, true).shape[0]);
+    const lt_tensor matrix = lt_stored_shape(f, block, module, false);
+    const lt_tensor expected =
+        lt_split_axis(matrix, 0, lt_stored_shape(f, block, module, true).shape[0]);
     LT_TRY(check_source(f, stacked, &expected));
     stacked->used = true;
     lt_arena *arena = &f->checkpoint->arena;
@@ -115,11 +116,11 @@ static lt_code find_stacked(const lt_finder *f, lt_module module, lt_source *sta
 static lt_code find_experts(const lt_finder *f, int block, lt_module module, lt_sources *found) {
     lt_source *stacked = lt_find_source(f, block, module, "");
     if (stacked)
-        return find_stacked(f, module, stacked, found);
+        return find_stacked(f, block, module, stacked, found);
     const int each = module == LT_EXPERTS_GATE_UP ? 2 : 1;
     const char *const *names = f->names->expert_projections + (module == LT_EXPERTS_DOWN ? 2 : 0);
     LT_TRY(make_room(f, each * f->architecture->experts, found));
-    lt_tensor expected = lt_stored_shape(f, module, false);
+    lt_tensor expected = lt_stored_shape(f, block, module, false);
     expected.shape[0] /= found->count;
     for (int i = 0; i < found->count; i++) {
         char parameter[64];
@@ -135,18 +136,19 @@ static lt_code find_experts(const lt_finder *f, int block, lt_module module, lt_
 
 lt_code lt_find_sources(const lt_finder *f, int block, lt_module module, bool bias,
                         lt_sources *found) {
-    const lt_module_facts facts = lt_module_facts_of(f->architecture, module);
+    const lt_block_spec spec = lt_describe_block(f->architecture, block);
+    const lt_module_facts facts = lt_module_facts_of(&spec, module);
     if (facts.kind == LT_STACK)
         return find_experts(f, block, module, found);
     const char *parameter = bias ? "bias" : "weight";
     const bool in_parts = !f->names->modules[module];
-    LT_TRY(make_room(f, in_parts ? facts.parts : 1, found));
+    LT_TRY(make_room(f, in_parts ? facts.part_count : 1, found));
     for (int i = 0; i < found->count; i++) {
-        const lt_module part = in_parts ? module + 1 + i : module;
+        const lt_module part = in_parts ? facts.parts[i] : module;
         lt_source *source = found->parts[i] = lt_find_source(f, block, part, parameter);
         if (!source)
             return fail_missing(f, block, part, parameter);
-        const lt_tensor expected = lt_stored_shape(f, part, bias);
+        const lt_tensor expected = lt_stored_shape(f, block, part, bias);
         LT_TRY(check_source(f, source, &expected));
         source->used = true;
     }
@@ -174,10 +176,22 @@ static bool is_bias_of_used_weight(const lt_finder *f, const char *name) {
     return weight && weight->used;
 }
 
+// The stored name of some tensor of the first block.
+static const char *name_in_first_block(const lt_finder *f) {
+    LT_EACH_MODULE(module) {
+        const lt_source *source = lt_in_block(module) && f->names->modules[module]
+                                      ? lt_find_source(f, 0, module, "weight")
+                                      : NULL;
+        if (source)
+            return source->stored->name;
+    }
+    return ".0.";
+}
+
 // Buffers, other heads and other towers are ignored. But a parameter left over in the part that we
 // run means that the checkpoint is of some other model than its config describes.
 lt_code lt_check_leftovers(const lt_finder *f) {
-    const char *first_block = lt_find_source(f, 0, LT_O_PROJ, "weight")->stored->name;
+    const char *first_block = name_in_first_block(f);
     for (int i = 0; i < f->checkpoint->source_count; i++) {
         const lt_source *source = &f->checkpoint->sources[i];
         const char *name = source->stored->name;

@@ -3,7 +3,6 @@
 #ifndef LT_MODEL_LOAD_SOURCES_H
 #define LT_MODEL_LOAD_SOURCES_H
 
-#include "model/families/family.h"
 #include "model/load/checkpoint.h"
 #include "ops/tensor.h"
 
@@ -30,6 +29,6 @@ lt_code lt_find_sources(const lt_finder *f, int block, lt_module module, bool bi
 lt_code lt_check_leftovers(const lt_finder *f);
 
 bool lt_is_stored_transposed(const lt_finder *f, lt_module module);
-lt_tensor lt_stored_shape(const lt_finder *f, lt_module module, bool bias);
+lt_tensor lt_stored_shape(const lt_finder *f, int block, lt_module module, bool bias);
 
 #endif

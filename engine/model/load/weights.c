@@ -1,5 +1,4 @@
-// Loads each module's parameters. Everything is checked before any matrix is read.
-#include "model/weights.h"
+#include "model/load/weights.h"
 
 #include "base/util.h"
 #include "model/load/adapter.h"
@@ -7,6 +6,7 @@
 #include "model/load/packing.h"
 #include "model/load/quantised.h"
 #include "model/load/sources.h"
+#include "model/parameters.h"
 #include "ops/scaled.h"
 
 #include <inttypes.h>
@@ -14,45 +14,43 @@
 
 typedef struct {
     lt_model *model;
-    const lt_architecture *architecture;
     lt_finder in;
-    lt_checkpoint *checkpoint;
+    const lt_block_spec *block; // the one being loaded
     const lt_model_options *options;
     int64_t scaled_elements[LT_FORMAT_COUNT];
     int64_t free_bytes;
     lt_chunks chunks;
-    lt_error *err;
 } loader;
 
-static lt_parameters *parameters(const loader *l, int block, lt_module module) {
-    return (lt_parameters *)lt_parameters_of(l->model, block, module);
+static lt_parameters *parameters(const loader *l, lt_module module) {
+    return (lt_parameters *)lt_parameters_of(l->model, l->block->index, module);
 }
 
 static lt_code holder_status(const loader *l) {
     if (lt_failed(&l->model->holder))
-        *l->err = l->model->holder.error;
+        *l->in.err = l->model->holder.error;
     return l->model->holder.error.code;
 }
 
 static bool is_interleaved(const loader *l, lt_module module) {
-    return module == LT_QKV_PROJ && l->architecture->interleaved_qkv;
+    return module == LT_QKV_PROJ && l->in.architecture->interleaved_qkv;
 }
 
 static lt_code load_vector(loader *l, lt_module module, const lt_sources *from, lt_tensor *vector) {
-    const int64_t length = lt_stored_shape(&l->in, module, true).shape[0];
+    const int64_t length = lt_stored_shape(&l->in, l->block->index, module, true).shape[0];
     float *values = malloc(2 * (size_t)length * sizeof *values);
     if (!values)
-        return lt_fail_memory(l->err);
+        return lt_fail_memory(l->in.err);
     float *stored_order = values + length;
     lt_code code = LT_OK;
     int64_t row = 0;
     for (int i = 0; i < from->count && code == LT_OK; i++) {
         const lt_stored_tensor *stored = from->parts[i]->stored;
-        code = lt_read_floats(from->parts[i], 0, stored->shape[0], stored_order, l->err);
+        code = lt_read_floats(from->parts[i], 0, stored->shape[0], stored_order, l->in.err);
         if (code == LT_OK)
             lt_identify_vector(from->parts[i], stored_order);
         for (int64_t j = 0; j < stored->shape[0] && code == LT_OK; j++, row++)
-            values[is_interleaved(l, module) ? lt_deinterleave(l->architecture, row) : row] =
+            values[is_interleaved(l, module) ? lt_deinterleave(l->block, row) : row] =
                 stored_order[j];
     }
     if (code == LT_OK)
@@ -84,12 +82,12 @@ static lt_code choose_format(const loader *l, lt_module module, const lt_sources
     const lt_source *first = from->parts[0];
     for (int i = 1; i < from->count; i++)
         if (from->parts[i]->format != first->format)
-            return lt_fail(l->err, LT_UNIMPLEMENTED,
+            return lt_fail(l->in.err, LT_UNIMPLEMENTED,
                            "%s: tensors '%s' and '%s' are held as one matrix, but are quantised "
                            "differently; use a checkpoint that treats them alike",
                            first->file->path, first->stored->name, from->parts[i]->stored->name);
     if (first->format != LT_UNSCALED && lt_is_stored_transposed(&l->in, module))
-        return lt_fail(l->err, LT_UNIMPLEMENTED,
+        return lt_fail(l->in.err, LT_UNIMPLEMENTED,
                        "%s: tensor '%s' is quantised and stored transposed; use the original "
                        "checkpoint, with --quantize",
                        first->file->path, first->stored->name);
@@ -100,7 +98,7 @@ static lt_code choose_format(const loader *l, lt_module module, const lt_sources
 static lt_code allocate_matrix(loader *l, lt_module module, const lt_sources *from,
                                lt_tensor *matrix) {
     const bool transposed = lt_is_stored_transposed(&l->in, module);
-    const lt_tensor shape = lt_stored_shape(&l->in, module, false);
+    const lt_tensor shape = lt_stored_shape(&l->in, l->block->index, module, false);
     const int64_t rows = shape.shape[transposed], columns = shape.shape[!transposed];
     lt_model *model = l->model;
     lt_format format = LT_UNSCALED;
@@ -126,24 +124,25 @@ static lt_code plan_matrix(loader *l, lt_module module, const lt_sources *from, 
     int64_t to_row = 0;
     for (int i = 0; i < from->count; i++) {
         const lt_stored_tensor *stored = from->parts[i]->stored;
-        const int64_t run = interleaved ? l->architecture->head_dim : stored->shape[0];
+        const int64_t run = interleaved ? l->block->key_dim : stored->shape[0];
         for (int64_t first = 0; first < stored->shape[0]; first += run) {
-            const int64_t to = interleaved ? lt_deinterleave(l->architecture, first) : to_row;
+            const int64_t to = interleaved ? lt_deinterleave(l->block, first) : to_row;
             const lt_stored_rows rows = {from->parts[i], first, run, matrix, to, transposed};
-            if (!lt_add_chunks(&l->chunks, &l->checkpoint->arena, rows))
-                return lt_fail_memory(l->err);
+            if (!lt_add_chunks(&l->chunks, &l->in.checkpoint->arena, rows))
+                return lt_fail_memory(l->in.err);
         }
         to_row += stored->shape[transposed];
     }
     return LT_OK;
 }
 
-static void view_parts(const loader *l, int block, lt_module fused, int count) {
-    const lt_parameters *whole = parameters(l, block, fused);
+static void view_parts(const loader *l, lt_module fused, const lt_module_facts *facts) {
+    const lt_parameters *whole = parameters(l, fused);
     int64_t first = 0;
-    for (int i = 1; i <= count; i++) {
-        lt_parameters *part = parameters(l, block, fused + i);
-        const int64_t rows = lt_stored_shape(&l->in, fused + i, true).shape[0];
+    for (int i = 0; i < facts->part_count; i++) {
+        lt_parameters *part = parameters(l, facts->parts[i]);
+        const int64_t rows =
+            lt_stored_shape(&l->in, l->block->index, facts->parts[i], true).shape[0];
         part->weight = lt_slice(whole->weight, 0, first, rows, 1);
         if (lt_present(&whole->bias))
             part->bias = lt_slice(whole->bias, 0, first, rows, 1);
@@ -151,31 +150,30 @@ static void view_parts(const loader *l, int block, lt_module fused, int count) {
     }
 }
 
-static lt_code load_module(loader *l, int block, lt_module module) {
-    lt_parameters *loaded = parameters(l, block, module);
-    if (!lt_block_has_module(l->architecture, block, module) ||
-        !lt_has_weight(l->architecture, module) || lt_present(&loaded->weight))
+static lt_code load_module(loader *l, lt_module module) {
+    lt_parameters *loaded = parameters(l, module);
+    if (!lt_has_weight(l->block, module) || lt_present(&loaded->weight))
         return LT_OK;
-    const lt_module_facts facts = lt_module_facts_of(l->architecture, module);
+    const lt_module_facts facts = lt_module_facts_of(l->block, module);
     lt_sources from;
-    LT_TRY(lt_find_sources(&l->in, block, module, false, &from));
+    LT_TRY(lt_find_sources(&l->in, l->block->index, module, false, &from));
     LT_TRY(facts.kind == LT_NORM ? load_vector(l, module, &from, &loaded->weight)
                                  : plan_matrix(l, module, &from, &loaded->weight));
-    if (lt_has_bias(l->architecture, module)) {
-        LT_TRY(lt_find_sources(&l->in, block, module, true, &from));
+    if (lt_has_bias(l->block, module)) {
+        LT_TRY(lt_find_sources(&l->in, l->block->index, module, true, &from));
         LT_TRY(load_vector(l, module, &from, &loaded->bias));
     }
-    view_parts(l, block, module, facts.parts);
+    view_parts(l, module, &facts);
     return LT_OK;
 }
 
 // As in transformers, a stored head that differs from the embeddings overrules the config.
 static lt_code tie_head(const loader *l) {
     lt_source *head = lt_find_source(&l->in, 0, LT_LM_HEAD, "weight");
-    bool tied = l->architecture->tied;
+    bool tied = l->in.architecture->tied;
     if (tied && head) {
         LT_TRY(lt_compare_sources(head, lt_find_source(&l->in, 0, LT_EMBED_TOKENS, "weight"), &tied,
-                                  l->err));
+                                  l->in.err));
         head->used = true;
     }
     if (tied)
@@ -187,30 +185,35 @@ static lt_code tie_head(const loader *l) {
     return LT_OK;
 }
 
-static lt_code load_modules(loader *l, int block, lt_module first, lt_module end) {
-    for (lt_module module = first; module < end; module++)
-        LT_TRY(load_module(l, block, module));
+static lt_code load_section(loader *l, int block, lt_section section) {
+    l->block = &l->model->blocks[block].spec;
+    LT_EACH_MODULE(module)
+        if (lt_module_section(module) == section &&
+            !(module == LT_LM_HEAD && l->model->facts.headless))
+            LT_TRY(load_module(l, module));
     return LT_OK;
 }
 
+static lt_tensor upload_head_ends(lt_context *holder, int heads, int width, int32_t *scratch) {
+    for (int head = 0; head < heads; head++)
+        scratch[head] = (head + 1) * width;
+    return lt_upload(holder, scratch, LT_I32, LT_SHAPE(heads));
+}
+
 // What the forward pass reads besides the checkpoint's tensors.
-static lt_code make_constants(const loader *l) {
-    const lt_architecture *a = l->architecture;
-    lt_model *model = l->model;
-    int32_t *ends = LT_NEW(&l->checkpoint->arena, int32_t, a->heads);
-    float *frequencies = LT_NEW(&l->checkpoint->arena, float, a->head_dim);
+static lt_code make_constants(const loader *l, lt_block_weights *block) {
+    const lt_block_spec *spec = &block->spec;
+    lt_context *holder = &l->model->holder;
+    int32_t *ends = LT_NEW(&l->in.checkpoint->arena, int32_t, spec->heads);
+    float *frequencies = LT_NEW(&l->in.checkpoint->arena, float, spec->key_dim);
     if (!ends || !frequencies)
-        return lt_fail_memory(l->err);
-    for (int head = 0; head < a->heads; head++)
-        ends[head] = (head + 1) * a->head_dim;
-    model->head_ends = lt_upload(&model->holder, ends, LT_I32, LT_SHAPE(a->heads));
-    for (int block = 0; block < a->blocks; block++) {
-        const lt_rope *rope = lt_block_rope(a, block);
-        if (!rope)
-            continue;
-        lt_rope_frequencies(rope, a->head_dim, frequencies);
-        model->blocks[block].frequencies = lt_upload(&model->holder, frequencies, LT_F32,
-                                                     LT_SHAPE(lt_rope_pairs(rope, a->head_dim)));
+        return lt_fail_memory(l->in.err);
+    block->key_ends = upload_head_ends(holder, spec->heads, spec->key_dim, ends);
+    block->value_ends = upload_head_ends(holder, spec->heads, spec->value_dim, ends);
+    if (spec->rope) {
+        lt_rope_frequencies(spec->rope, spec->key_dim, frequencies);
+        block->frequencies = lt_upload(holder, frequencies, LT_F32,
+                                       LT_SHAPE(lt_rope_pairs(spec->rope, spec->key_dim)));
     }
     return holder_status(l);
 }
@@ -219,10 +222,10 @@ static lt_code check_room(const loader *l) {
     const int64_t needed = l->model->facts.weight_bytes;
     if (needed <= l->free_bytes)
         return LT_OK;
-    return lt_fail(l->err, LT_RESOURCE_EXHAUSTED,
+    return lt_fail(l->in.err, LT_RESOURCE_EXHAUSTED,
                    "the weights of %s need %" PRId64 " MiB, and %s has %" PRId64
                    " MiB free; free some, or use a smaller model",
-                   l->checkpoint->folder, lt_div_up(needed, 1 << 20),
+                   l->in.checkpoint->folder, lt_div_up(needed, 1 << 20),
                    l->model->holder.backend->device, l->free_bytes >> 20);
 }
 
@@ -231,38 +234,34 @@ static lt_code settle_quantisation(const loader *l) {
     if (!stored->present)
         return LT_OK;
     if (l->options->quantise != LT_UNSCALED)
-        return lt_fail(l->err, LT_INVALID_ARGUMENT,
+        return lt_fail(l->in.err, LT_INVALID_ARGUMENT,
                        "%s is quantised already; leave out --quantize, or use the original "
                        "checkpoint",
-                       l->checkpoint->folder);
-    return lt_find_scales(l->checkpoint, stored->stated, l->err);
+                       l->in.checkpoint->folder);
+    return lt_find_scales(l->in.checkpoint, stored->stated, l->in.err);
 }
 
 lt_code lt_load_weights(lt_model *model, lt_checkpoint *checkpoint, const lt_model_options *options,
                         lt_error *err) {
     lt_backend *backend = model->holder.backend;
     loader l = {.model = model,
-                .architecture = &model->description.architecture,
-                .in = {model->description.model_type, &model->description.architecture,
-                       &model->description.names, checkpoint, err},
-                .checkpoint = checkpoint,
+                .in = {.model_type = model->description.model_type,
+                       .architecture = &model->description.architecture,
+                       .names = &model->description.names,
+                       .checkpoint = checkpoint,
+                       .err = err},
                 .options = options,
-                .free_bytes = backend->free_bytes(backend),
-                .err = err};
-    model->blocks = LT_NEW(&model->arena, lt_block_weights, l.architecture->blocks);
-    if (!model->blocks)
-        return lt_fail_memory(err);
-
+                .free_bytes = backend->free_bytes(backend)};
     LT_TRY(settle_quantisation(&l));
     LT_TRY(lt_apply_adapter(&l.in));
-    LT_TRY(load_modules(&l, 0, LT_EMBED_TOKENS, LT_BLOCK));
-    for (int block = 0; block < l.architecture->blocks; block++)
-        LT_TRY(load_modules(&l, block, LT_BLOCK, LT_FINAL_NORM));
+    LT_TRY(load_section(&l, 0, LT_BEFORE_BLOCKS));
+    for (int block = 0; block < model->facts.blocks; block++)
+        LT_TRY(load_section(&l, block, LT_IN_BLOCKS));
     LT_TRY(tie_head(&l));
-    LT_TRY(
-        load_modules(&l, 0, LT_FINAL_NORM, model->facts.headless ? LT_LM_HEAD : LT_MODULE_COUNT));
+    LT_TRY(load_section(&l, 0, LT_AFTER_BLOCKS));
     LT_TRY(lt_check_leftovers(&l.in));
     LT_TRY(check_room(&l));
-    LT_TRY(make_constants(&l));
+    for (int block = 0; block < model->facts.blocks; block++)
+        LT_TRY(make_constants(&l, &model->blocks[block]));
     return lt_pack_chunks(&l.chunks, backend, options->threads, err);
 }

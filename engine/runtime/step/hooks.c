@@ -51,6 +51,10 @@ static bool has_lenders(lt_forward_hooks *pass, int block) {
            stages[lt_stage(block, LT_STAGE_KEYS)].rows;
 }
 
+static bool keeps_rows(lt_forward_hooks *pass, int stage) {
+    return ((lt_step *)pass)->stages[stage].kept == LT_NOWHERE;
+}
+
 // A product scales the rows that it rounds to float16 itself, which keeps the bits of the smallest
 // elements. So there, a neighbour's tap could change a row's bits unless every row went that way.
 static lt_dtype narrow_type(const lt_backend *backend) {
@@ -67,6 +71,7 @@ void lt_step_forward(lt_step *step) {
                                     .store = lt_attention_store,
                                     .attend = lt_attention_attend,
                                     .has_lenders = has_lenders,
+                                    .keeps_rows = keeps_rows,
                                     .narrow = narrow_type(ctx->backend)};
     lt_scope scope = lt_scope_open(ctx);
     lt_tensor logits = lt_forward(step->engine->model, &step->pass);

@@ -3,7 +3,9 @@
 #ifndef LT_TRACE_EXPR_TERM_H
 #define LT_TRACE_EXPR_TERM_H
 
+#include "model/forward/footprint.h"
 #include "model/forward/forward.h"
+#include "model/forward/head.h"
 #include "trace/expr/pick.h"
 
 enum { LT_OWN_RUN = -1, LT_WHOLE = -1, LT_ABSENT_AXIS = -1, LT_TERM_INPUTS = 8 };
@@ -28,10 +30,6 @@ typedef struct {
 // Token ids and positions are known without running the model.
 static inline bool lt_read_is_free(const lt_read *read) {
     return read->point == LT_AT_INPUT_IDS || read->point == LT_AT_POSITION_IDS;
-}
-
-static inline bool lt_point_is_pattern(lt_point point) {
-    return point == LT_AT_SCORES || point == LT_AT_PROBABILITIES;
 }
 
 typedef enum {

@@ -309,7 +309,7 @@ static lt_code add_expert_choices(planner *p) {
     for (int block = pass->first_part; block < lt_min(pass->end_part, p->facts->blocks); block++) {
         const lt_read read =
             replayed_rows(p, "expert_indices", block, LT_AT_EXPERT_INDICES, p->facts->top_k);
-        if (lt_model_has_experts(p->plan->setting.model, block) &&
+        if (lt_model_block(p->plan->setting.model, block)->mlp.experts > 0 &&
             lt_stage_of(&read) <= pass->last_stage)
             LT_TRY(add_input(p, (lt_pass_input){.read = read, .part = block, .stored = true}));
     }

@@ -3,7 +3,10 @@
 #ifndef LT_TESTS_MODEL_HARNESS_H
 #define LT_TESTS_MODEL_HARNESS_H
 
+#include "model/forward/footprint.h"
 #include "model/forward/forward.h"
+#include "model/forward/head.h"
+#include "model/load/open.h"
 #include "support/fixture.h"
 
 #include <criterion/criterion.h>

@@ -5,7 +5,7 @@
 
 #include "base/util.h"
 #include "files/json.h"
-#include "model/families/family.h"
+#include "model/families/describe.h"
 
 #include <fnmatch.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 // What we make of a config, against the model that transformers builds from it.
 #include "files/json.h"
-#include "model/families/family.h"
+#include "model/families/describe.h"
 
 #include <criterion/criterion.h>
 #include <math.h>
@@ -23,27 +23,29 @@ static double activation_of_1(lt_function activation) {
 }
 
 static void expect_block(const lt_architecture *a, int block, const json_t *want, size_t line) {
-    expect_near(a->sliding[block] ? a->window : 0,
-                json_array_get(json_object_get(want, "windows"), (size_t)block), "a window", line);
+    const lt_block_spec spec = lt_describe_block(a, block);
+    expect_near(spec.form.window, json_array_get(json_object_get(want, "windows"), (size_t)block),
+                "a window", line);
     const int kind =
         (int)number(json_array_get(json_object_get(want, "rotary_of_block"), (size_t)block));
-    const lt_rope *rope = lt_block_rope(a, block);
+    const lt_rope *rope = spec.rope;
     cr_assert_eq(rope != NULL, kind >= 0, "line %zu: block %d", line, block);
     if (!rope)
         return;
     const json_t *rotary = json_array_get(json_object_get(want, "rotaries"), (size_t)kind);
     float frequencies[128];
-    const size_t count = (size_t)lt_rope_pairs(rope, a->head_dim);
+    const size_t count = (size_t)lt_rope_pairs(rope, spec.key_dim);
     cr_assert(count + 1 == json_array_size(rotary) && count <= 128, "line %zu", line);
-    lt_rope_frequencies(rope, a->head_dim, frequencies);
+    lt_rope_frequencies(rope, spec.key_dim, frequencies);
     expect_near(rope->scale != 0 ? rope->scale : 1, json_array_get(rotary, 0), "the scale", line);
     for (size_t i = 0; i < count; i++)
         expect_near(frequencies[i], json_array_get(rotary, i + 1), "a frequency", line);
 }
 
 static void expect_mlp(const lt_architecture *a, int block, const json_t *want, size_t line) {
-    const bool mixture = lt_is_mixture(a, block);
-    const int got[] = {mixture ? a->expert_intermediate : a->intermediate, a->experts, a->top_k,
+    const lt_mlp_spec mlp = lt_describe_block(a, block).mlp;
+    const bool mixture = mlp.experts > 0;
+    const int got[] = {mixture ? mlp.expert_width : mlp.width, mlp.experts, mlp.top_k,
                        a->renormalised};
     cr_assert_eq(json_array_size(want), mixture ? 4 : 1, "line %zu: block %d", line, block);
     for (size_t i = 0; i < json_array_size(want); i++)
@@ -110,7 +112,7 @@ static void yarn_frequencies(const char *family, bool truncate, float frequencie
     lt_error err = {0};
     lt_description description;
     cr_assert_eq(lt_description_read(config, NULL, &description, &err), LT_OK, "%s", err.message);
-    lt_rope_frequencies(lt_block_rope(&description.architecture, 0), 64, frequencies);
+    lt_rope_frequencies(lt_describe_block(&description.architecture, 0).rope, 64, frequencies);
     json_decref(config);
 }
 

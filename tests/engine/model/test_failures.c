@@ -1,6 +1,9 @@
 // A back end that fails while a model loads, or in the middle of a pass.
 #include "cpu/cpu.h"
+#include "model/forward/footprint.h"
 #include "model/forward/forward.h"
+#include "model/forward/head.h"
+#include "model/load/open.h"
 
 #include "base/util.h"
 

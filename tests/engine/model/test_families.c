@@ -2,7 +2,7 @@
 #include "harness.h"
 
 #include "base/util.h"
-#include "model/families/family.h"
+#include "model/families/describe.h"
 
 #include <criterion/parameterized.h>
 #include <glob.h>

@@ -5,7 +5,7 @@ static void read_dense_blocks(const lt_config *config, lt_architecture *model) {
     int period = 1;
     lt_config_count(config, "decoder_sparse_step", &period);
     for (int block = 0; block < model->blocks; block++)
-        model->dense[block] = (block + 1) % period != 0;
+        model->kinds[block].dense = (block + 1) % period != 0;
 
     const json_t *listed = lt_config_get(config, "mlp_only_layers");
     bool sound = !listed || json_is_array(listed);
@@ -13,7 +13,7 @@ static void read_dense_blocks(const lt_config *config, lt_architecture *model) {
         int block = model->blocks;
         sound &= lt_json_whole(json_array_get(listed, i), &block);
         if (block < model->blocks)
-            model->dense[block] = true;
+            model->kinds[block].dense = true;
     }
     if (!sound)
         lt_config_fail(config, "mlp_only_layers", "must be a list of blocks' numbers");

@@ -10,7 +10,7 @@ static void read_rotary_blocks(const lt_config *config, lt_architecture *model) 
         int rotates = (i + 1) % interval;
         if (list && !lt_json_whole(json_array_get(list, (size_t)i), &rotates))
             lt_config_fail(config, "no_rope_layers", "must hold ones and zeros");
-        model->no_rotary[i] = rotates == 0;
+        model->kinds[i].no_rotary = rotates == 0;
     }
 }
 
@@ -27,7 +27,7 @@ static void configure(const lt_config *config, lt_architecture *model) {
     lt_config_flag(config, "use_sliding_window", &slides);
     lt_config_optional_count(config, "sliding_window", &model->window);
     for (int i = 0; i < model->blocks; i++)
-        model->sliding[i] = slides && model->window > 0 && model->no_rotary[i];
+        model->kinds[i].sliding = slides && model->window > 0 && model->kinds[i].no_rotary;
     lt_read_layer_types(config, model);
 }
 

@@ -1,17 +1,20 @@
-// From a config to the family that it names, and a checked architecture.
-#include "model/families/family.h"
+#include "model/families/describe.h"
 
 #include "base/util.h"
-#include "model/load/quantised.h"
+#include "model/families/family.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
-#define FAMILY_NAME(name) #name,
-#define FAMILY_ADDRESS(name) &lt_family_##name,
-static const char *const model_types[] = {LT_FAMILIES(FAMILY_NAME)};
-static const lt_family *const families[] = {LT_FAMILIES(FAMILY_ADDRESS)};
+static const char *const model_types[] = {
+#define LT_FAMILY(name) #name,
+#include "family_list.h"
+#undef LT_FAMILY
+};
+static const lt_family *const families[] = {
+#define LT_FAMILY(name) &lt_family_##name,
+#include "family_list.h"
+};
 
 // Multimodal models that pass plain text to their `text_config`'s model unchanged.
 typedef struct {
@@ -34,9 +37,10 @@ static const multimodal *find_multimodal(const lt_config *config) {
     return NULL;
 }
 
+// Whether the family stores the module only as a part of a fused projection.
 static bool is_fused_part(const lt_names *names, lt_module module) {
-    return (names->modules[LT_QKV_PROJ] && module >= LT_Q_PROJ && module <= LT_V_PROJ) ||
-           (names->modules[LT_GATE_UP_PROJ] && module >= LT_GATE_PROJ && module <= LT_UP_PROJ);
+    const lt_module fused = lt_fused_in(module);
+    return fused && names->modules[fused];
 }
 
 static lt_names complete_names(lt_names names) {
@@ -46,22 +50,10 @@ static lt_names complete_names(lt_names names) {
     if (!names.expert_projections[0])
         memcpy((void *)names.expert_projections, (const void *)llama->expert_projections,
                sizeof names.expert_projections);
-    for (lt_module module = 0; module < LT_MODULE_COUNT; module++)
+    LT_EACH_MODULE(module)
         if (!names.modules[module] && !is_fused_part(&names, module))
             names.modules[module] = llama->modules[module];
     return names;
-}
-
-lt_module_path lt_native_path(const lt_names *names, int block, lt_module module) {
-    lt_module_path path = {""};
-    const char *name = names->modules[module];
-    if (module == LT_BLOCK)
-        snprintf(path.text, sizeof path.text, "%s.%d", name, block);
-    else if (name && lt_in_block(module))
-        snprintf(path.text, sizeof path.text, "%s.%d.%s", names->modules[LT_BLOCK], block, name);
-    else if (name)
-        snprintf(path.text, sizeof path.text, "%s", name);
-    return path;
 }
 
 // Options of any family that change what it computes.
@@ -108,7 +100,7 @@ static void settle_heads(const lt_config *config, lt_architecture *model) {
     if (model->heads % model->kv_heads != 0)
         lt_config_fail(config, "num_key_value_heads", "is %d, and must divide the %d heads",
                        model->kv_heads, model->heads);
-    const int64_t width = lt_axis_size(model, LT_AXIS_FLAT_HEADS);
+    const int64_t width = (int64_t)model->heads * model->head_dim;
     if (width == 0 || width > LT_MAX_WIDTH)
         lt_config_fail(config, "num_attention_heads",
                        "is %d, and that many heads of %d must make a width from 1 to %d",
@@ -116,16 +108,17 @@ static void settle_heads(const lt_config *config, lt_architecture *model) {
 }
 
 static void settle_block(const lt_config *config, lt_architecture *model, int block) {
-    if (model->sliding[block] && model->window == 0)
+    if (model->kinds[block].sliding && model->window == 0)
         lt_config_fail(config, "sliding_window", "is off, but block %d is a sliding one", block);
-    const lt_rope *rope = lt_block_rope(model, block);
+    const lt_block_spec spec = lt_describe_block(model, block);
+    const lt_rope *rope = spec.rope;
     if (!rope)
         return;
-    const int pairs = rope->fraction > 1 ? 0 : lt_rope_pairs(rope, model->head_dim);
-    if (pairs == 0 || pairs > model->head_dim / 2)
+    const int pairs = rope->fraction > 1 ? 0 : lt_rope_pairs(rope, spec.key_dim);
+    if (pairs == 0 || pairs > spec.key_dim / 2)
         lt_config_fail(config, rope->fraction != 0 ? "partial_rotary_factor" : "head_dim",
                        "must leave an even number of each head's %d elements to rotate",
-                       model->head_dim);
+                       spec.key_dim);
     // Checkpoints ask for YaRN's longer context without raising max_position_embeddings.
     if (rope->kind == LT_ROPE_YARN)
         model->max_tokens =

@@ -1,8 +1,8 @@
-// A model's insides, which only this folder sees.
-#ifndef LT_MODEL_WEIGHTS_H
-#define LT_MODEL_WEIGHTS_H
+// A model's insides, which only this folder and its subfolders see.
+#ifndef LT_MODEL_PARAMETERS_H
+#define LT_MODEL_PARAMETERS_H
 
-#include "model/load/checkpoint.h"
+#include "model/description.h"
 #include "model/model.h"
 #include "ops/context.h"
 
@@ -14,8 +14,12 @@ typedef struct {
 } lt_parameters;
 
 typedef struct {
-    lt_parameters modules[LT_FINAL_NORM - LT_BLOCK];
+    lt_block_spec spec;
+    bool has[LT_MODULE_COUNT]; // lt_has_module, which is too slow to ask at each step
+    lt_parameters modules[LT_MODULE_COUNT];
     lt_tensor frequencies; // absent without a rotary
+    // int32 [heads]: where each head's columns end among the queries and keys, and among the values
+    lt_tensor key_ends, value_ends;
 } lt_block_weights;
 
 struct lt_model {
@@ -23,7 +27,6 @@ struct lt_model {
     lt_model_facts facts;
     lt_parameters modules[LT_MODULE_COUNT]; // those outside the blocks
     lt_block_weights *blocks;
-    lt_tensor head_ends; // int32 [heads]: where each head's columns end in the output projection
     lt_tree tree;
 
     lt_context holder; // of every tensor
@@ -33,13 +36,7 @@ struct lt_model {
 // `block` matters only to a block's modules.
 static inline const lt_parameters *lt_parameters_of(const lt_model *model, int block,
                                                     lt_module module) {
-    return lt_in_block(module) ? &model->blocks[block].modules[module - LT_BLOCK]
-                               : &model->modules[module];
+    return lt_in_block(module) ? &model->blocks[block].modules[module] : &model->modules[module];
 }
-
-// The two steps of opening a model whose description is known, in order.
-lt_code lt_load_weights(lt_model *model, lt_checkpoint *checkpoint, const lt_model_options *options,
-                        lt_error *err);
-lt_code lt_build_tree(lt_model *model, lt_error *err);
 
 #endif

@@ -1,6 +1,7 @@
-// Builds the worker tree from the standard values and the model's modules.
+#include "model/load/build_tree.h"
+
+#include "model/parameters.h"
 #include "model/values.h"
-#include "model/weights.h"
 
 #include <stdio.h>
 
@@ -8,7 +9,6 @@ enum { MOST_ALIASES = 8 };
 
 typedef struct {
     lt_model *model;
-    const lt_architecture *a;
     const lt_names *names;
     lt_arena *arena;
     lt_node *nodes;
@@ -16,7 +16,7 @@ typedef struct {
     const int32_t *qkv_order; // NULL unless the checkpoint interleaves
     lt_error *err;
 
-    int block;
+    const lt_block_spec *block;
     bool in_block; // else the names have no "layers.N"
 } builder;
 
@@ -33,7 +33,7 @@ static const char *join(builder *b, const char *first, const char *second, const
 static const char *in_list(builder *b, const char *list, const char *name, const char *leaf) {
     char block[32] = "";
     if (b->in_block)
-        snprintf(block, sizeof block, "%s.%d", list, b->block);
+        snprintf(block, sizeof block, "%s.%d", list, b->block->index);
     return join(b, block, name, leaf);
 }
 
@@ -59,7 +59,7 @@ static lt_code add_name(builder *b, lt_node *node, const char *name) {
 
 // transformers' path from the whole model, and then from its base.
 static lt_code add_native_names(builder *b, lt_node *node, lt_module module, const char *leaf) {
-    const lt_module_path path = lt_native_path(b->names, b->block, module);
+    const lt_module_path path = lt_native_path(b->names, b->block->index, module);
     if (module != LT_LM_HEAD)
         LT_TRY(add_name(b, node, join(b, b->names->base, path.text, leaf)));
     else if (b->names->stored_head)
@@ -72,9 +72,9 @@ static lt_node *new_node(builder *b, lt_axis first, lt_axis second, lt_axis thir
     const lt_axis axes[LT_NODE_RANK] = {first, second, third};
     for (; node->rank < LT_NODE_RANK && axes[node->rank] != LT_NO_AXIS; node->rank++) {
         node->axes[node->rank] = lt_axis_name(axes[node->rank]);
-        node->shape[node->rank] = lt_axis_size(b->a, axes[node->rank]);
+        node->shape[node->rank] = lt_axis_size(b->block, axes[node->rank]);
     }
-    node->block = b->block;
+    node->block = b->block->index;
     return node;
 }
 
@@ -97,14 +97,14 @@ static lt_node *unnamed_twin(builder *b, const lt_node *node, bool transposed) {
 // Names one of a module's tensors. Where transformers lays it out otherwise, its path is that of a
 // second node.
 static lt_code name_module_node(builder *b, lt_node *node, lt_module module, const char *leaf) {
-    const lt_module_facts facts = lt_module_facts_of(b->a, module);
+    const lt_module_facts facts = lt_module_facts_of(b->block, module);
     LT_TRY(add_name(b, node, in_list(b, "layers", facts.name, leaf)));
-    if (!b->names->modules[module] && facts.parts == 0)
+    if (!b->names->modules[module] && facts.part_count == 0)
         return LT_OK;
     if (!b->names->modules[module]) { // The engine's fusion is its parent's child there too.
         char child[64];
-        snprintf(child, sizeof child, "%s.%s", strchr(facts.name, '.') + 1, leaf);
-        return add_native_names(b, node, module == LT_QKV_PROJ ? LT_ATTENTION : LT_MLP, child);
+        snprintf(child, sizeof child, "%s.%s", strrchr(facts.name, '.') + 1, leaf);
+        return add_native_names(b, node, facts.parent, child);
     }
 
     const bool transposed = b->names->conv1d && b->in_block && node->weight && node->rank == 2;
@@ -126,22 +126,22 @@ static lt_node *new_value(builder *b, const lt_standard_value *value) {
     node->point = value->point;
     node->dtype = value->integer ? LT_I32 : LT_F32;
     node->mounted = value->mounted;
-    node->unavailable =
-        value->point >= LT_AT_HEAD_OUTPUT ? b->model->facts.headless : value->unavailable;
+    node->unavailable = lt_point_stage(value->point) == LT_STAGE_HEAD ? b->model->facts.headless
+                                                                      : value->unavailable;
     node->editable = !value->read_only && !node->unavailable;
     return node;
 }
 
 // A module's input or output, as a value without a name.
 static lt_standard_value module_value(const builder *b, lt_module module, bool output) {
-    const lt_module_facts facts = lt_module_facts_of(b->a, module);
+    const lt_module_facts facts = lt_module_facts_of(b->block, module);
     lt_standard_value value = {.point = output ? facts.output : facts.input,
                                .axes = {output ? facts.out : facts.in}};
     if (facts.kind == LT_EMBEDDING && !output)
         return (lt_standard_value){.point = facts.input, .integer = true, .read_only = true};
-    if (facts.in == LT_AXIS_HEAD_DIM) {
-        value.axes[0] = module == LT_Q_NORM ? LT_AXIS_HEADS : LT_AXIS_KV_HEADS;
-        value.axes[1] = LT_AXIS_HEAD_DIM;
+    if (facts.heads) {
+        value.axes[0] = facts.heads;
+        value.axes[1] = facts.in;
     }
     return value;
 }
@@ -149,7 +149,7 @@ static lt_standard_value module_value(const builder *b, lt_module module, bool o
 static lt_code add_point(builder *b, lt_point point) {
     lt_node *standard = NULL; // is the very tensor that a module has at this point, if one does
     lt_standard_value value;
-    for (int i = 0; lt_standard_value_at(b->a, b->block, i, &value); i++) {
+    for (int i = 0; lt_standard_value_at(b->block, i, &value); i++) {
         if (value.point != point)
             continue;
         lt_node *node = new_value(b, &value);
@@ -159,9 +159,9 @@ static lt_code add_point(builder *b, lt_point point) {
         else if (!value.unavailable)
             standard = node;
     }
-    for (lt_module module = 0; module < LT_MODULE_COUNT; module++) {
-        const bool has_values = lt_block_has_module(b->a, b->block, module) &&
-                                lt_module_facts_of(b->a, module).kind != LT_STACK;
+    LT_EACH_MODULE(module) {
+        const bool has_values = lt_has_module(b->block, module) &&
+                                lt_module_facts_of(b->block, module).kind != LT_STACK;
         for (int output = 0; output < 2 && has_values; output++) {
             value = module_value(b, module, output);
             if (value.point == point)
@@ -174,7 +174,7 @@ static lt_code add_point(builder *b, lt_point point) {
 
 static lt_code add_hooks(builder *b) {
     lt_hook_name hook;
-    for (int i = 0; lt_hook_name_at(b->a, b->block, i, &hook); i++) {
+    for (int i = 0; lt_hook_name_at(b->block, i, &hook); i++) {
         if (!hook.path)
             continue;
         const char *path = in_list(b, "layers", hook.path, "");
@@ -186,11 +186,10 @@ static lt_code add_hooks(builder *b) {
     return LT_OK;
 }
 
-static lt_code add_values(builder *b, int block, lt_point first, lt_point end) {
-    b->block = block;
-    b->in_block = first == LT_AT_LAYER_INPUT;
-    for (lt_point point = first; point < end; point++)
-        LT_TRY(add_point(b, point));
+static lt_code add_values(builder *b, lt_section section) {
+    for (lt_point point = 0; point != LT_POINT_COUNT; point++)
+        if (lt_point_section(point) == section)
+            LT_TRY(add_point(b, point));
     return add_hooks(b);
 }
 
@@ -199,9 +198,9 @@ static lt_code add_values(builder *b, int block, lt_point first, lt_point end) {
 static lt_code add_parameter(builder *b, lt_module module, const char *leaf, lt_tensor tensor) {
     if (!lt_present(&tensor))
         return LT_OK;
-    const lt_module_facts facts = lt_module_facts_of(b->a, module);
+    const lt_module_facts facts = lt_module_facts_of(b->block, module);
     if (facts.kind == LT_STACK) {
-        tensor = lt_split_axis(tensor, 0, lt_axis_size(b->a, facts.out));
+        tensor = lt_split_axis(tensor, 0, lt_axis_size(b->block, facts.out));
         leaf = "";
     }
     lt_node *node = tensor.rank == 1             ? new_node(b, facts.out, LT_NO_AXIS, LT_NO_AXIS)
@@ -214,11 +213,11 @@ static lt_code add_parameter(builder *b, lt_module module, const char *leaf, lt_
     return name_module_node(b, node, module, leaf);
 }
 
-static lt_code add_weights(builder *b, int block, lt_module first, lt_module end) {
-    b->block = block;
-    b->in_block = first == LT_BLOCK;
-    for (lt_module module = first; module < end; module++) {
-        const lt_parameters *parameters = lt_parameters_of(b->model, block, module);
+static lt_code add_weights(builder *b, lt_section section) {
+    LT_EACH_MODULE(module) {
+        if (lt_module_section(module) != section)
+            continue;
+        const lt_parameters *parameters = lt_parameters_of(b->model, b->block->index, module);
         LT_TRY(add_parameter(b, module, "weight", parameters->weight));
         LT_TRY(add_parameter(b, module, "bias", parameters->bias));
     }
@@ -226,38 +225,47 @@ static lt_code add_weights(builder *b, int block, lt_module first, lt_module end
 }
 
 static const int32_t *interleaved_order(builder *b) {
-    const int64_t width = lt_axis_size(b->a, LT_AXIS_QKV);
+    const int64_t width = lt_axis_size(b->block, LT_AXIS_QKV);
     int32_t *order = LT_NEW(b->arena, int32_t, width);
     for (int64_t i = 0; order && i < width; i++)
-        order[i] = (int32_t)lt_deinterleave(b->a, i);
+        order[i] = (int32_t)lt_deinterleave(b->block, i);
     return order;
 }
 
 // The map points into the nodes, so they cannot grow. Each of a module's four tensors may have two.
-static int most_nodes(const lt_architecture *model) {
-    int values = 0;
-    for (lt_standard_value value; lt_standard_value_at(model, 0, values, &value);)
+static int most_nodes(const lt_model *model) {
+    int values = 0, modules = 0;
+    for (lt_standard_value value; lt_standard_value_at(&model->blocks[0].spec, values, &value);)
         values++;
-    return (model->blocks + 1) * (values + 2 * 4 * LT_MODULE_COUNT);
+    for (int block = 0; block < model->facts.blocks; block++)
+        LT_EACH_MODULE(module)
+            modules += lt_has_module(&model->blocks[block].spec, module);
+    return (model->facts.blocks + 1) * values + 2 * 4 * modules;
+}
+
+static lt_code add_everywhere(builder *b, lt_code (*add)(builder *b, lt_section section)) {
+    b->block = &b->model->blocks[0].spec;
+    LT_TRY(add(b, LT_BEFORE_BLOCKS));
+    b->in_block = true;
+    for (int block = 0; block < b->model->facts.blocks; block++) {
+        b->block = &b->model->blocks[block].spec;
+        LT_TRY(add(b, LT_IN_BLOCKS));
+    }
+    b->in_block = false;
+    return add(b, LT_AFTER_BLOCKS);
 }
 
 lt_code lt_build_tree(lt_model *model, lt_error *err) {
-    const lt_architecture *a = &model->description.architecture;
-    builder b = {model, a, &model->description.names, &model->arena, .err = err};
-    b.nodes = LT_NEW(b.arena, lt_node, most_nodes(a));
-    if (!b.nodes || (a->interleaved_qkv && !(b.qkv_order = interleaved_order(&b))))
+    builder b = {.model = model,
+                 .names = &model->description.names,
+                 .arena = &model->arena,
+                 .nodes = LT_NEW(&model->arena, lt_node, most_nodes(model)),
+                 .err = err,
+                 .block = &model->blocks[0].spec};
+    if (!b.nodes || (b.block->model->interleaved_qkv && !(b.qkv_order = interleaved_order(&b))))
         return lt_fail_memory(err);
-
-    const int last = a->blocks - 1;
-    LT_TRY(add_values(&b, 0, LT_AT_INPUT_IDS, LT_AT_LAYER_INPUT));
-    for (int block = 0; block <= last; block++)
-        LT_TRY(add_values(&b, block, LT_AT_LAYER_INPUT, LT_AT_FINAL_NORM_INPUT));
-    LT_TRY(add_values(&b, last, LT_AT_FINAL_NORM_INPUT, LT_POINT_COUNT));
-
-    LT_TRY(add_weights(&b, 0, LT_EMBED_TOKENS, LT_BLOCK));
-    for (int block = 0; block <= last; block++)
-        LT_TRY(add_weights(&b, block, LT_BLOCK, LT_FINAL_NORM));
-    LT_TRY(add_weights(&b, last, LT_FINAL_NORM, LT_MODULE_COUNT));
+    LT_TRY(add_everywhere(&b, add_values));
+    LT_TRY(add_everywhere(&b, add_weights));
     if (model->facts.headless) { // so that asking for it gives the reason
         const lt_standard_value weight = {.point = LT_AT_LOGITS, .axes = {LT_AXIS_VOCAB}};
         LT_TRY(name_module_node(&b, new_value(&b, &weight), LT_LM_HEAD, "weight"));

@@ -1,0 +1,66 @@
+#include "model/block.h"
+
+#include <math.h>
+#include <stddef.h>
+
+static lt_attention_form attention_form(const lt_architecture *model, int index) {
+    double scale = model->score_scale != 0 ? model->score_scale : 1 / sqrt(model->head_dim);
+    if (model->scale_by_depth)
+        scale /= index + 1;
+    return (lt_attention_form){.scale = (float)scale,
+                               .soft_cap = (float)model->score_cap,
+                               .window = model->kinds[index].sliding ? model->window : 0};
+}
+
+static const lt_rope *rope_of(const lt_architecture *model, lt_block_kind kind) {
+    if (model->learned_positions || kind.no_rotary)
+        return NULL;
+    return kind.sliding ? &model->sliding_rope : &model->rope;
+}
+
+static lt_mlp_spec mlp_of(const lt_architecture *model, lt_block_kind kind) {
+    if (model->experts == 0 || kind.dense)
+        return (lt_mlp_spec){.width = model->intermediate};
+    return (lt_mlp_spec){.experts = model->experts,
+                         .top_k = model->top_k,
+                         .expert_width = model->expert_intermediate};
+}
+
+lt_block_spec lt_describe_block(const lt_architecture *model, int index) {
+    const lt_block_kind kind = model->kinds[index];
+    return (lt_block_spec){
+        .model = model,
+        .index = index,
+        .mixer = kind.mixer,
+        .heads = model->heads,
+        .kv_heads = model->kv_heads,
+        .key_dim = model->head_dim,
+        .value_dim = model->head_dim,
+        .form = attention_form(model, index),
+        .rope = rope_of(model, kind),
+        .keys_from = index,
+        .mlp = mlp_of(model, kind),
+    };
+}
+
+const char *lt_axis_name(lt_axis axis) {
+#define AXIS_NAME(constant, name, size) name,
+    static const char *const names[] = {NULL, LT_AXES(AXIS_NAME)};
+    return names[axis];
+}
+
+static int64_t qkv_width(const lt_block_spec *b) {
+    return ((int64_t)b->heads + b->kv_heads) * b->key_dim + (int64_t)b->kv_heads * b->value_dim;
+}
+
+int64_t lt_axis_size(const lt_block_spec *b, lt_axis axis) {
+#define AXIS_SIZE(constant, name, size) size,
+    const int64_t sizes[] = {0, LT_AXES(AXIS_SIZE)};
+    return sizes[axis];
+}
+
+int64_t lt_deinterleave(const lt_block_spec *block, int64_t row) {
+    const int64_t head_dim = block->key_dim;
+    const int64_t head = row / (3 * head_dim), part = row / head_dim % 3;
+    return (part * block->heads + head) * head_dim + row % head_dim;
+}

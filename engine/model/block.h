@@ -1,0 +1,66 @@
+// One block of a model, described by data: its own sizes, and which sublayers it has. Whatever
+// depends on a block's shape asks this, never the architecture's sizes.
+#ifndef LT_MODEL_BLOCK_H
+#define LT_MODEL_BLOCK_H
+
+#include "model/architecture.h"
+#include "ops/attention_form.h"
+
+// A block has a dense MLP, or routed experts.
+typedef struct {
+    int width;   // of the dense MLP; 0: none
+    int experts; // 0: none
+    int top_k, expert_width;
+} lt_mlp_spec;
+
+// It borrows the architecture.
+typedef struct {
+    const lt_architecture *model; // for the options that all blocks share
+    int index;
+
+    lt_mixer mixer;
+    int heads, kv_heads;
+    int key_dim, value_dim; // of a head; its queries are as wide as its keys
+    lt_attention_form form;
+    const lt_rope *rope; // NULL: none
+    int keys_from;       // the block whose keys and values it attends to, as a rule itself
+
+    lt_mlp_spec mlp;
+} lt_block_spec;
+
+lt_block_spec lt_describe_block(const lt_architecture *model, int index);
+
+// The axes of values and weights: X(constant, name, size in block `b`). The run decides a size of
+// -1.
+#define LT_AXES(X)                                                           \
+    X(TOKENS, "tokens", -1)                                                  \
+    X(KEYS, "keys", -1)                                                      \
+    X(VOCAB, "vocab", b->model->vocab)                                       \
+    X(POSITIONS, "positions", b->model->max_tokens)                          \
+    X(HIDDEN, "hidden", b->model->hidden)                                    \
+    X(HEADS, "heads", b->heads)                                              \
+    X(KV_HEADS, "kv_heads", b->kv_heads)                                     \
+    X(KEY_DIM, "head_dim", b->key_dim)                                       \
+    X(VALUE_DIM, "head_dim", b->value_dim)                                   \
+    X(FLAT_QUERIES, "heads*head_dim", (int64_t)b->heads * b->key_dim)        \
+    X(FLAT_KEYS, "kv_heads*head_dim", (int64_t)b->kv_heads * b->key_dim)     \
+    X(FLAT_VALUES, "kv_heads*head_dim", (int64_t)b->kv_heads * b->value_dim) \
+    X(FLAT_OUTPUTS, "heads*head_dim", (int64_t)b->heads * b->value_dim)      \
+    X(QKV, "qkv", qkv_width(b))                                              \
+    X(INTERMEDIATE, "intermediate", b->mlp.width)                            \
+    X(GATE_UP, "gate_up", 2LL * b->mlp.width)                                \
+    X(EXPERTS, "experts", b->mlp.experts)                                    \
+    X(TOP_K, "top_k", b->mlp.top_k)                                          \
+    X(EXPERT_INTERMEDIATE, "expert_intermediate", b->mlp.expert_width)       \
+    X(EXPERT_GATE_UP, "expert_gate_up", 2LL * b->mlp.expert_width)
+
+#define LT_AXIS_CONSTANT(constant, name, size) LT_AXIS_##constant,
+typedef enum { LT_NO_AXIS, LT_AXES(LT_AXIS_CONSTANT) LT_AXIS_COUNT } lt_axis;
+
+const char *lt_axis_name(lt_axis axis);
+int64_t lt_axis_size(const lt_block_spec *b, lt_axis axis);
+
+// The engine's row of the fused qkv projection for a row of an interleaved checkpoint's.
+int64_t lt_deinterleave(const lt_block_spec *block, int64_t row);
+
+#endif

@@ -1,0 +1,89 @@
+#include "model/forward/block.h"
+
+#include "model/forward/attention.h"
+#include "model/forward/mlp.h"
+#include "model/forward/sublayer.h"
+
+// The mixer's two stages, of which the first has been entered. With `adds`, its output goes into
+// the stream; otherwise it is returned.
+static lt_tensor mix_tokens(const lt_cursor *at, bool any_rows, bool adds) {
+    lt_carried carried = {0};
+    if (any_rows) {
+        tap(at, LT_AT_LAYER_INPUT, stream(at));
+        carried = lt_store_keys(at);
+    }
+    if (!enter(at, LT_STAGE_ATTEND, &carried.rows))
+        return LT_NO_TENSOR;
+    const lt_tensor sum = adds ? stream(at) : LT_NO_TENSOR;
+    return lt_attend(at, carried, &(lt_finish){.addends = {sum}, .out = sum});
+}
+
+static lt_tensor mlp_norm(const lt_cursor *at) {
+    const lt_tensor out = lt_narrow_mlp_input(at);
+    return lt_normed(at, LT_MLP_NORM, lt_norm_input(at, LT_MLP_NORM), out);
+}
+
+// stream += mixer(norm(stream)); stream += mlp(norm(stream))
+static void run_in_sequence(const lt_cursor *at, bool any_rows) {
+    const lt_scope scope = lt_scope_open(at->ctx);
+    mix_tokens(at, any_rows, true);
+    lt_scope_close(at->ctx, scope);
+    if (!enter(at, LT_STAGE_MLP, NULL))
+        return;
+    tap(at, LT_AT_LAYER_MID, stream(at));
+    lt_feed_forward(at, mlp_norm(at), &(lt_finish){.addends = {stream(at)}, .out = stream(at)});
+}
+
+// A tap on the mixer's output keeps its last product from adding to the stream. The MLP's norm can
+// do that instead, if nothing comes between the two.
+static bool mlp_norm_adds(const lt_cursor *at) {
+    return tapped_between(at, LT_AT_O_OUTPUT, LT_AT_ATTENTION_OUTPUT) && has(at, LT_MLP_NORM) &&
+           !has(at, LT_ATTENTION_POST_NORM) && at->hooks->narrow == LT_NO_DTYPE &&
+           !(tapped_between(at, LT_AT_LAYER_MID, LT_AT_MLP_NORM_INPUT) & LT_TAP_EDITS) &&
+           at->hooks->keeps_rows &&
+           at->hooks->keeps_rows(at->hooks, lt_stage(at->block->index, LT_STAGE_MLP));
+}
+
+// The same as run_in_sequence, with the first sum made by the second norm.
+static void run_with_adding_norm(const lt_cursor *at) {
+    lt_tensor normed = lt_empty(at->ctx, LT_F32, 2, stream(at).shape);
+    const lt_scope scope = lt_scope_open(at->ctx);
+    const lt_tensor mixed = mix_tokens(at, true, false);
+    if (lt_present(&mixed)) {
+        normed = lt_slice(normed, 0, 0, mixed.shape[0], 1);
+        lt_normalise(at->ctx, at->a, parameters(at, LT_MLP_NORM),
+                     &(lt_norm_arguments){.how = {.placement = LT_NORM_PRE},
+                                          .x = mixed,
+                                          .residual = stream(at),
+                                          .sum = stream(at),
+                                          .out = normed});
+    }
+    lt_scope_close(at->ctx, scope);
+    if (!enter(at, LT_STAGE_MLP, NULL))
+        return;
+    tap(at, LT_AT_LAYER_MID, stream(at));
+    tap(at, LT_AT_MLP_NORM_INPUT, stream(at));
+    lt_feed_forward(at, normed, &(lt_finish){.addends = {stream(at)}, .out = stream(at)});
+}
+
+// stream += mixer(norm(stream)) + mlp(norm(stream))
+static void run_in_parallel(const lt_cursor *at, bool any_rows) {
+    lt_tensor mixed = mix_tokens(at, any_rows, false);
+    if (enter(at, LT_STAGE_MLP, &mixed))
+        lt_feed_forward(at, mlp_norm(at),
+                        &(lt_finish){.addends = {mixed, stream(at)}, .out = stream(at)});
+}
+
+void lt_run_block(const lt_cursor *at) {
+    const bool any_rows = enter(at, LT_STAGE_KEYS, NULL);
+    const lt_scope scope = lt_scope_open(at->ctx);
+    if (at->a->parallel)
+        run_in_parallel(at, any_rows);
+    else if (any_rows && mlp_norm_adds(at))
+        run_with_adding_norm(at);
+    else
+        run_in_sequence(at, any_rows);
+    lt_scope_close(at->ctx, scope);
+    if (enter(at, LT_STAGE_EXIT, NULL))
+        tap(at, LT_AT_LAYER_OUTPUT, stream(at));
+}

@@ -1,0 +1,80 @@
+#include "model/forward/per_head.h"
+
+#include "base/util.h"
+#include "model/forward/sublayer.h"
+
+typedef struct {
+    lt_point inputs;
+    lt_module projection;
+    lt_axis heads;
+} headed;
+
+// Taps each head's own copy of x. If it is edited, `shift` gets what that changes in the
+// projection, which is exactly 0 for an unedited head.
+static void tap_copies(const lt_cursor *at, headed part, lt_tensor x, lt_tensor common,
+                       lt_tensor shift) {
+    lt_context *ctx = at->ctx;
+    const int64_t hidden = at->a->hidden, heads = lt_axis_size(at->block, part.heads);
+    const lt_scope scope = lt_scope_open(ctx);
+    const lt_tensor flat = lt_empty(ctx, LT_F32, LT_SHAPE(x.shape[0], heads * hidden));
+    if (!lt_failed(ctx)) {
+        lt_copy(ctx, lt_split_axis(flat, 1, hidden), lt_split_axis(x, 1, hidden));
+        tap(at, part.inputs, flat);
+    }
+    if (!lt_failed(ctx) && tapped(at, part.inputs) & LT_TAP_EDITS) {
+        const lt_tensor own = lt_split_axis(flat, 1, hidden);
+        const lt_tensor ends = part.projection == LT_V_PROJ ? block_weights(at)->value_ends
+                                                            : block_weights(at)->key_ends;
+        lt_normed(at, LT_ATTENTION_NORM, own, own);
+        lt_apply(ctx, LT_FN_SUBTRACT, (lt_tensor[]){own, lt_split_axis(common, 1, hidden)}, own);
+        if (!lt_failed(ctx))
+            lt_gemm(ctx, &(lt_gemm_arguments){
+                             .a = lt_transpose(own, 0, 1),
+                             .b = lt_transpose(parameters(at, part.projection)->weight, 0, 1),
+                             .along = LT_ALONG_N,
+                             .offsets = lt_slice(ends, 0, 0, heads, 1),
+                             .outputs = {shift},
+                         });
+    }
+    lt_scope_close(ctx, scope);
+}
+
+lt_tensor lt_tap_head_inputs(const lt_cursor *at, lt_tensor x, lt_tensor common) {
+    static const headed parts[] = {{LT_AT_QUERY_INPUTS, LT_Q_PROJ, LT_AXIS_HEADS},
+                                   {LT_AT_KEY_INPUTS, LT_K_PROJ, LT_AXIS_KV_HEADS},
+                                   {LT_AT_VALUE_INPUTS, LT_V_PROJ, LT_AXIS_KV_HEADS}};
+    const unsigned flags = tapped_between(at, LT_AT_QUERY_INPUTS, LT_AT_VALUE_INPUTS);
+    const lt_tensor shift =
+        flags & LT_TAP_EDITS
+            ? lt_full(at->ctx, 0, LT_SHAPE(x.shape[0], lt_axis_size(at->block, LT_AXIS_QKV)))
+            : LT_NO_TENSOR;
+    int64_t first = 0;
+    for (int i = 0; i < LT_COUNT(parts) && flags && !lt_failed(at->ctx); i++) {
+        const int64_t width = parameters(at, parts[i].projection)->weight.shape[0];
+        if (tapped(at, parts[i].inputs))
+            tap_copies(at, parts[i], x, common,
+                       lt_present(&shift) ? lt_slice(shift, 1, first, width, 1) : shift);
+        first += width;
+    }
+    return shift;
+}
+
+// Each head goes through its own columns of the output projection: a product grouped along k.
+void lt_tap_head_contributions(const lt_cursor *at, lt_tensor heads) {
+    if (!tapped(at, LT_AT_HEAD_CONTRIBUTIONS))
+        return;
+    const int64_t rows = heads.shape[0], hidden = at->a->hidden;
+    const lt_scope scope = lt_scope_open(at->ctx);
+    const lt_tensor flat = lt_empty(at->ctx, LT_F32, LT_SHAPE(rows, at->block->heads * hidden));
+    if (!lt_failed(at->ctx))
+        lt_gemm(at->ctx, &(lt_gemm_arguments){
+                             .a = heads,
+                             .b = lt_transpose(parameters(at, LT_O_PROJ)->weight, 0, 1),
+                             .along = LT_ALONG_K,
+                             .offsets = block_weights(at)->value_ends,
+                             .outputs = {lt_transpose(lt_split_axis(flat, 1, hidden), 0, 1)},
+                             .offset_multiple = at->block->value_dim,
+                         });
+    tap(at, LT_AT_HEAD_CONTRIBUTIONS, flat);
+    lt_scope_close(at->ctx, scope);
+}

@@ -1,0 +1,15 @@
+#include "model/model.h"
+
+#include "model/parameters.h"
+
+const lt_model_facts *lt_model_facts_of(const lt_model *model) {
+    return &model->facts;
+}
+
+const lt_block_spec *lt_model_block(const lt_model *model, int block) {
+    return &model->blocks[block].spec;
+}
+
+const lt_tree *lt_model_tree(const lt_model *model) {
+    return &model->tree;
+}

@@ -1,0 +1,173 @@
+#include "model/modules.h"
+
+#include <stddef.h>
+
+// Why a block may lack a module
+
+static const char *never(const lt_block_spec *b) {
+    (void)b;
+    return "there is no such module";
+}
+
+static const char *no_learned_positions(const lt_block_spec *b) {
+    return b->model->learned_positions ? NULL : "this family has no learned positions";
+}
+
+static const char *no_pre_norm(const lt_block_spec *b) {
+    return b->model->norms == LT_NORMS_AFTER
+               ? "this family norms after each sublayer, not before it"
+               : NULL;
+}
+
+static const char *no_post_norm(const lt_block_spec *b) {
+    return b->model->norms == LT_NORMS_BEFORE
+               ? "this family norms before each sublayer, not after it"
+               : NULL;
+}
+
+static const char *no_qk_norm(const lt_block_spec *b) {
+    return b->model->qk_norm == LT_QK_UNNORMED ? "this family does not norm its queries and keys"
+                                               : NULL;
+}
+
+static const char *no_experts(const lt_block_spec *b) {
+    if (b->mlp.experts > 0)
+        return NULL;
+    return b->model->experts > 0 ? "this block is dense, not a mixture of experts"
+                                 : "this model is dense, not a mixture of experts";
+}
+
+static const char *no_dense_mlp(const lt_block_spec *b) {
+    if (b->mlp.width > 0)
+        return NULL;
+    return "this block is a mixture of experts, each with projections and neurons of its own; "
+           "use expert_indices, expert_weights and mlp_output";
+}
+
+static const char *no_gate(const lt_block_spec *b) {
+    return b->model->ungated ? "this family has no gate in its MLP; use up_proj" : no_dense_mlp(b);
+}
+
+// The table
+
+// clang-format off
+#define POINTS(from, to) .input = LT_AT_##from, .output = LT_AT_##to
+#define AXES(from, to) .in = LT_AXIS_##from, .out = LT_AXIS_##to
+#define AROUND(point) POINTS(point##_INPUT, point##_OUTPUT)
+#define CONTAINER(point) .kind = LT_CONTAINER, AROUND(point), AXES(HIDDEN, HIDDEN)
+#define NORM(point, axis) .kind = LT_NORM, AROUND(point), AXES(axis, axis), .bias = LT_NORM_BIAS
+#define PROJECTION(point, from, to) .kind = LT_PROJECTION, AROUND(point), AXES(from, to)
+#define STACK(from, to) .kind = LT_STACK, POINTS(EXPERTS_INPUT, MLP_OUTPUT), AXES(from, to)
+
+static const lt_module_facts modules[LT_MODULE_COUNT] = {
+    [LT_NO_MODULE] = {"", .absence = never},
+    [LT_EMBED_TOKENS] = {"embed_tokens", LT_EMBEDDING, POINTS(INPUT_IDS, TOKEN_EMBEDDINGS),
+        AXES(VOCAB, HIDDEN)},
+    [LT_EMBED_POSITIONS] = {"embed_positions", LT_EMBEDDING,
+        POINTS(POSITION_IDS, POSITION_EMBEDDINGS), AXES(POSITIONS, HIDDEN),
+        .absence = no_learned_positions},
+
+    [LT_BLOCK] = {"", CONTAINER(LAYER)},
+    [LT_ATTENTION_NORM] = {"attention_norm", NORM(ATTENTION_NORM, HIDDEN),
+        .parent = LT_BLOCK, .absence = no_pre_norm},
+    [LT_ATTENTION] = {"self_attn", CONTAINER(ATTENTION), .parent = LT_BLOCK},
+    [LT_QKV_PROJ] = {"self_attn.qkv_proj", PROJECTION(QKV, HIDDEN, QKV),
+        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS, .parts = {LT_Q_PROJ, LT_K_PROJ, LT_V_PROJ}},
+    [LT_Q_PROJ] = {"self_attn.q_proj", PROJECTION(Q, HIDDEN, FLAT_QUERIES),
+        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
+    [LT_K_PROJ] = {"self_attn.k_proj", PROJECTION(K, HIDDEN, FLAT_KEYS),
+        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
+    [LT_V_PROJ] = {"self_attn.v_proj", PROJECTION(V, HIDDEN, FLAT_VALUES),
+        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
+    [LT_Q_NORM] = {"self_attn.q_norm", NORM(Q_NORM, FLAT_QUERIES), .heads = LT_AXIS_HEADS,
+        .parent = LT_ATTENTION, .absence = no_qk_norm},
+    [LT_K_NORM] = {"self_attn.k_norm", NORM(K_NORM, FLAT_KEYS), .heads = LT_AXIS_KV_HEADS,
+        .parent = LT_ATTENTION, .absence = no_qk_norm},
+    [LT_O_PROJ] = {"self_attn.o_proj", PROJECTION(O, FLAT_OUTPUTS, HIDDEN),
+        .parent = LT_ATTENTION, .bias = LT_O_BIAS},
+    [LT_ATTENTION_POST_NORM] = {"attention_post_norm", NORM(ATTENTION_POST_NORM, HIDDEN),
+        .parent = LT_BLOCK, .absence = no_post_norm},
+
+    [LT_MLP_NORM] = {"mlp_norm", NORM(MLP_NORM, HIDDEN),
+        .parent = LT_BLOCK, .absence = no_pre_norm},
+    [LT_MLP] = {"mlp", CONTAINER(MLP), .parent = LT_BLOCK},
+    [LT_ROUTER] = {"mlp.router", LT_PROJECTION, POINTS(ROUTER_INPUT, ROUTER_LOGITS),
+        AXES(HIDDEN, EXPERTS), .parent = LT_MLP, .absence = no_experts, .bias = LT_MLP_BIAS},
+    [LT_EXPERTS] = {"mlp.experts", LT_CONTAINER, POINTS(EXPERTS_INPUT, MLP_OUTPUT),
+        AXES(HIDDEN, HIDDEN), .parent = LT_MLP, .absence = no_experts},
+    [LT_EXPERTS_GATE_UP] = {"mlp.experts.gate_up_proj", STACK(HIDDEN, EXPERT_GATE_UP),
+        .parent = LT_EXPERTS},
+    [LT_EXPERTS_DOWN] = {"mlp.experts.down_proj", STACK(EXPERT_INTERMEDIATE, HIDDEN),
+        .parent = LT_EXPERTS},
+    [LT_GATE_UP_PROJ] = {"mlp.gate_up_proj", PROJECTION(GATE_UP, HIDDEN, GATE_UP),
+        .parent = LT_MLP, .absence = no_gate, .bias = LT_MLP_BIAS,
+        .parts = {LT_GATE_PROJ, LT_UP_PROJ}},
+    [LT_GATE_PROJ] = {"mlp.gate_proj", PROJECTION(GATE, HIDDEN, INTERMEDIATE),
+        .parent = LT_MLP, .absence = no_gate, .bias = LT_MLP_BIAS},
+    [LT_UP_PROJ] = {"mlp.up_proj", PROJECTION(UP, HIDDEN, INTERMEDIATE),
+        .parent = LT_MLP, .absence = no_dense_mlp, .bias = LT_MLP_BIAS},
+    [LT_DOWN_PROJ] = {"mlp.down_proj", LT_PROJECTION, POINTS(NEURONS, DOWN_OUTPUT),
+        AXES(INTERMEDIATE, HIDDEN), .parent = LT_MLP, .absence = no_dense_mlp, .bias = LT_MLP_BIAS},
+    [LT_MLP_POST_NORM] = {"mlp_post_norm", NORM(MLP_POST_NORM, HIDDEN),
+        .parent = LT_BLOCK, .absence = no_post_norm},
+
+    [LT_FINAL_NORM] = {"norm", NORM(FINAL_NORM, HIDDEN)},
+    [LT_LM_HEAD] = {"lm_head", PROJECTION(HEAD, HIDDEN, VOCAB)},
+};
+// clang-format on
+
+lt_module_facts lt_module_facts_of(const lt_block_spec *block, lt_module module) {
+    lt_module_facts facts = modules[module];
+    for (int i = 0; i < LT_MOST_PARTS && facts.parts[i]; i++)
+        if (lt_has_module(block, facts.parts[i]))
+            facts.parts[facts.part_count++] = facts.parts[i];
+    if (module == LT_Q_NORM || module == LT_K_NORM) {
+        if (block->model->qk_norm == LT_QK_EACH_HEAD)
+            facts.in = facts.out = LT_AXIS_KEY_DIM;
+        else
+            facts.heads = LT_NO_AXIS;
+    }
+    if (module == LT_LM_HEAD && block->model->logit_cap == 0)
+        facts.output = LT_AT_LOGITS;
+    return facts;
+}
+
+lt_section lt_module_section(lt_module module) {
+    return lt_point_section(modules[module].input);
+}
+
+bool lt_is_within(lt_module module, lt_module outer) {
+    while (module && module != outer)
+        module = modules[module].parent;
+    return module == outer;
+}
+
+lt_module lt_fused_in(lt_module part) {
+    LT_EACH_MODULE(fused)
+        for (int i = 0; i < LT_MOST_PARTS && modules[fused].parts[i]; i++)
+            if (modules[fused].parts[i] == part)
+                return fused;
+    return LT_NO_MODULE;
+}
+
+const char *lt_why_absent(const lt_block_spec *block, lt_module module) {
+    const lt_module_facts *facts = &modules[module];
+    const char *why = facts->parent ? lt_why_absent(block, facts->parent) : NULL;
+    return why || !facts->absence ? why : facts->absence(block);
+}
+
+bool lt_has_weight(const lt_block_spec *block, lt_module module) {
+    return lt_has_module(block, module) && modules[module].kind != LT_CONTAINER &&
+           (modules[module].kind != LT_NORM || block->model->norm != LT_BARE_LAYER_NORM);
+}
+
+bool lt_has_bias(const lt_block_spec *block, lt_module module) {
+    const lt_architecture *model = block->model;
+    const bool biased[] = {
+        [LT_NORM_BIAS] = model->norm == LT_LAYER_NORM,
+        [LT_QKV_BIAS] = model->qkv_bias,
+        [LT_O_BIAS] = model->o_bias,
+        [LT_MLP_BIAS] = model->mlp_bias,
+    };
+    return lt_has_weight(block, module) && biased[modules[module].bias];
+}
