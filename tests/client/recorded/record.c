@@ -9,8 +9,8 @@
 
 grpc_byte_buffer *pack(const ProtobufCMessage *message) __asm__("__real_lt_wire_pack");
 grpc_byte_buffer *record_pack(const ProtobufCMessage *message) __asm__("__wrap_lt_wire_pack");
-client_replica *take(layertap_client *client) __asm__("__real_lt_client_take_replica");
-client_replica *record_take(layertap_client *client) __asm__("__wrap_lt_client_take_replica");
+client_replica *take(layertap_client *client) __asm__("__real_client_take_replica");
+client_replica *record_take(layertap_client *client) __asm__("__wrap_client_take_replica");
 
 static void record(const char *line) {
     FILE *file = fopen(".requests", "ae");
