@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-lt_module_path lt_native_path(const lt_names *names, int block, lt_module module) {
+lt_module_path lt_native_path(const lt_native_names *names, int block, lt_module module) {
     lt_module_path path = {""};
     const char *name = names->modules[module];
     if (module == LT_BLOCK)

@@ -15,12 +15,12 @@ typedef struct {
     const char *stored_mlp;            // likewise, a mixture of experts
     const char *expert_projections[3]; // gate, up and down, where experts are stored one by one
     bool conv1d;                       // the blocks' projections are stored [in, out]
-} lt_names;
+} lt_native_names;
 
 // What a checkpoint's config says.
 typedef struct {
     const char *model_type; // these strings are static
-    lt_names names;         // with nothing left to Llama
+    lt_native_names names;  // with nothing left to Llama
     lt_architecture architecture;
     lt_quantisation quantisation;
     char weights_file[256]; // from the folder; empty for the usual names
@@ -30,6 +30,6 @@ typedef struct {
 typedef struct {
     char text[128];
 } lt_module_path;
-lt_module_path lt_native_path(const lt_names *names, int block, lt_module module);
+lt_module_path lt_native_path(const lt_native_names *names, int block, lt_module module);
 
 #endif

@@ -6,6 +6,7 @@
 #include "check/self_test.h"
 #include "cpu/cpu.h"
 #include "cuda/loader.h"
+#include "model/load/identity.h"
 #include "runtime/core/budget.h"
 #include "runtime/operands/operand_store.h"
 

@@ -38,13 +38,13 @@ static const multimodal *find_multimodal(const lt_config *config) {
 }
 
 // Whether the family stores the module only as a part of a fused projection.
-static bool is_fused_part(const lt_names *names, lt_module module) {
+static bool is_fused_part(const lt_native_names *names, lt_module module) {
     const lt_module fused = lt_fused_in(module);
     return fused && names->modules[fused];
 }
 
-static lt_names complete_names(lt_names names) {
-    const lt_names *llama = &lt_family_llama.names;
+static lt_native_names complete_names(lt_native_names names) {
+    const lt_native_names *llama = &lt_family_llama.names;
     if (!names.base)
         names.base = llama->base;
     if (!names.expert_projections[0])

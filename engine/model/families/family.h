@@ -7,7 +7,7 @@
 #include "model/families/options.h"
 
 typedef struct {
-    lt_names names;
+    lt_native_names names;
     lt_architecture defaults;
     void (*configure)(const lt_config *config, lt_architecture *model);
 } lt_family;

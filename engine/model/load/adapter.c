@@ -104,7 +104,7 @@ static lt_code separate_head(const applier *a, lt_source *pair[2]) {
 static lt_code keep_tied(const applier *a, lt_source *const pair[2]) {
     for (int i = 0; i < 2; i++) {
         const lt_source *whole =
-            find(&a->adapter, &(place){0, i ? LT_LM_HEAD : LT_EMBED_TOKENS}, "weight");
+            find(&a->adapter, &(target){0, i ? LT_LM_HEAD : LT_EMBED_TOKENS}, "weight");
         if (is_replaced(a, pair[i]) && !is_replaced(a, pair[!i]) &&
             !(whole && lt_lora_saves_whole(&a->lora, path_of(whole, "weight").text)))
             return replace(a, pair[!i], pair[i]);
@@ -142,7 +142,7 @@ static float *transposed(const applier *a, const float *matrix, int64_t rows, in
 
 // `down` is A, [rank, in], and `up` is B, [out, rank].
 static lt_code read_factors(const applier *a, const lt_source *down, const lt_source *up,
-                            float scale, lt_merge *merge) {
+                            float scale, lt_weight_update *merge) {
     const int64_t in = merge->transposed ? merge->rows : merge->columns;
     const int64_t out = merge->transposed ? merge->columns : merge->rows;
     float *down_values = NULL, *up_values = NULL;
@@ -156,7 +156,7 @@ static lt_code read_factors(const applier *a, const lt_source *down, const lt_so
 }
 
 static lt_code add_gains(const applier *a, const target *at, const lt_source *down,
-                         const lt_source *weight, lt_merge *merge) {
+                         const lt_source *weight, lt_weight_update *merge) {
     const lt_source *magnitudes = take(a, at, "lora_magnitude_vector");
     if (!magnitudes && !(magnitudes = take(a, at, "lora_magnitude_vector.weight")))
         return fail_tensor(a, down, "lacks the lora_magnitude_vector that use_dora calls for");
@@ -176,8 +176,8 @@ static lt_code merge_bias(const applier *a, const target *at, float scale) {
         return fail_tensor(a, update, "adds a bias where the model has none, and cannot be merged");
     float *values = NULL;
     LT_TRY(read_factor(a, update, 0, bias->stored->shape[0], &values));
-    const lt_merge merge = {1, bias->stored->shape[0], 1,
-                            lt_arena_copy(a->arena, &scale, sizeof scale), values};
+    const lt_weight_update merge = {1, bias->stored->shape[0], 1,
+                                    lt_arena_copy(a->arena, &scale, sizeof scale), values};
     bias->merge = lt_arena_copy(a->arena, &merge, sizeof merge);
     return merge.left && bias->merge ? LT_OK : lt_fail_memory(a->err);
 }
@@ -191,7 +191,7 @@ static lt_code check_target(const applier *a, const target *at, const char *modu
                            "is of a module that adapter_config.json leaves out, by target_modules, "
                            "exclude_modules or layers_to_transform; remove it, or target it");
     if (at->module == LT_EMBED_TOKENS && a->lora.keeps_tying && a->base->architecture->tied &&
-        !find(&a->adapter, &(place){0, LT_LM_HEAD}, "lora_A.weight"))
+        !find(&a->adapter, &(target){0, LT_LM_HEAD}, "lora_A.weight"))
         return fail_tensor(a, down, "lacks the head's twin that ensure_weight_tying calls for");
     if (!lt_holds_floats(weight))
         return fail_tensor(
@@ -217,12 +217,12 @@ static lt_code merge_update(applier *a, const target *at) {
     const module_path module = path_of(down, down_name);
     LT_TRY(check_target(a, at, module.text, down, weight));
 
-    lt_merge *merge = LT_NEW(a->arena, lt_merge, 1);
+    lt_weight_update *merge = LT_NEW(a->arena, lt_weight_update, 1);
     if (!merge)
         return lt_fail_memory(a->err);
-    *merge = (lt_merge){weight->stored->shape[0], weight->stored->shape[1],
-                        lt_lora_rank(&a->lora, module.text),
-                        .transposed = embeds || lt_is_stored_transposed(a->base, at->module)};
+    *merge = (lt_weight_update){
+        weight->stored->shape[0], weight->stored->shape[1], lt_lora_rank(&a->lora, module.text),
+        .transposed = embeds || lt_is_stored_transposed(a->base, at->module)};
     const float scale = (float)lt_lora_scale(&a->lora, module.text);
     LT_TRY(read_factors(a, down, up, scale, merge));
     weight->merge = merge;
@@ -237,7 +237,7 @@ typedef lt_code visitor(applier *a, const target *at);
 
 static lt_code visit_module(applier *a, int block, lt_module module, visitor *visit) {
     const lt_architecture *model = a->base->architecture;
-    const lt_names *names = a->base->names;
+    const lt_native_names *names = a->base->names;
     target at = {block, module};
     const lt_block_spec spec = lt_describe_block(model, block);
     if (!lt_has_module(&spec, module) || !names->modules[module])

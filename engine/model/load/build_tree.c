@@ -9,7 +9,7 @@ enum { MOST_ALIASES = 8 };
 
 typedef struct {
     lt_model *model;
-    const lt_names *names;
+    const lt_native_names *names;
     lt_arena *arena;
     lt_node *nodes;
     int count;

@@ -344,7 +344,7 @@ lt_code lt_read_floats(const lt_source *source, int64_t first, int64_t count, fl
                        lt_error *err) {
     LT_TRY(widen(source, first, count, to, err));
     if (source->merge)
-        lt_merge_into(source->merge, first, count, to);
+        lt_add_update(source->merge, first, count, to);
     return LT_OK;
 }
 

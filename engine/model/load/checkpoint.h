@@ -11,8 +11,8 @@
 typedef struct lt_source {
     const lt_tensor_file *file;
     const lt_stored_tensor *stored;
-    bool used;                    // for the loader to set
-    const struct lt_merge *merge; // an adapter's update, if any; see merging.h
+    bool used;                            // for the loader to set
+    const struct lt_weight_update *merge; // an adapter's update, if any; see merging.h
     // Of a matrix that is stored quantised; see quantised.h.
     lt_format format;
     const struct lt_source *scales;

@@ -8,7 +8,7 @@
 enum { STRIP = 16 }; // a constant, so that the compiler keeps a strip's sums in vectors
 
 // The update is summed first, so that each weight is rounded once more and not `rank` times.
-static inline void add_strip(const lt_merge *merge, int64_t row, int64_t column, int width,
+static inline void add_strip(const lt_weight_update *merge, int64_t row, int64_t column, int width,
                              float *values) {
     float sums[STRIP] = {0};
     for (int64_t k = 0; k < merge->rank; k++) {
@@ -21,7 +21,7 @@ static inline void add_strip(const lt_merge *merge, int64_t row, int64_t column,
         values[i] += sums[i];
 }
 
-void lt_merge_into(const lt_merge *merge, int64_t first, int64_t count, float *values) {
+void lt_add_update(const lt_weight_update *merge, int64_t first, int64_t count, float *values) {
     while (count > 0) {
         const int64_t row = first / merge->columns, column = first % merge->columns;
         const int64_t run = lt_min(count, merge->columns - column);
@@ -38,7 +38,7 @@ void lt_merge_into(const lt_merge *merge, int64_t first, int64_t count, float *v
 }
 
 lt_code lt_magnitudes_to_gains(const lt_source *source, float *magnitudes, lt_error *err) {
-    const lt_merge *merge = source->merge;
+    const lt_weight_update *merge = source->merge;
     const int64_t outputs = merge->transposed ? merge->columns : merge->rows;
     double *squares = calloc((size_t)outputs, sizeof *squares);
     float *values = calloc((size_t)merge->columns, sizeof *values);

@@ -9,16 +9,16 @@
 #include "model/load/checkpoint.h"
 
 // A vector counts as one row.
-typedef struct lt_merge {
+typedef struct lt_weight_update {
     int64_t rows, columns, rank;
     const float *left;  // [rows, rank], with the update's scale in it
     const float *right; // [rank, columns]
     const float *gains; // DoRA's, one for each output; or NULL
     bool transposed;    // the outputs are the columns
-} lt_merge;
+} lt_weight_update;
 
 // `values` holds `count` stored elements, from element `first` on.
-void lt_merge_into(const lt_merge *merge, int64_t first, int64_t count, float *values);
+void lt_add_update(const lt_weight_update *merge, int64_t first, int64_t count, float *values);
 
 // Divides each output's magnitude by the norm of its merged weights, which makes it a gain. The
 // source's merge has no gains yet.

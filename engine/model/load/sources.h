@@ -9,7 +9,7 @@
 typedef struct {
     const char *model_type;
     const lt_architecture *architecture;
-    const lt_names *names;
+    const lt_native_names *names;
     lt_checkpoint *checkpoint;
     lt_error *err;
 } lt_finder;

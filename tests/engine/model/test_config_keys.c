@@ -84,8 +84,10 @@ static void check_keys(const json_t *lists, const char *model_type) {
 }
 
 Test(config_keys, none_is_ignored) {
-#define NAME(name) #name,
-    static const char *const model_types[] = {LT_FAMILIES(NAME) "gemma3", "llava", "mistral3"};
+#define LT_FAMILY(name) #name,
+    static const char *const model_types[] = {
+#include "family_list.h"
+        "gemma3", "llava", "mistral3"};
     json_t *lists = read_lists();
     for (int i = 0; i < LT_COUNT(model_types); i++)
         check_keys(lists, model_types[i]);

@@ -16,7 +16,7 @@ typedef struct {
 } fixture_name;
 
 static struct criterion_test_params fixture_names(void) {
-    static fixture_name names[64];
+    static fixture_name names[128];
     glob_t found = {0};
     glob(LT_SOURCE_DIR "/tests/fixtures/*/expected.json", 0, NULL, &found);
     const size_t count = found.gl_pathc;
@@ -60,9 +60,9 @@ static json_t *section(const lt_fixture *fixture, const char *name) {
 }
 
 Test(families, each_has_a_fixture) {
-#define EXPECT_FIXTURE(name) lt_fixture_close(lt_fixture_open(#name));
-    LT_FAMILIES(EXPECT_FIXTURE)
-    cr_assert_leq(fixture_names().length, 64);
+#define LT_FAMILY(name) lt_fixture_close(lt_fixture_open(#name));
+#include "family_list.h"
+    cr_assert_leq(fixture_names().length, 128);
 }
 
 EACH_FIXTURE(every_value_is_transformers) {
