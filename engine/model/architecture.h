@@ -5,6 +5,7 @@
 
 #include "model/rope.h"
 #include "ops/program.h"
+#include "ops/recurrence.h"
 
 enum {
     LT_MAX_BLOCKS = 512,
@@ -21,7 +22,7 @@ typedef enum {
 } lt_norm_kind;
 
 // What mixes a block's tokens.
-typedef enum { LT_MIXER_ATTENTION } lt_mixer;
+typedef enum { LT_MIXER_ATTENTION, LT_MIXER_RECURRENT } lt_mixer;
 
 // How one block differs from the others.
 typedef struct {
@@ -58,6 +59,9 @@ typedef struct {
     double score_cap;    // 0: none
     int window;          // of the sliding blocks
     lt_rope rope, sliding_rope;
+
+    // The recurrent mixer: a gated delta net if it has the delta rule, and otherwise Mamba 2
+    lt_recurrent_form recurrent;
 
     // The MLP
     bool ungated, mlp_bias;

@@ -26,9 +26,19 @@ static lt_mlp_spec mlp_of(const lt_architecture *model, lt_block_kind kind) {
                          .expert_width = model->expert_intermediate};
 }
 
+static void make_recurrent(lt_block_spec *block, lt_recurrent_form form) {
+    block->recurrent = form;
+    block->heads = form.heads;
+    block->kv_heads = form.key_heads;
+    block->key_dim = form.key_dim;
+    block->value_dim = form.value_dim;
+    block->form = (lt_attention_form){0};
+    block->rope = NULL;
+}
+
 lt_block_spec lt_describe_block(const lt_architecture *model, int index) {
     const lt_block_kind kind = model->kinds[index];
-    return (lt_block_spec){
+    lt_block_spec block = {
         .model = model,
         .index = index,
         .mixer = kind.mixer,
@@ -41,6 +51,9 @@ lt_block_spec lt_describe_block(const lt_architecture *model, int index) {
         .keys_from = index,
         .mlp = mlp_of(model, kind),
     };
+    if (kind.mixer == LT_MIXER_RECURRENT)
+        make_recurrent(&block, model->recurrent);
+    return block;
 }
 
 const char *lt_axis_name(lt_axis axis) {

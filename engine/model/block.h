@@ -6,7 +6,7 @@
 #include "model/architecture.h"
 #include "ops/attention_form.h"
 
-// A block has a dense MLP, or routed experts.
+// A block has a dense MLP, routed experts or, as in Mamba 2, neither.
 typedef struct {
     int width;   // of the dense MLP; 0: none
     int experts; // 0: none
@@ -24,6 +24,9 @@ typedef struct {
     lt_attention_form form;
     const lt_rope *rope; // NULL: none
     int keys_from;       // the block whose keys and values it attends to, as a rule itself
+    // Of a recurrent mixer; otherwise zeros. The four sizes above are then its own, with its key
+    // heads as `kv_heads`. It has no attention layer and no keys in the cache.
+    lt_recurrent_form recurrent;
 
     lt_mlp_spec mlp;
 } lt_block_spec;

@@ -43,7 +43,7 @@ static inline int lt_stage(int block, lt_stage_kind kind) {
 typedef struct {
     lt_stage_kind stage;
     lt_point joined; // of a fused projection's output or a part's; otherwise 0
-    bool fused, head_input, common_input, pattern, opens_stage, plain;
+    bool fused, head_input, common_input, pattern, state, opens_stage, plain;
 } lt_point_facts;
 
 extern const lt_point_facts lt_points[LT_POINT_COUNT];
@@ -83,6 +83,12 @@ static inline bool lt_point_is_common_input(lt_point point) {
 // Whether the value there has an axis of keys.
 static inline bool lt_point_is_pattern(lt_point point) {
     return lt_points[point].pattern;
+}
+
+// Whether the value there is a recurrent mixer's matrices. An edit of them reaches later positions
+// in a way that the scan's records do not hold.
+static inline bool lt_point_is_state(lt_point point) {
+    return lt_points[point].state;
 }
 
 // Whether the value there is the residual stream as its stage finds it.

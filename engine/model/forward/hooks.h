@@ -4,7 +4,7 @@
 
 #include "model/sites.h"
 #include "ops/attention_form.h"
-#include "ops/context.h"
+#include "ops/functions.h"
 
 enum { LT_TAP_READS = 1, LT_TAP_EDITS = 2 };
 
@@ -17,6 +17,12 @@ typedef struct {
     float rotary_scale;
     lt_tensor out; // If present, where `attend` puts its result.
 } lt_attention_layer;
+
+// What a block hands to the two ops that need its rows' past; see ops/recurrence.h.
+typedef struct {
+    int block;
+    lt_recurrent_form form;
+} lt_recurrent_layer;
 
 typedef struct lt_forward_hooks lt_forward_hooks;
 struct lt_forward_hooks {
@@ -39,8 +45,8 @@ struct lt_forward_hooks {
     // must, but not as long as `stream`, `tokens` and `positions` must.
     bool (*enter)(lt_forward_hooks *hooks, int stage, lt_tensor *beside);
 
-    // Called at each tapped site, except those of tokens, positions and the pattern, with the value
-    // as float32 [rows, width] with any row stride. It edits in place.
+    // Called at each tapped site, except those of tokens, positions, the pattern and the state,
+    // with the value as float32 [rows, width] with any row stride. It edits in place.
     void (*tap)(lt_forward_hooks *hooks, int site, lt_tensor value);
 
     // The mounted attention layer. Tensors are [rows, heads or kv_heads, head_dim]. `store` rotates
@@ -49,6 +55,16 @@ struct lt_forward_hooks {
                   lt_tensor keys, lt_tensor values);
     lt_tensor (*attend)(lt_forward_hooks *hooks, const lt_attention_layer *layer,
                         lt_tensor queries);
+
+    // A recurrent block calls these two in place of those, once each, both in LT_STAGE_KEYS. What
+    // crosses into LT_STAGE_ATTEND is then the scan's result beside its gate. They take what
+    // lt_convolve and lt_scan do. `scan` serves the taps on the state, whose rows are [heads *
+    // key_dim * value_dim]: LT_AT_STATE_INPUT before a row's decay, and LT_AT_STATE_OUTPUT after
+    // its write and before its query reads. Later positions go on from an edit of either.
+    lt_tensor (*convolve)(lt_forward_hooks *hooks, const lt_recurrent_layer *layer, lt_tensor x,
+                          lt_tensor weight, lt_tensor bias);
+    void (*scan)(lt_forward_hooks *hooks, const lt_recurrent_layer *layer,
+                 const lt_scan_inputs *inputs, lt_tensor out);
 
     // Whether some rows will leave the block once their keys are stored. It may be NULL.
     bool (*has_lenders)(lt_forward_hooks *hooks, int block);
