@@ -6,7 +6,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <utf8proc.h>
 
 typedef struct lt_bpe_token {
     uint32_t offset, bytes; // in `spellings`
@@ -112,7 +111,7 @@ lt_code lt_bpe_finish(lt_bpe *bpe, lt_arena *arena, lt_error *err) {
         bpe->byte_ids[byte] = lt_bpe_id(bpe, lt_chars_of(spelling));
     }
     for (int character = 0; character < LT_COUNT(bpe->character_ids); character++) {
-        const size_t bytes = (size_t)utf8proc_encode_char(character, (utf8proc_uint8_t *)spelling);
+        const size_t bytes = lt_utf8_encode((uint32_t)character, spelling);
         bpe->character_ids[character] = lt_bpe_id(bpe, (lt_chars){spelling, bytes});
     }
     bpe->unknown_id = bpe->unknown.bytes ? lt_bpe_id(bpe, bpe->unknown) : LT_NO_TOKEN;

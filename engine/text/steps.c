@@ -27,12 +27,8 @@ static void bytes_to_chars(lt_chars piece, lt_text_buffer *out) {
     char *const room = lt_text_buffer_room(out, 2 * piece.bytes), *to = room;
     if (!room)
         return;
-    for (size_t i = 0; i < piece.bytes; i++) {
-        const uint32_t character = byte_to_character((unsigned char)piece.at[i]);
-        if (character >= 0x80)
-            *to++ = (char)(0xc0 | character >> 6);
-        *to++ = (char)(character >= 0x80 ? 0x80 | (character & 0x3f) : character);
-    }
+    for (size_t i = 0; i < piece.bytes; i++)
+        to += lt_utf8_encode(byte_to_character((unsigned char)piece.at[i]), to);
     out->bytes += (size_t)(to - room);
 }
 
