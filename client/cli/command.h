@@ -6,9 +6,9 @@
 
 typedef struct {
     const char *name, *arguments, *summary;
-    const char *details;  // paragraphs, with a newline between them
-    const char *examples; // commands, with a newline between them
-    uint64_t flags;
+    const char *details;   // paragraphs, with a newline between them
+    const char *examples;  // commands, with a newline between them
+    const cli_flag *flags; // from CLI_FLAGS
     lt_code (*run)(const cli_args *args, lt_error *err);
 } cli_command;
 

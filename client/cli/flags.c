@@ -12,7 +12,12 @@
     {name, letter, CLI_TAKES_##kind, value, help},
 const cli_flag_info cli_flag_table[CLI_FLAG_COUNT] = {CLI_FLAG_LIST(FLAG_ROW)};
 
-_Static_assert(CLI_FLAG_COUNT < 64, "a set of flags is one word");
+bool cli_flag_is_among(cli_flag flag, const cli_flag *list) {
+    for (; list && *list != CLI_FLAG_COUNT; list++)
+        if (*list == flag)
+            return true;
+    return false;
+}
 
 // Insertions, deletions, changes and swaps of neighbours.
 static int edit_distance(const char *a, const char *b) {
@@ -77,15 +82,15 @@ static lt_code check_value(const cli_flag_info *flag, const char *value, lt_erro
     return LT_OK;
 }
 
-static lt_code find_flag(const char *command, uint64_t allowed, const char *spelt, cli_flag *found,
-                         lt_error *err) {
+static lt_code find_flag(const char *command, const cli_flag *allowed, const char *spelt,
+                         cli_flag *found, lt_error *err) {
     const char *name = spelt + strspn(spelt, "-"), *names[CLI_FLAG_COUNT] = {0};
     bool is_long = name - spelt == 2, of_another_command = false;
     for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
         const cli_flag_info *info = &cli_flag_table[flag];
         bool matches = is_long ? strcmp(name, info->name) == 0
                                : info->letter && spelt[1] == info->letter && !spelt[2];
-        if (allowed >> flag & 1)
+        if (flag == CLI_FLAG_HELP || cli_flag_is_among(flag, allowed))
             names[flag] = info->name;
         if (matches && names[flag]) {
             *found = flag;
@@ -123,8 +128,8 @@ static bool looks_like_flag(const char *word) {
     return word[0] == '-' && isalpha((unsigned char)word[word[1] == '-' ? 2 : 1]);
 }
 
-lt_code cli_args_parse(const char *command, uint64_t allowed, int argc, char **argv, cli_args *args,
-                       lt_error *err) {
+lt_code cli_args_parse(const char *command, const cli_flag *allowed, int argc, char **argv,
+                       cli_args *args, lt_error *err) {
     bool only_words = false;
     for (int i = 0; i < argc; i++) {
         if (!only_words && strcmp(argv[i], "--") == 0) {
@@ -161,9 +166,10 @@ double cli_flag_number(const cli_args *args, cli_flag flag, double otherwise) {
     return cli_given(args, flag) ? strtod(cli_flag_text(args, flag, ""), NULL) : otherwise;
 }
 
-lt_code cli_refuse_flags(const cli_args *args, uint64_t set, const char *why, lt_error *err) {
+lt_code cli_refuse_flags(const cli_args *args, const cli_flag *list, const char *why,
+                         lt_error *err) {
     for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
-        if ((set >> flag & 1) && cli_given(args, flag))
+        if (cli_flag_is_among(flag, list) && cli_given(args, flag))
             return lt_fail(err, LT_INVALID_ARGUMENT, "--%s %s", cli_flag_table[flag].name, why);
     return LT_OK;
 }

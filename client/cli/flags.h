@@ -92,10 +92,20 @@ typedef struct {
 
 extern const cli_flag_info cli_flag_table[CLI_FLAG_COUNT];
 
-// Sets of flags, one bit each.
-#define CLI_WITH(constant) ((uint64_t)1 << CLI_FLAG_##constant)
-#define CLI_WITH_ALL(first, last) (2 * CLI_WITH(last) - CLI_WITH(first))
-#define CLI_WITH_CONNECTION CLI_WITH_ALL(SERVER, RETRIES)
+// A list of flags, which ends with CLI_FLAG_COUNT. NULL is an empty list.
+#define CLI_FLAGS(...) ((const cli_flag[]){__VA_ARGS__, CLI_FLAG_COUNT})
+bool cli_flag_is_among(cli_flag flag, const cli_flag *list);
+
+// Groups that several commands put in their lists.
+#define CLI_PROMPT_FILE_FLAGS CLI_FLAG_FORMAT, CLI_FLAG_COLUMN, CLI_FLAG_ENCODING
+#define CLI_PRIVATE_SERVER_FLAGS \
+    CLI_FLAG_DEVICE, CLI_FLAG_QUANTIZE, CLI_FLAG_DENSE_EMBEDDINGS, CLI_FLAG_THREADS
+#define CLI_SECURITY_FLAGS                                                                 \
+    CLI_FLAG_TLS, CLI_FLAG_TLS_CA, CLI_FLAG_TLS_CERT, CLI_FLAG_TLS_KEY, CLI_FLAG_TLS_NAME, \
+        CLI_FLAG_TOKEN_FILE, CLI_FLAG_PLAINTEXT
+#define CLI_CONNECTION_FLAGS                                                       \
+    CLI_FLAG_SERVER, CLI_FLAG_MODEL, CLI_PRIVATE_SERVER_FLAGS, CLI_SECURITY_FLAGS, \
+        CLI_FLAG_TIMEOUT, CLI_FLAG_RETRIES
 
 typedef LT_LIST(const char *) cli_strings;
 
@@ -104,17 +114,18 @@ typedef struct {
     cli_strings values[CLI_FLAG_COUNT];
 } cli_args;
 
-// Checks each value against its flag's kind. `command` is for messages.
-lt_code cli_args_parse(const char *command, uint64_t allowed, int argc, char **argv, cli_args *args,
-                       lt_error *err);
+// Checks each value against its flag's kind. --help is always allowed. `command` is for messages.
+lt_code cli_args_parse(const char *command, const cli_flag *allowed, int argc, char **argv,
+                       cli_args *args, lt_error *err);
 
 bool cli_given(const cli_args *args, cli_flag flag);
 const char *cli_flag_text(const cli_args *args, cli_flag flag, const char *otherwise);
 int cli_flag_integer(const cli_args *args, cli_flag flag, int otherwise);
 double cli_flag_number(const cli_args *args, cli_flag flag, double otherwise);
 
-// Fails if any of the set was given: "--FLAG `why`".
-lt_code cli_refuse_flags(const cli_args *args, uint64_t set, const char *why, lt_error *err);
+// Fails if any flag of the list was given: "--FLAG `why`".
+lt_code cli_refuse_flags(const cli_args *args, const cli_flag *list, const char *why,
+                         lt_error *err);
 
 typedef LT_LIST(int32_t) cli_integers;
 

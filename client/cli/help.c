@@ -55,14 +55,21 @@ static const char *flag_term(const cli_flag_info *flag) {
                       flag->name, *flag->value ? " " : "", flag->value);
 }
 
-static void print_flags(const char *heading, uint64_t set) {
-    if (set)
-        printf("\n%s:\n", heading);
+static bool is_of_connection(cli_flag flag) {
+    return cli_flag_is_among(flag, CLI_FLAGS(CLI_CONNECTION_FLAGS));
+}
+
+// Prints either the list's flags that concern the connection, or its others.
+static void print_flags(const char *heading, const cli_flag *list, bool of_connection) {
+    int printed = 0;
     for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
         const cli_flag_info *info = &cli_flag_table[flag];
-        if (set >> flag & 1)
-            print_definition(CLI_FORMAT("%s%s", info->letter ? "" : "    ", flag_term(info)),
-                             FLAG_WIDTH, info->help);
+        if (!cli_flag_is_among(flag, list) || is_of_connection(flag) != of_connection)
+            continue;
+        if (printed++ == 0)
+            printf("\n%s:\n", heading);
+        print_definition(CLI_FORMAT("%s%s", info->letter ? "" : "    ", flag_term(info)),
+                         FLAG_WIDTH, info->help);
     }
 }
 
@@ -89,8 +96,8 @@ void cli_print_help(const cli_command *command) {
     for (const char *c = command->examples; *c; c++)
         printf("%c%s", *c, *c == '\n' ? "  " : "");
     putchar('\n');
-    print_flags("Flags", command->flags & ~CLI_WITH_CONNECTION);
-    print_flags("The server", command->flags & CLI_WITH_CONNECTION);
+    print_flags("Flags", command->flags, false);
+    print_flags("The server", command->flags, true);
 }
 
 static void print_roff(const char *text, const char *line_break) {
@@ -112,9 +119,9 @@ static void print_roff_definition(const char *term, const char *meaning) {
     print_roff(meaning, " ");
 }
 
-static void print_roff_flags(uint64_t set) {
+static void print_roff_flags(const cli_flag *list, bool of_connection) {
     for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
-        if (set >> flag & 1)
+        if (cli_flag_is_among(flag, list) && is_of_connection(flag) == of_connection)
             print_roff_definition(flag_term(&cli_flag_table[flag]), cli_flag_table[flag].help);
 }
 
@@ -134,10 +141,10 @@ static lt_code print_manual(const cli_args *args, lt_error *err) {
         puts(".PP\n.RS\n.EX");
         print_roff(command->examples, "\n\\&");
         puts(".EE\n.RE");
-        print_roff_flags(command->flags & ~CLI_WITH_CONNECTION);
+        print_roff_flags(command->flags, false);
     }
     puts(".SH THE SERVER");
-    print_roff_flags(CLI_WITH_CONNECTION);
+    print_roff_flags(CLI_FLAGS(CLI_CONNECTION_FLAGS), true);
     puts(".SH ENVIRONMENT");
     for (int i = 0; i < LT_COUNT(ENVIRONMENT); i++)
         print_roff_definition(ENVIRONMENT[i].term, ENVIRONMENT[i].meaning);

@@ -181,7 +181,7 @@ cli_prompt_options cli_prompt_options_of(const cli_args *args) {
 static lt_code read_prompt_file(const cli_args *args, cli_inputs *inputs, lt_error *err) {
     const char *path = cli_flag_text(args, CLI_FLAG_PROMPTS, NULL);
     if (!path)
-        return cli_refuse_flags(args, CLI_WITH_ALL(FORMAT, ENCODING), "goes with --prompts", err);
+        return cli_refuse_flags(args, CLI_FLAGS(CLI_PROMPT_FILE_FLAGS), "goes with --prompts", err);
     cli_prompt_options options = cli_prompt_options_of(args);
     cli_prompts *file;
     LT_TRY(cli_prompts_open(path, &options, &file, err));
@@ -218,7 +218,7 @@ lt_code cli_read_prompts(const cli_args *args, cli_inputs *inputs, lt_error *err
     bool has_text = inputs->sources.count > 0;
     for (int i = 0; i < inputs->prompts.count; i++)
         has_text |= inputs->prompts.items[i].text != NULL;
-    return cli_refuse_flags(args, has_text ? 0 : CLI_WITH(NO_SPECIAL_TOKENS),
+    return cli_refuse_flags(args, has_text ? NULL : CLI_FLAGS(CLI_FLAG_NO_SPECIAL_TOKENS),
                             "is for text; ids are run as they are given", err);
 }
 

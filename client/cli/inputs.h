@@ -30,8 +30,8 @@ typedef struct {
     cli_arrays operands;
 } cli_inputs;
 
-#define CLI_WITH_PROMPT (CLI_WITH(IDS) | CLI_WITH(NO_SPECIAL_TOKENS))
-#define CLI_WITH_EDITS CLI_WITH_ALL(EDIT, SOURCE)
+#define CLI_PROMPT_FLAGS CLI_FLAG_IDS, CLI_FLAG_NO_SPECIAL_TOKENS
+#define CLI_EDIT_FLAGS CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_SOURCE
 
 // "[NAME:] PATH = EXPR"
 lt_code cli_parse_edit(const char *spec, cli_tap *edit, lt_error *err);

@@ -41,15 +41,15 @@ static lt_code run(int argc, char **argv, lt_error *err) {
     LT_TRY(find_command(argv[help ? 2 : 1], &command, err));
     cli_args *args = CLI_MAKE(cli_args, 1);
     if (!help)
-        LT_TRY(cli_args_parse(command->name, command->flags | CLI_WITH(HELP), argc - 2, argv + 2,
-                              args, err));
+        LT_TRY(cli_args_parse(command->name, command->flags, argc - 2, argv + 2, args, err));
     if (help || cli_given(args, CLI_FLAG_HELP)) {
         cli_print_help(command);
         return LT_OK;
     }
     const char *color = cli_flag_text(args, CLI_FLAG_COLOR, "auto");
     if (strcmp(color, "always") == 0)
-        LT_TRY(cli_refuse_flags(args, CLI_WITH(JSON), "has no colour; drop --color always", err));
+        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_JSON),
+                                "has no colour; drop --color always", err));
     cli_terminal_setup(color);
     return command->run(args, err);
 }

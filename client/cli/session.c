@@ -106,7 +106,7 @@ static lt_code start_private(const cli_args *args, const char **address, lt_erro
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "say which model to use: --model FOLDER_OR_HUB_ID runs one here, and "
                        "--server HOST:PORT uses a server");
-    LT_TRY(cli_refuse_flags(args, CLI_WITH_ALL(TLS, PLAINTEXT),
+    LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_SECURITY_FLAGS),
                             "is for a remote server; add --server ADDRESS", err));
     return cli_private_server_start(model, args, address, &server_exit, err);
 }
@@ -146,7 +146,7 @@ lt_code cli_session_open(const cli_args *args, cli_session *session, lt_error *e
     *session = (cli_session){.options = options, remote_addresses(args)};
     session->remote = session->addresses != NULL;
     if (session->remote) {
-        LT_TRY(cli_refuse_flags(args, CLI_WITH_ALL(DEVICE, THREADS),
+        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_PRIVATE_SERVER_FLAGS),
                                 "is for a private server, which --model alone starts", err));
         LT_TRY(set_security(args, options, err));
     } else {

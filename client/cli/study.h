@@ -6,9 +6,9 @@
 #include "cli/session.h"
 #include "cli/show/picture.h"
 
-#define CLI_WITH_STUDY                                                          \
-    (CLI_WITH_PROMPT | CLI_WITH(LAYERS) | CLI_WITH(POSITIONS) | CLI_WITH(OUT) | \
-     CLI_WITH_ALL(JSON, COLOR) | CLI_WITH_CONNECTION)
+#define CLI_STUDY_FLAGS                                                                 \
+    CLI_PROMPT_FLAGS, CLI_FLAG_LAYERS, CLI_FLAG_POSITIONS, CLI_FLAG_OUT, CLI_FLAG_JSON, \
+        CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS
 
 typedef struct {
     const int32_t *ids;

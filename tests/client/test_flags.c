@@ -8,10 +8,22 @@
 
 enum { USUAL_PAIRS = 12 }; // for each command
 
+// One bit for each flag.
+typedef __uint128_t flag_set;
+_Static_assert(CLI_FLAG_COUNT <= 8 * sizeof(flag_set), "a set has a bit for every flag");
+#define WITH(constant) ((flag_set)1 << CLI_FLAG_##constant)
+
+static flag_set set_of(const cli_flag *list) {
+    flag_set set = 0;
+    for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
+        set |= (flag_set)cli_flag_is_among(flag, list) << flag;
+    return set;
+}
+
 // A use of a flag that ought to make a difference.
 typedef struct {
     const char *words;
-    uint64_t needs;   // flags without which it would have nothing to work on
+    flag_set needs;   // flags without which it would have nothing to work on
     const char *says; // in the failure that it is meant to cause
 } example;
 
@@ -21,27 +33,27 @@ static const example EXAMPLES[CLI_FLAG_COUNT] = {
     [CLI_FLAG_EDIT] = {"-e 'layers.0.layer_output = 2 * x'"},
     [CLI_FLAG_OPERAND] = {"--operand v=v.npy"},
     [CLI_FLAG_SOURCE] = {"--source other=Rome"},
-    [CLI_FLAG_DTYPE] = {"--dtype float16", CLI_WITH(CAPTURE)},
+    [CLI_FLAG_DTYPE] = {"--dtype float16", WITH(CAPTURE)},
     [CLI_FLAG_REQUEST] = {"--request request.json"},
     [CLI_FLAG_IDS] = {"--ids 5,6,7"},
     [CLI_FLAG_PROMPTS] = {"--prompts table.csv"},
-    [CLI_FLAG_FORMAT] = {"--format text", CLI_WITH(PROMPTS)},
-    [CLI_FLAG_COLUMN] = {"--column other", CLI_WITH(PROMPTS)},
-    [CLI_FLAG_ENCODING] = {"--encoding cp1252", CLI_WITH(PROMPTS)},
+    [CLI_FLAG_FORMAT] = {"--format text", WITH(PROMPTS)},
+    [CLI_FLAG_COLUMN] = {"--column other", WITH(PROMPTS)},
+    [CLI_FLAG_ENCODING] = {"--encoding cp1252", WITH(PROMPTS)},
     [CLI_FLAG_NO_SPECIAL_TOKENS] = {"--no-special-tokens"},
     [CLI_FLAG_MAX_NEW_TOKENS] = {"-n 3"},
-    [CLI_FLAG_TEMPERATURE] = {"-t 2", CLI_WITH(SEED)},
-    [CLI_FLAG_TOP_K] = {"--top-k 3", CLI_WITH(TEMPERATURE) | CLI_WITH(SEED)},
-    [CLI_FLAG_TOP_P] = {"--top-p 0.5", CLI_WITH(TEMPERATURE) | CLI_WITH(SEED)},
+    [CLI_FLAG_TEMPERATURE] = {"-t 2", WITH(SEED)},
+    [CLI_FLAG_TOP_K] = {"--top-k 3", WITH(TEMPERATURE) | WITH(SEED)},
+    [CLI_FLAG_TOP_P] = {"--top-p 0.5", WITH(TEMPERATURE) | WITH(SEED)},
     [CLI_FLAG_SEED] = {"--seed 7"},
     [CLI_FLAG_STOP] = {"--stop e"},
     [CLI_FLAG_IGNORE_EOS] = {"--ignore-eos"},
-    [CLI_FLAG_COMPARE] = {"--compare", CLI_WITH(EDIT)},
-    [CLI_FLAG_REDUCE] = {"--reduce sum", CLI_WITH(CAPTURE)},
+    [CLI_FLAG_COMPARE] = {"--compare", WITH(EDIT)},
+    [CLI_FLAG_REDUCE] = {"--reduce sum", WITH(CAPTURE)},
     [CLI_FLAG_ALL] = {"--all"},
     [CLI_FLAG_LIMITS] = {"--limits"},
     [CLI_FLAG_LAYERS] = {"-l 1,2"},
-    [CLI_FLAG_HEADS] = {"--heads 1", CLI_WITH(OVER)},
+    [CLI_FLAG_HEADS] = {"--heads 1", WITH(OVER)},
     [CLI_FLAG_POSITIONS] = {"--positions 1"},
     [CLI_FLAG_TARGET] = {"--target '#9'"},
     [CLI_FLAG_OVER] = {"--over heads"},
@@ -53,41 +65,41 @@ static const example EXAMPLES[CLI_FLAG_COUNT] = {
     [CLI_FLAG_SHARD_SIZE] = {"--shard-size 1"},
     [CLI_FLAG_BATCH] = {"--batch 1"},
     [CLI_FLAG_JOBS] = {"--jobs 2000", .says = "--jobs"}, // others change only the order in time
-    [CLI_FLAG_OUT] = {"-o out/result.safetensors", CLI_WITH(CAPTURE)},
-    [CLI_FLAG_DECODE] = {"--decode", CLI_WITH(CAPTURE)},
+    [CLI_FLAG_OUT] = {"-o out/result.safetensors", WITH(CAPTURE)},
+    [CLI_FLAG_DECODE] = {"--decode", WITH(CAPTURE)},
     [CLI_FLAG_JSON] = {"--json"},
     [CLI_FLAG_DRY_RUN] = {"--dry-run"},
     [CLI_FLAG_COLOR] = {"--color always"},
-    [CLI_FLAG_SERVER] = {"-s unix:absent", CLI_WITH(RETRIES), "unix:absent"},
+    [CLI_FLAG_SERVER] = {"-s unix:absent", WITH(RETRIES), "unix:absent"},
     [CLI_FLAG_MODEL] = {"-m other -s $LAYERTAP_ADDRESS", .says = "not other"},
     [CLI_FLAG_DEVICE] = {"--device cpu"},
     [CLI_FLAG_QUANTIZE] = {"--quantize mxfp8"},
     [CLI_FLAG_DENSE_EMBEDDINGS] = {"--dense-embeddings"},
     [CLI_FLAG_THREADS] = {"--threads 1"},
-    [CLI_FLAG_TLS] = {"--tls", CLI_WITH(RETRIES), "unavailable"},
+    [CLI_FLAG_TLS] = {"--tls", WITH(RETRIES), "unavailable"},
     [CLI_FLAG_TLS_CA] = {"--tls-ca absent.pem", .says = "absent.pem"},
     [CLI_FLAG_TLS_CERT] = {"--tls-cert absent.pem", .says = "and its key"},
     [CLI_FLAG_TLS_KEY] = {"--tls-key absent.pem", .says = "a certificate"},
-    [CLI_FLAG_TLS_NAME] = {"--tls-name other", CLI_WITH(RETRIES), "unavailable"},
+    [CLI_FLAG_TLS_NAME] = {"--tls-name other", WITH(RETRIES), "unavailable"},
     [CLI_FLAG_TOKEN_FILE] = {"--token-file absent", .says = "absent"},
     [CLI_FLAG_PLAINTEXT] = {"--allow-plaintext -m \"$MODEL\""}, // test_security.c has its true use
     [CLI_FLAG_TIMEOUT] = {"--timeout 1e-6", .says = "timeout"},
-    [CLI_FLAG_RETRIES] = {"--retries 0", CLI_WITH(SERVER), "unix:absent"},
+    [CLI_FLAG_RETRIES] = {"--retries 0", WITH(SERVER), "unix:absent"},
 };
 
 // Flags that rightly change nothing beside another.
 static const struct {
-    uint64_t idle, beside;
+    flag_set idle, beside;
 } EXCUSED[] = {
-    {CLI_WITH(ALL) | CLI_WITH(LIMITS), CLI_WITH(JSON)}, // which gives those anyway
+    {WITH(ALL) | WITH(LIMITS), WITH(JSON)}, // which gives those anyway
     // A dry run has no result to show or write.
-    {CLI_WITH(OUT) | CLI_WITH(DECODE) | CLI_WITH(RAW), CLI_WITH(DRY_RUN)},
+    {WITH(OUT) | WITH(DECODE) | WITH(RAW), WITH(DRY_RUN)},
 };
 
 typedef struct {
     const cli_command *command;
     const char *words;
-    uint64_t always; // the flags that it cannot run without
+    flag_set always; // the flags that it cannot run without
     lt_map outcomes; // by the set of flags
 } subject;
 
@@ -105,13 +117,13 @@ static void set_up(void) {
 
 TestSuite(flags, .init = set_up, .fini = leave_scratch);
 
-static const observed *observe(subject *it, uint64_t flags) {
+static const observed *observe(subject *it, flag_set flags) {
     void **slot = cli_must(lt_map_slot(&it->outcomes, cli_command_arena(), &flags, sizeof flags));
     if (*slot)
         return *slot;
     // Either of these stands in for the last prompt.
     const char *last = strrchr(it->words, ' ');
-    const char *words = !(flags & (CLI_WITH(REQUEST) | CLI_WITH(IDS)))
+    const char *words = !(flags & (WITH(REQUEST) | WITH(IDS)))
                             ? it->words
                             : cli_substring(it->words, last ? (size_t)(last - it->words) : 0);
     const char *line = CLI_FORMAT("%s %s", it->command->name, words);
@@ -130,7 +142,7 @@ static const observed *observe(subject *it, uint64_t flags) {
     return seen;
 }
 
-static bool explains(const char *error, uint64_t flags) {
+static bool explains(const char *error, flag_set flags) {
     for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
         const char *says = EXAMPLES[flag].says;
         if ((flags >> flag & 1) && (strstr(error, CLI_FORMAT("--%s", cli_flag_table[flag].name)) ||
@@ -141,11 +153,12 @@ static bool explains(const char *error, uint64_t flags) {
 }
 
 static void check(subject *it, cli_flag flag, cli_flag other) {
-    const uint64_t own = (uint64_t)1 << flag, pair = own | (uint64_t)1 << other;
-    const uint64_t needed = (EXAMPLES[flag].needs | EXAMPLES[other].needs) & it->command->flags;
-    uint64_t flags = it->always | needed | pair;
-    if (pair & CLI_WITH(METRIC)) // which stands in for the answer
-        flags &= pair | ~CLI_WITH(ANSWER);
+    const flag_set own = (flag_set)1 << flag, pair = own | (flag_set)1 << other;
+    const flag_set needed =
+        (EXAMPLES[flag].needs | EXAMPLES[other].needs) & set_of(it->command->flags);
+    flag_set flags = it->always | needed | pair;
+    if (pair & WITH(METRIC)) // which stands in for the answer
+        flags &= pair | ~WITH(ANSWER);
     for (int i = 0; i < LT_COUNT(EXCUSED); i++)
         if ((EXCUSED[i].idle & own) && (EXCUSED[i].beside & flags))
             return;
@@ -158,7 +171,7 @@ static void check(subject *it, cli_flag flag, cli_flag other) {
                           "'%s' ignores --%s", with->line, cli_flag_table[flag].name);
 }
 
-static void walk(const cli_command *command, const char *words, uint64_t always) {
+static void walk(const cli_command *command, const char *words, flag_set always) {
     subject it = {command, words, always};
     const observed *plain = observe(&it, always);
     cr_assert_null(plain->error, "%s: %s", plain->line, plain->error);
@@ -167,9 +180,9 @@ static void walk(const cli_command *command, const char *words, uint64_t always)
                      plain->line);
     cli_integers pairs = {0};
     // The flags of the connection are read in one place, before anything else is looked at.
-    const uint64_t paired = command->flags & ~CLI_WITH_CONNECTION;
+    const flag_set paired = set_of(command->flags) & ~set_of(CLI_FLAGS(CLI_CONNECTION_FLAGS));
     for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
-        if (!(command->flags >> flag & 1))
+        if (!cli_flag_is_among(flag, command->flags))
             continue;
         cr_assert(EXAMPLES[flag].words, "--%s has no example", cli_flag_table[flag].name);
         check(&it, flag, flag);
@@ -188,16 +201,16 @@ static void walk(const cli_command *command, const char *words, uint64_t always)
 }
 
 // X(command, its arguments, the flags that it cannot run without)
-#define WALKS(X)                              \
-    X(describe, "", 0)                        \
-    X(tokens, "Paris", 0)                     \
-    X(trace, "Paris", 0)                      \
-    X(generate, "Paris", 0)                   \
-    X(lens, "123", 0)                         \
-    X(attention, "123", 0)                    \
-    X(patch, "123 143", CLI_WITH(ANSWER))     \
-    X(attribute, "123 143", CLI_WITH(ANSWER)) \
-    X(harvest, "table.csv", CLI_WITH(CAPTURE) | CLI_WITH(OUT))
+#define WALKS(X)                          \
+    X(describe, "", 0)                    \
+    X(tokens, "Paris", 0)                 \
+    X(trace, "Paris", 0)                  \
+    X(generate, "Paris", 0)               \
+    X(lens, "123", 0)                     \
+    X(attention, "123", 0)                \
+    X(patch, "123 143", WITH(ANSWER))     \
+    X(attribute, "123 143", WITH(ANSWER)) \
+    X(harvest, "table.csv", WITH(CAPTURE) | WITH(OUT))
 
 #define WALK_TEST(name, words, always)              \
     Test(flags, of_##name) {                        \

@@ -75,18 +75,19 @@ Test(usage, finds_the_fault_in_a_request_file) {
 Test(usage, every_flag_is_in_help_the_manual_and_the_docs) {
     const char *manual = succeed("layertap manual | sed 's/\\\\-/-/g'");
     const char *docs = read_text(LT_SOURCE_DIR "/docs/cli.md");
-    uint64_t used = CLI_WITH(HELP);
+    bool used[CLI_FLAG_COUNT] = {[CLI_FLAG_HELP] = true};
     for (const cli_command *const *command = cli_commands; *command; command++) {
         const char *help = succeed("layertap %s --help", (*command)->name);
-        used |= (*command)->flags;
         for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++) {
             const char *name = CLI_FORMAT("--%s", cli_flag_table[flag].name);
-            if ((*command)->flags >> flag & 1)
-                cr_expect(strstr(help, name) && strstr(manual, name) && strstr(docs, name), "%s",
-                          name);
+            if (!cli_flag_is_among(flag, (*command)->flags))
+                continue;
+            used[flag] = true;
+            cr_expect(strstr(help, name) && strstr(manual, name) && strstr(docs, name), "%s", name);
         }
     }
-    cr_expect_eq(used, CLI_WITH_ALL(CAPTURE, HELP), "a flag belongs to no command");
+    for (cli_flag flag = 0; flag < CLI_FLAG_COUNT; flag++)
+        cr_expect(used[flag], "--%s belongs to no command", cli_flag_table[flag].name);
 }
 
 Test(usage, bash_completes_commands_flags_and_choices) {

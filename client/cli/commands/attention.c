@@ -58,6 +58,6 @@ const cli_command cli_attention_command = {
                 "1,5\n"
                 "layertap attention 'When Mary and John went out, John gave a drink to' -l 9 --out "
                 "heads.html",
-    .flags = CLI_WITH_STUDY | CLI_WITH_EDITS | CLI_WITH(HEADS),
+    .flags = CLI_FLAGS(CLI_STUDY_FLAGS, CLI_EDIT_FLAGS, CLI_FLAG_HEADS),
     .run = attention,
 };

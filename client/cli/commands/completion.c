@@ -8,7 +8,7 @@
     for (const cli_command *const *(command) = cli_commands; *(command); (command)++)
 
 static bool has_flag(const cli_command *command, cli_flag flag) {
-    return (command->flags | CLI_WITH(HELP)) >> flag & 1;
+    return flag == CLI_FLAG_HELP || cli_flag_is_among(flag, command->flags);
 }
 
 // `text` with `before` and `after` around each character that is in `special`.

@@ -232,6 +232,7 @@ const cli_command cli_describe_command = {
                "that has one of them, with its other names.",
     .examples = "layertap describe --model openai-community/gpt2\n"
                 "layertap describe --server localhost:50051 layers.0.mlp",
-    .flags = CLI_WITH_ALL(ALL, LIMITS) | CLI_WITH(JSON) | CLI_WITH(COLOR) | CLI_WITH_CONNECTION,
+    .flags = CLI_FLAGS(CLI_FLAG_ALL, CLI_FLAG_LIMITS, CLI_FLAG_JSON, CLI_FLAG_COLOR,
+                       CLI_CONNECTION_FLAGS),
     .run = describe,
 };

@@ -177,17 +177,20 @@ static bool samples(const cli_args *args) {
 
 static lt_code check_flags(const cli_args *args, const cli_inputs *inputs, lt_error *err) {
     if (!samples(args))
-        LT_TRY(cli_refuse_flags(args, CLI_WITH(TOP_K) | CLI_WITH(TOP_P),
+        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_TOP_K, CLI_FLAG_TOP_P),
                                 "does nothing while decoding is greedy; add --temperature", err));
     if ((float)cli_flag_number(args, CLI_FLAG_TOP_P, 1) == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "--top-p 0 leaves no token; leave it out, or give --top-k 1");
     if (inputs->edits.count == 0)
-        LT_TRY(cli_refuse_flags(args, CLI_WITH(COMPARE), "needs an --edit to compare with", err));
+        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_COMPARE),
+                                "needs an --edit to compare with", err));
     if (inputs->captures.count > 0)
         return LT_OK;
     // An edit may return values too, but they travel as float32.
-    uint64_t idle = CLI_WITH(DTYPE) | (inputs->edits.count ? 0 : CLI_WITH(OUT) | CLI_WITH(DECODE));
+    const cli_flag *idle = inputs->edits.count
+                               ? CLI_FLAGS(CLI_FLAG_DTYPE)
+                               : CLI_FLAGS(CLI_FLAG_DTYPE, CLI_FLAG_OUT, CLI_FLAG_DECODE);
     return cli_refuse_flags(args, idle, "is for captured values; add --capture", err);
 }
 
@@ -237,7 +240,11 @@ const cli_command cli_generate_command = {
                 "layertap generate 'Once upon a time' -n 64 --temperature 0.8 --seed 1\n"
                 "layertap generate 'I think' -e 'layers.6.layer_output[-1:] = x + 8 * v' --operand "
                 "v=v.npy --compare",
-    .flags = CLI_WITH_ALL(CAPTURE, DTYPE) | CLI_WITH_ALL(IDS, COMPARE) | CLI_WITH_ALL(OUT, COLOR) |
-             CLI_WITH_CONNECTION,
+    .flags = CLI_FLAGS(CLI_FLAG_CAPTURE, CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_SOURCE,
+                       CLI_FLAG_DTYPE, CLI_FLAG_IDS, CLI_FLAG_PROMPTS, CLI_PROMPT_FILE_FLAGS,
+                       CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_MAX_NEW_TOKENS, CLI_FLAG_TEMPERATURE,
+                       CLI_FLAG_TOP_K, CLI_FLAG_TOP_P, CLI_FLAG_SEED, CLI_FLAG_STOP,
+                       CLI_FLAG_IGNORE_EOS, CLI_FLAG_COMPARE, CLI_FLAG_OUT, CLI_FLAG_DECODE,
+                       CLI_FLAG_JSON, CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
     .run = generate,
 };

@@ -250,8 +250,9 @@ const cli_command cli_harvest_command = {
         "float16 -o last\n"
         "layertap harvest web.jsonl --max-tokens 128 -c layers.6.mlp_input -s "
         "a:50051,b:50051 -o mlp",
-    .flags = CLI_WITH_ALL(CAPTURE, OPERAND) | CLI_WITH(DTYPE) |
-             CLI_WITH_ALL(FORMAT, NO_SPECIAL_TOKENS) | CLI_WITH_ALL(MAX_TOKENS, OUT) |
-             CLI_WITH_ALL(JSON, COLOR) | CLI_WITH_CONNECTION,
+    .flags = CLI_FLAGS(CLI_FLAG_CAPTURE, CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_DTYPE,
+                       CLI_PROMPT_FILE_FLAGS, CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_MAX_TOKENS,
+                       CLI_FLAG_SHARD_SIZE, CLI_FLAG_BATCH, CLI_FLAG_JOBS, CLI_FLAG_OUT,
+                       CLI_FLAG_JSON, CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
     .run = harvest,
 };

@@ -68,6 +68,6 @@ const cli_command cli_lens_command = {
     .examples = "layertap lens -m openai-community/gpt2 'The Eiffel Tower is in the city of'\n"
                 "layertap lens 'The Eiffel Tower is in the city of' --target ' Paris' --out "
                 "lens.html",
-    .flags = CLI_WITH_STUDY | CLI_WITH_EDITS | CLI_WITH(TARGET),
+    .flags = CLI_FLAGS(CLI_STUDY_FLAGS, CLI_EDIT_FLAGS, CLI_FLAG_TARGET),
     .run = lens,
 };

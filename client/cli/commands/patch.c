@@ -36,9 +36,10 @@ static lt_code check_flags(const cli_args *args, sweep *job, lt_error *err) {
         job->over++;
     job->by_head = strcmp(job->over->name, "heads") == 0;
     if (!job->by_head)
-        LT_TRY(cli_refuse_flags(args, CLI_WITH(HEADS), "goes with --over heads", err));
+        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_HEADS), "goes with --over heads", err));
     if (cli_given(args, CLI_FLAG_METRIC))
-        return cli_refuse_flags(args, CLI_WITH_ALL(ANSWER, WRONG), "cannot go with --metric", err);
+        return cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_ANSWER, CLI_FLAG_WRONG),
+                                "cannot go with --metric", err);
     if (!cli_given(args, CLI_FLAG_ANSWER))
         return lt_fail(err, LT_INVALID_ARGUMENT,
                        "say what to measure: --answer ' Mary' --wrong ' John', or --metric EXPR");
@@ -247,8 +248,9 @@ const cli_command cli_patch_command = {
         "\\\n    'When Mary and John left, Mary gave it to' --answer ' Mary' --wrong ' John' "
         "--over heads\n"
         "layertap patch 'Paris is in' 'Rome is in' --metric 'log_softmax(logits[-1])[4881]'",
-    .flags = CLI_WITH_STUDY | CLI_WITH(HEADS) | CLI_WITH_ALL(OVER, RAW) | CLI_WITH(OPERAND) |
-             CLI_WITH(BATCH),
+    .flags =
+        CLI_FLAGS(CLI_STUDY_FLAGS, CLI_FLAG_HEADS, CLI_FLAG_OVER, CLI_FLAG_ANSWER, CLI_FLAG_WRONG,
+                  CLI_FLAG_METRIC, CLI_FLAG_RAW, CLI_FLAG_OPERAND, CLI_FLAG_BATCH),
     .run = patch,
 };
 
@@ -265,6 +267,7 @@ const cli_command cli_attribute_command = {
         "layertap attribute -m openai-community/gpt2 'When Mary and John left, John gave it to' "
         "\\\n    'When Mary and John left, Mary gave it to' --answer ' Mary' --wrong ' John' "
         "--over heads",
-    .flags = CLI_WITH_STUDY | CLI_WITH(HEADS) | CLI_WITH_ALL(OVER, RAW) | CLI_WITH(OPERAND),
+    .flags = CLI_FLAGS(CLI_STUDY_FLAGS, CLI_FLAG_HEADS, CLI_FLAG_OVER, CLI_FLAG_ANSWER,
+                       CLI_FLAG_WRONG, CLI_FLAG_METRIC, CLI_FLAG_RAW, CLI_FLAG_OPERAND),
     .run = attribute,
 };

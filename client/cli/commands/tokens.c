@@ -52,7 +52,8 @@ const cli_command cli_tokens_command = {
                "is one line.",
     .examples = "layertap tokens -m openai-community/gpt2 'The Eiffel Tower is in'\n"
                 "layertap tokens --ids 464,412,733",
-    .flags = CLI_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | CLI_WITH(JSON) | CLI_WITH(COLOR) |
-             CLI_WITH_CONNECTION,
+    .flags =
+        CLI_FLAGS(CLI_FLAG_IDS, CLI_FLAG_PROMPTS, CLI_PROMPT_FILE_FLAGS, CLI_FLAG_NO_SPECIAL_TOKENS,
+                  CLI_FLAG_JSON, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
     .run = tokens,
 };

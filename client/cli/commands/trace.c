@@ -58,11 +58,13 @@ static lt_code add_runs(const cli_args *args, cli_inputs *inputs, layertap_reque
         static const char WHY[] = "cannot go with --request, whose file has the runs";
         if (args->words.count > 0)
             return lt_fail(err, LT_INVALID_ARGUMENT, "a prompt %s", WHY);
-        LT_TRY(cli_refuse_flags(args, CLI_WITH_ALL(IDS, NO_SPECIAL_TOKENS) | CLI_WITH(SOURCE), WHY,
-                                err));
+        LT_TRY(cli_refuse_flags(args,
+                                CLI_FLAGS(CLI_FLAG_IDS, CLI_FLAG_PROMPTS, CLI_PROMPT_FILE_FLAGS,
+                                          CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_SOURCE),
+                                WHY, err));
         if (inputs->captures.count == 0)
             LT_TRY(cli_refuse_flags(
-                args, CLI_WITH(DTYPE),
+                args, CLI_FLAGS(CLI_FLAG_DTYPE),
                 "is for --capture; give each of the file's captures its own dtype", err));
         cli_add_edits(request, NULL, &inputs->edits);
         cli_add_captures(request, NULL, &inputs->captures, inputs->dtype);
@@ -86,9 +88,10 @@ static lt_code trace(const cli_args *args, lt_error *err) {
     LT_TRY(cli_read_taps(args, &inputs, err));
 
     if (inputs.captures.count == 0)
-        LT_TRY(cli_refuse_flags(args, CLI_WITH(REDUCE), "needs a --capture to reduce", err));
+        LT_TRY(
+            cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_REDUCE), "needs a --capture to reduce", err));
     if (cli_given(args, CLI_FLAG_REDUCE))
-        LT_TRY(cli_refuse_flags(args, CLI_WITH(DECODE),
+        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_DECODE),
                                 "cannot go with --reduce, which gives no ids", err));
     bool predicts = inputs.captures.count == 0 && !cli_given(args, CLI_FLAG_REQUEST);
     if (predicts)
@@ -131,7 +134,10 @@ const cli_command cli_trace_command = {
         "layertap trace --prompts kind.txt -c 'layers.6.layer_output[-1]' --reduce mean -o "
         "kind.npy\n"
         "layertap trace --request patch.json --server localhost:50051 --out acts.safetensors",
-    .flags = CLI_WITH_ALL(CAPTURE, NO_SPECIAL_TOKENS) | CLI_WITH(REDUCE) |
-             CLI_WITH_ALL(OUT, COLOR) | CLI_WITH_CONNECTION,
+    .flags = CLI_FLAGS(CLI_FLAG_CAPTURE, CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_SOURCE,
+                       CLI_FLAG_DTYPE, CLI_FLAG_REQUEST, CLI_FLAG_IDS, CLI_FLAG_PROMPTS,
+                       CLI_PROMPT_FILE_FLAGS, CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_REDUCE,
+                       CLI_FLAG_OUT, CLI_FLAG_DECODE, CLI_FLAG_JSON, CLI_FLAG_DRY_RUN,
+                       CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
     .run = trace,
 };

@@ -12,7 +12,10 @@ static void parse_words(char *text) {
         *CLI_APPEND(&words) = strsep(&text, "\n");
     cli_args args = {0};
     lt_error err;
-    if (cli_args_parse("fuzz", UINT64_MAX, words.count, (char **)words.items, &args, &err) == LT_OK)
+    cli_flag all[CLI_FLAG_COUNT + 1];
+    for (int flag = 0; flag <= CLI_FLAG_COUNT; flag++)
+        all[flag] = (cli_flag)flag;
+    if (cli_args_parse("fuzz", all, words.count, (char **)words.items, &args, &err) == LT_OK)
         cli_flag_selection(&args, CLI_FLAG_LAYERS, 12, &(cli_integers){0}, &err);
 }
 
