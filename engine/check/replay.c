@@ -1,7 +1,7 @@
 #include "check/self_test.h"
 
 #include "base/util.h"
-#include "cpu/cpu.h"
+#include "cpu/reference/backend.h"
 #include "ops/functions.h"
 
 #include <math.h>

@@ -1,6 +1,6 @@
 #include "check/trial.h"
 
-#include "cpu/cpu.h"
+#include "cpu/reference/backend.h"
 #include "cpu/reference/reference.h"
 
 #include <inttypes.h>

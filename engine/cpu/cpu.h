@@ -2,6 +2,7 @@
 #ifndef LT_CPU_CPU_H
 #define LT_CPU_CPU_H
 
+#include "cpu/reference/backend.h"
 #include "ops/backend.h"
 
 typedef struct {
@@ -15,8 +16,5 @@ const char *lt_cpu_instructions(int index);
 
 // The tuned kernels. LT_UNAVAILABLE if the processor lacks the instructions asked for.
 lt_code lt_cpu_open(const lt_cpu_options *options, lt_backend **backend, lt_error *err);
-
-// Plain loops, which define the ops.
-lt_code lt_reference_open(lt_backend **backend, lt_error *err);
 
 #endif

@@ -1,5 +1,5 @@
 // The reference's memory, and how its kernels reach an element.
-#include "cpu/cpu.h"
+#include "cpu/reference/backend.h"
 #include "cpu/reference/reference.h"
 
 #include <stdlib.h>
