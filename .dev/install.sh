@@ -81,7 +81,9 @@ need_python() { python3 -c 'import ensurepip' 2>/dev/null || need python; }
 need_venv() {
     local venv=.tools/$1
     shift
-    local wanted="$PWD $*"
+    local wanted
+    # An environment breaks when it is moved, but checkouts may share one through a link.
+    wanted="$(dirname "$(realpath -m .tools)") $*"
     [[ -x $venv/bin/python && -f $venv/holds && $(<"$venv/holds") == "$wanted" ]] && return
     need_python
     say "Installing into $venv: $*"
