@@ -1,0 +1,3 @@
+if(NOT LAYERTAP_SANITIZE AND NOT LAYERTAP_EMULATE_CUDA)
+  add_test(NAME layers COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py)
+endif()
