@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "runtime/results/reductions.h"
+#include "trace/build.h"
 
 #include <stdlib.h>
 #include <sys/random.h>

@@ -1,14 +1,16 @@
-#include "trace/plan/plan.h"
+#include "trace/build.h"
 
 #include "trace/compile/compile.h"
-#include "trace/lanes/lanes.h"
+#include "trace/compile/paths.h"
+#include "trace/gradient/planner.h"
+#include "trace/lanes/cost.h"
+#include "trace/lanes/needs.h"
 #include "trace/lanes/order.h"
-#include "trace/plan/gradient.h"
+#include "trace/lanes/share.h"
 #include "trace/plan/inputs.h"
 #include "trace/plan/reductions.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -18,13 +20,6 @@ typedef struct {
     bool *is_source;       // by run: another names it among its sources
     lt_map result_names;   // the last run to use each
 } planner;
-
-lt_run_label lt_label_run(const lt_plan *plan, int run) {
-    const char *name = plan->runs[run].spec->name;
-    lt_run_label label;
-    snprintf(label.text, sizeof label.text, name[0] ? "run %d (\"%.80s\")" : "run %d", run, name);
-    return label;
-}
 
 // The request's taps, then the run's own.
 static const lt_tap_spec *tap_of(const planner *p, const lt_run_spec *run, bool edit, size_t i) {
@@ -41,7 +36,7 @@ static const char *tap_name(const lt_tap_spec *tap) {
     return tap->name[0] ? tap->name : tap->path[0] ? tap->path : tap->expr;
 }
 
-static lt_code add_name(planner *p, lt_names *names, lt_name name) {
+static lt_code add_name(planner *p, lt_name_table *names, lt_name name) {
     lt_compiler *c = &p->compiler;
     bool personal = names != &c->names;
     LT_TRY(lt_check_name(name.text, "a name", c->plan->setting.limits, c->err));
@@ -55,7 +50,7 @@ static lt_code add_name(planner *p, lt_names *names, lt_name name) {
     return LT_OK;
 }
 
-static lt_code name_operands(planner *p, lt_names *names, const lt_operand_spec *operands,
+static lt_code name_operands(planner *p, lt_name_table *names, const lt_operand_spec *operands,
                              size_t count) {
     lt_plan *plan = p->compiler.plan;
     for (size_t i = 0; i < count; i++) {
@@ -69,7 +64,7 @@ static lt_code name_operands(planner *p, lt_names *names, const lt_operand_spec 
     return LT_OK;
 }
 
-static lt_code name_captures(planner *p, lt_names *names, const lt_tap_spec *captures,
+static lt_code name_captures(planner *p, lt_name_table *names, const lt_tap_spec *captures,
                              size_t count) {
     for (size_t i = 0; i < count; i++)
         if (captures[i].name[0])
@@ -78,7 +73,7 @@ static lt_code name_captures(planner *p, lt_names *names, const lt_tap_spec *cap
     return LT_OK;
 }
 
-static lt_code name_sources(planner *p, lt_names *names, const lt_run_spec *spec) {
+static lt_code name_sources(planner *p, lt_name_table *names, const lt_run_spec *spec) {
     for (size_t i = 0; i < spec->source_count; i++) {
         const lt_source_spec *source = &spec->sources[i];
         const lt_name *run = lt_names_find(&p->compiler.names, source->run);
@@ -240,18 +235,6 @@ static int compare_edits(const void *left, const void *right) {
     return a->site != b->site ? a->site - b->site : a->listed - b->listed;
 }
 
-lt_code lt_check_head_inputs(const lt_run_plan *run, int block, lt_point point, lt_error *err) {
-    for (int i = 0; lt_point_is_head_input(point) && i < run->edits.count; i++) {
-        const lt_node *node = run->edits.items[i].formula->target.node;
-        if (node->block == block && lt_point_is_common_input(node->point))
-            return lt_fail(err, LT_INVALID_ARGUMENT,
-                           "the heads' own inputs in block %d would go round the edit of %s; edit "
-                           "those inputs or the projections' outputs instead",
-                           block, node->path);
-    }
-    return LT_OK;
-}
-
 static lt_code compile_run(planner *p, int index) {
     lt_run_plan *run = &p->compiler.plan->runs[index];
     LT_TRY(add_taps(p, index, true));
@@ -285,7 +268,7 @@ static lt_code list_preloaded(lt_plan *plan, lt_error *err) {
 
 static lt_code name_request(planner *p) {
     const lt_request *request = p->request;
-    lt_names *names = &p->compiler.names;
+    lt_name_table *names = &p->compiler.names;
     LT_TRY(name_operands(p, names, request->operands, request->operand_count));
     LT_TRY(name_captures(p, names, request->captures, request->capture_count));
     for (int i = 0; i < (int)request->run_count; i++) {
@@ -308,7 +291,7 @@ static lt_code compile_request(planner *p) {
                        limits->max_runs);
     plan->run_count = (int)p->request->run_count;
     plan->runs = LT_NEW(&plan->arena, lt_run_plan, plan->run_count);
-    c->run_names = LT_NEW(&c->scratch, lt_names, plan->run_count);
+    c->run_names = LT_NEW(&c->scratch, lt_name_table, plan->run_count);
     p->is_source = LT_NEW(&c->scratch, bool, plan->run_count);
     if (!plan->runs || !c->run_names || !p->is_source)
         return lt_fail_memory(c->err);
@@ -368,9 +351,4 @@ lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_se
     if (code != LT_OK)
         lt_plan_free(plan);
     return code;
-}
-
-void lt_plan_free(lt_plan *plan) {
-    lt_arena_free(&plan->arena);
-    lt_arena_free(&plan->lane_arena);
 }

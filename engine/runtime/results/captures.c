@@ -21,7 +21,7 @@ static lt_format format_of(const lt_capture *capture, const lt_term *result) {
 
 // `value` gives the shape and the type; `bytes` of room come with the event.
 static lt_event *add_value(lt_job *job, const lt_run_state *run, const lt_capture *capture,
-                           const lt_result *result, const lt_tensor *value, size_t bytes,
+                           const lt_formula_result *result, const lt_tensor *value, size_t bytes,
                            void **data) {
     size_t name_bytes = strlen(capture->name), suffix_bytes = strlen(result->suffix) + 1;
     lt_event *event =
@@ -240,7 +240,7 @@ void lt_job_describe(lt_job *job) {
         for (int i = 0; i < run->plan->captures.count; i++) {
             const lt_capture *capture = &run->plan->captures.items[i];
             for (int j = 0; !capture->reduction && j < capture->formula->results.count; j++) {
-                const lt_result *result = &capture->formula->results.items[j];
+                const lt_formula_result *result = &capture->formula->results.items[j];
                 void *data;
                 add_value(job, run, capture, result, &result->term->shape, 0, &data);
             }

@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include "ops/queue.h"
 #include "ops/tape.h"
-#include "trace/gradient/pass.h"
+#include "trace/gradient/batch.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

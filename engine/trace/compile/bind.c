@@ -1,20 +1,13 @@
-// Statements, names and operators.
-#include "trace/compile/binder.h"
+#include "trace/compile/bind.h"
+
+#include "trace/compile/builtins.h"
+#include "trace/compile/emit.h"
+#include "trace/compile/grad.h"
+#include "trace/compile/index.h"
+#include "trace/compile/paths.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdarg.h>
-#include <stdio.h>
-
-void lt_bind_complain(lt_binder *b, int at, const char *format, ...) {
-    char text[LT_MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    lt_error_set(b->err, LT_INVALID_ARGUMENT, "%s", text);
-    lt_error_locate(b->err, b->frame->source, (int)strnlen(b->frame->source, (size_t)at));
-}
 
 static lt_bound bound_number(int at, double number, bool integer) {
     return (lt_bound){LT_BOUND_NUMBER, at, .number = number, .integer = integer};

@@ -1,8 +1,10 @@
-// The functions that an expression can call.
-#include "trace/compile/binder.h"
+#include "trace/compile/builtins.h"
 
 #include "base/suggest.h"
 #include "base/util.h"
+#include "trace/compile/bind.h"
+#include "trace/compile/emit.h"
+#include "trace/compile/grad.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,4 +1,11 @@
-#include "trace/compile/binder.h"
+#include "trace/compile/compile.h"
+
+#include "trace/compile/bind.h"
+#include "trace/compile/constants.h"
+#include "trace/compile/edit.h"
+#include "trace/compile/emit.h"
+#include "trace/compile/paths.h"
+#include "trace/expr/fuse.h"
 
 // A formula, and what must hold of a run that it is to serve.
 typedef struct {
@@ -7,81 +14,10 @@ typedef struct {
     int name_count;
 } reusable;
 
-lt_code lt_parse_once(lt_compiler *compiler, const char *source, const lt_script **script) {
-    *script = lt_map_get(&compiler->scripts, source, strlen(source));
-    if (*script)
-        return LT_OK;
-    LT_TRY(lt_parse(source, compiler->plan->setting.limits, &compiler->scratch, script,
-                    compiler->err));
-    void **slot = lt_map_slot(&compiler->scripts, &compiler->scratch, source, strlen(source));
-    if (!slot)
-        return lt_fail_memory(compiler->err);
-    *slot = (void *)*script;
-    return LT_OK;
-}
-
-static lt_code add_ref(lt_compiler *compiler, lt_path_refs *refs, lt_path_ref ref) {
-    lt_path_ref *added = LT_PUSH(&compiler->scratch, &refs->list);
-    if (!added)
-        return lt_fail_memory(compiler->err);
-    *added = ref;
-    return LT_OK;
-}
-
-static lt_code expand_path(lt_binder *b, lt_path_refs *refs) {
-    const lt_script *script;
-    LT_TRY(lt_parse_once(b->compiler, b->frame->source, &script));
-    const lt_syntax *whole =
-        script->statements.children.count == 1 ? script->statements.children.items[0] : NULL;
-    lt_path_syntax path = {whole};
-    if (whole && whole->kind == LT_SYNTAX_POSTFIX)
-        path = (lt_path_syntax){whole->children.items[0], whole->children.items + 1,
-                                whole->children.count - 1};
-    if (!whole || whole->keyword || path.head->kind != LT_SYNTAX_NAME ||
-        script->results.children.count || script->parameters.children.count)
-        return lt_fail(b->err, LT_INVALID_ARGUMENT,
-                       "this is not a path; a formula belongs in the expression");
-    lt_found_path first, found;
-    LT_TRY(lt_find_path(b, path, -1, &first));
-    refs->wildcard = first.wildcard;
-    if (first.wildcard && first.blocks.count == 0)
-        return lt_fail(b->err, LT_INVALID_ARGUMENT, "it selects none of the %d blocks",
-                       b->compiler->facts->blocks);
-    for (int64_t i = 0; i < (first.wildcard ? first.blocks.count : 1); i++) {
-        LT_TRY(lt_find_path(b, path, (int)lt_pick_at(&first.blocks, i), &found));
-        if (path.suffixes && found.suffixes_used < path.count)
-            return lt_bind_fail(b, path.suffixes[found.suffixes_used]->at,
-                                "a path ends with one index; the rest belongs in the expression");
-        // Clients stack the results, and must not have two orders to choose from.
-        if (i > 0 && found.ref.block <= refs->list.items[i - 1].block)
-            return lt_fail(b->err, LT_INVALID_ARGUMENT,
-                           "list its blocks in rising order, and each once");
-        LT_TRY(add_ref(b->compiler, refs, found.ref));
-    }
-    return LT_OK;
-}
-
-lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs) {
-    *refs = lt_map_get(&compiler->paths, path, strlen(path));
-    if (*refs)
-        return LT_OK;
-    lt_path_refs *found = LT_NEW(&compiler->scratch, lt_path_refs, 1);
-    if (!found)
-        return lt_fail_memory(compiler->err);
-    lt_frame frame = {.source = path};
-    lt_binder b = {compiler, &compiler->scratch, compiler->err, .frame = &frame};
-    LT_TRY(path[0] ? expand_path(&b, found) : add_ref(compiler, found, (lt_path_ref){.block = -1}));
-    void **slot = lt_map_slot(&compiler->paths, &compiler->scratch, path, strlen(path));
-    if (!slot)
-        return lt_fail_memory(compiler->err);
-    *refs = *slot = found;
-    return LT_OK;
-}
-
 static lt_code add_results(lt_binder *b, const lt_bound *value, const char *suffix) {
     lt_arena *arena = &b->compiler->plan->arena;
     if (value->kind != LT_BOUND_RECORD) {
-        lt_result *result = LT_PUSH(arena, &b->formula->results);
+        lt_formula_result *result = LT_PUSH(arena, &b->formula->results);
         if (!result)
             return lt_fail_memory(b->err);
         result->suffix = suffix;

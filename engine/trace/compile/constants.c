@@ -1,6 +1,4 @@
-// Numbers the constant terms of a request. A formula serves one length of prompt, and often one
-// block or one run, so equal constants of different formulas get one number, and are kept once.
-#include "trace/compile/compile.h"
+#include "trace/compile/constants.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,8 @@
-// What only an edit's formula needs: fitting its result to its target, and the rules on what it may
-// read.
-#include "trace/compile/binder.h"
+#include "trace/compile/edit.h"
 
 #include "base/util.h"
+#include "trace/compile/emit.h"
+#include "trace/compile/index.h"
 #include "trace/expr/row_recipe.h"
 
 #include <inttypes.h>
@@ -179,10 +179,10 @@ lt_code lt_assign_edit(lt_binder *b, lt_term *value) {
     root->inputs[0] = value;
     root->inputs[root->input_count++] = x;
     root->may_shrink |= value->may_shrink << (x->shape.rank - value->shape.rank);
-    lt_result *result = LT_PUSH(&b->compiler->plan->arena, &b->formula->results);
+    lt_formula_result *result = LT_PUSH(&b->compiler->plan->arena, &b->formula->results);
     if (!result)
         return lt_fail_memory(b->err);
-    *result = (lt_result){"", root};
+    *result = (lt_formula_result){"", root};
     return LT_OK;
 }
 

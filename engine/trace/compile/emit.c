@@ -1,5 +1,4 @@
-// Adding terms to a formula.
-#include "trace/compile/binder.h"
+#include "trace/compile/emit.h"
 
 #include <inttypes.h>
 #include <math.h>

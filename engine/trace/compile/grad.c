@@ -1,8 +1,10 @@
-// `grad` in an expression: its scalar becomes a formula of its own, and its result a read.
-#include "trace/compile/binder.h"
-#include "trace/plan/gradient.h"
+#include "trace/compile/grad.h"
 
 #include "base/util.h"
+#include "trace/compile/bind.h"
+#include "trace/compile/emit.h"
+#include "trace/expr/fuse.h"
+#include "trace/plan/gradient.h"
 
 // All that decides what a scalar computes, as a key.
 typedef struct {
@@ -147,21 +149,6 @@ lt_code lt_bind_as_constant(lt_binder *b, int run, int first, lt_bound *value) {
     return LT_OK;
 }
 
-bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena) {
-    bool *varies = LT_NEW(arena, bool, formula->terms.count);
-    if (!varies)
-        return NULL;
-    varies[formula->results.items[0].term->index] = true;
-    for (int i = formula->terms.count - 1; i >= 0; i--) {
-        const lt_term *term = formula->terms.items[i];
-        const bool stops =
-            term->kind == LT_TERM_DETACH && term->detach.of_source && term->detach.run != run;
-        for (int j = 0; varies[i] && !stops && j < term->input_count; j++)
-            varies[term->inputs[j]->index] = true;
-    }
-    return varies;
-}
-
 // Scalars
 
 // Fusing rewrites terms, so the scalar gets copies of those in `part`.
@@ -169,7 +156,7 @@ static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_scalar *sca
     lt_plan *plan = b->compiler->plan;
     lt_formula *copy = &scalar->formula;
     lt_term *terms = LT_NEW(&plan->arena, lt_term, part->terms.count);
-    lt_result *result = LT_PUSH(&plan->arena, &copy->results);
+    lt_formula_result *result = LT_PUSH(&plan->arena, &copy->results);
     if (!terms || !result)
         return lt_fail_memory(b->err);
     for (int i = 0; i < part->terms.count; i++) {
@@ -185,7 +172,7 @@ static lt_code copy_formula(lt_binder *b, const lt_formula *part, lt_scalar *sca
         }
         *listed = &terms[i];
     }
-    *result = (lt_result){"", &terms[part->terms.count - 1]};
+    *result = (lt_formula_result){"", &terms[part->terms.count - 1]};
     LT_TRY(lt_formula_group(copy, &plan->arena, b->err));
     LT_TRY(lt_formula_fuse(copy, false, !plan->setting.no_fusing, &plan->arena, b->err));
     return lt_formula_measure(copy, plan->setting.model, plan->setting.limits, b->err);
@@ -213,7 +200,8 @@ static lt_code review_reads(lt_binder *b, int at, const lt_formula *part, int ru
 
 static lt_code find_scalar(lt_binder *b, int at, lt_term *term, int run, const lt_scalar **found) {
     lt_compiler *compiler = b->compiler;
-    lt_formula part = {.terms = b->formula->terms, .results = {&(lt_result){"", term}, 1, 1}};
+    lt_formula part = {.terms = b->formula->terms,
+                       .results = {&(lt_formula_result){"", term}, 1, 1}};
     part.terms.items = (lt_term **)lt_arena_copy(b->scratch, (const void *)part.terms.items,
                                                  (size_t)part.terms.count * sizeof(lt_term *));
     if (!part.terms.items)

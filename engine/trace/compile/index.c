@@ -1,7 +1,8 @@
-// Indices, as NumPy has them, except that axes never change order.
-#include "trace/compile/binder.h"
+#include "trace/compile/index.h"
 
 #include "base/util.h"
+#include "trace/compile/bind.h"
+#include "trace/compile/emit.h"
 
 #include <inttypes.h>
 

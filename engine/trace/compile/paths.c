@@ -1,32 +1,15 @@
-// Finding what a path names, and reading it.
-#include "trace/compile/binder.h"
+#include "trace/compile/paths.h"
 
 #include "base/suggest.h"
 #include "base/util.h"
+#include "trace/compile/emit.h"
+#include "trace/compile/index.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { PATH_BYTES = 200 };
-
-static const char *const built_in[] = {"x",   "accum", "layer", "positions", "prompt",
-                                       "inf", "True",  "False", "None"};
-
-bool lt_name_is_built_in(const lt_model *model, const char *name) {
-    const lt_tree *tree = lt_model_tree(model);
-    size_t length = strlen(name);
-    for (int i = 0; i < LT_COUNT(built_in); i++)
-        if (strcmp(name, built_in[i]) == 0)
-            return true;
-    for (const lt_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
-        for (int i = -1; i < node->alias_count; i++) {
-            const char *path = i < 0 ? node->path : node->aliases[i];
-            if (strcspn(path, ".") == length && strncmp(path, name, length) == 0)
-                return true;
-        }
-    return false;
-}
 
 static lt_code fail_unknown(lt_binder *b, const lt_syntax *head, const char *name) {
     const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
@@ -37,13 +20,14 @@ static lt_code fail_unknown(lt_binder *b, const lt_syntax *head, const char *nam
             lt_suggest_consider(&near, j < 0 ? node->path : node->aliases[j]);
     }
     if (b->formula) {
-        const lt_names *tables[] = {&b->compiler->names, &b->compiler->run_names[b->frame->run],
-                                    &b->compiler->plan->setting.preloaded.names};
+        const lt_name_table *tables[] = {&b->compiler->names,
+                                         &b->compiler->run_names[b->frame->run],
+                                         &b->compiler->plan->setting.preloaded.names};
         for (int i = 0; i < LT_COUNT(tables); i++)
             for (int j = 0; j < tables[i]->all.count; j++)
                 lt_suggest_consider(&near, tables[i]->all.items[j]->text);
-        for (int i = 0; i < LT_COUNT(built_in); i++)
-            lt_suggest_consider(&near, built_in[i]);
+        for (int i = 0; lt_built_in_names[i]; i++)
+            lt_suggest_consider(&near, lt_built_in_names[i]);
     }
     b->compiler->unknown_name = head->text;
     return lt_bind_fail(b, head->at, "unknown %s \"%s\"%s",
@@ -381,4 +365,62 @@ lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref) {
 lt_code lt_selected_as_given(lt_binder *b, lt_term **term) {
     *term = b->selected;
     return order_as_given(b, &b->given_rows, &b->formula->target.rows, term);
+}
+
+static lt_code add_ref(lt_compiler *compiler, lt_path_refs *refs, lt_path_ref ref) {
+    lt_path_ref *added = LT_PUSH(&compiler->scratch, &refs->list);
+    if (!added)
+        return lt_fail_memory(compiler->err);
+    *added = ref;
+    return LT_OK;
+}
+
+static lt_code expand_path(lt_binder *b, lt_path_refs *refs) {
+    const lt_script *script;
+    LT_TRY(lt_parse_once(b->compiler, b->frame->source, &script));
+    const lt_syntax *whole =
+        script->statements.children.count == 1 ? script->statements.children.items[0] : NULL;
+    lt_path_syntax path = {whole};
+    if (whole && whole->kind == LT_SYNTAX_POSTFIX)
+        path = (lt_path_syntax){whole->children.items[0], whole->children.items + 1,
+                                whole->children.count - 1};
+    if (!whole || whole->keyword || path.head->kind != LT_SYNTAX_NAME ||
+        script->results.children.count || script->parameters.children.count)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "this is not a path; a formula belongs in the expression");
+    lt_found_path first, found;
+    LT_TRY(lt_find_path(b, path, -1, &first));
+    refs->wildcard = first.wildcard;
+    if (first.wildcard && first.blocks.count == 0)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT, "it selects none of the %d blocks",
+                       b->compiler->facts->blocks);
+    for (int64_t i = 0; i < (first.wildcard ? first.blocks.count : 1); i++) {
+        LT_TRY(lt_find_path(b, path, (int)lt_pick_at(&first.blocks, i), &found));
+        if (path.suffixes && found.suffixes_used < path.count)
+            return lt_bind_fail(b, path.suffixes[found.suffixes_used]->at,
+                                "a path ends with one index; the rest belongs in the expression");
+        // Clients stack the results, and must not have two orders to choose from.
+        if (i > 0 && found.ref.block <= refs->list.items[i - 1].block)
+            return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                           "list its blocks in rising order, and each once");
+        LT_TRY(add_ref(b->compiler, refs, found.ref));
+    }
+    return LT_OK;
+}
+
+lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs) {
+    *refs = lt_map_get(&compiler->paths, path, strlen(path));
+    if (*refs)
+        return LT_OK;
+    lt_path_refs *found = LT_NEW(&compiler->scratch, lt_path_refs, 1);
+    if (!found)
+        return lt_fail_memory(compiler->err);
+    lt_frame frame = {.source = path};
+    lt_binder b = {compiler, &compiler->scratch, compiler->err, .frame = &frame};
+    LT_TRY(path[0] ? expand_path(&b, found) : add_ref(compiler, found, (lt_path_ref){.block = -1}));
+    void **slot = lt_map_slot(&compiler->paths, &compiler->scratch, path, strlen(path));
+    if (!slot)
+        return lt_fail_memory(compiler->err);
+    *refs = *slot = found;
+    return LT_OK;
 }

@@ -1,7 +1,7 @@
 #include "trace/eval/batch.h"
 
 #include "base/util.h"
-#include "trace/expr/product.h"
+#include "trace/eval/product_batch.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,80 +1,8 @@
-// Evaluates formulas as far as the rows that exist allow. It belongs to the thread that uses the
-// back end. Whoever supplies the rows and takes the results embeds an lt_evaluation at the start of
-// a struct of its own, and gets that back in each call.
+// Evaluates formulas as far as the rows that exist allow, on the thread that uses the back end.
 #ifndef LT_TRACE_EVAL_EVALUATE_H
 #define LT_TRACE_EVAL_EVALUATE_H
 
-#include "base/ledger.h"
-#include "trace/expr/formula.h"
-
-typedef struct lt_evaluation lt_evaluation;
-
-typedef struct {
-    int64_t end; // the index of the first row that is not there
-    bool never;  // and it will not come, since its run has stopped
-} lt_rows_ready;
-
-// Rows are counted within a read's own. A failure is left in the context.
-typedef struct {
-    lt_rows_ready (*ready)(lt_evaluation *, lt_context *, const lt_read *, int64_t begin,
-                           int64_t end);
-    // [rows, width]. Each row is asked for once.
-    lt_tensor (*read)(lt_evaluation *, lt_context *, const lt_read *, int64_t begin, int64_t end);
-    lt_tensor (*operand)(lt_evaluation *, lt_context *, int operand);
-    // A whole result, or its rows from `begin` on.
-    void (*result)(lt_evaluation *, lt_context *, int result, lt_tensor value, int64_t begin);
-    // Optional. Takes the inputs of each term of an edit's recipe in turn, in place of its being
-    // computed. Those that depend on x have no memory. `shape` is the term's for the rows at hand.
-    void (*lend_inputs)(lt_evaluation *, lt_context *, const lt_term *, const lt_tensor *inputs,
-                        lt_tensor shape, int64_t begin);
-    // Optional. Whether to start nothing more for now. Without it, no term is cut into pieces.
-    bool (*should_pause)(lt_evaluation *);
-} lt_evaluation_host;
-
-// A constant's value, kept while any evaluation that has it is open. It starts zeroed.
-typedef struct {
-    lt_tensor value;
-    int users;
-    int64_t bytes;
-    bool in_batch;       // an evaluation waits to compute it, and the others for that one
-    uint64_t planned_in; // the scheduler's: the last step for which it counted this one's effort
-} lt_constant;
-
-struct lt_evaluation {
-    const lt_formula *formula;
-    const lt_evaluation_host *host;
-    lt_constant *constants; // by `constant_id`; NULL if none is shared
-    lt_error *failure;      // set if it failed
-    bool done;
-    lt_tensor faults; // an int32, made once something can set it
-
-    // Optional, and set once it is open: where it counts what it keeps. It fails rather than pass
-    // the limit. Evaluations that share constants have the same ledger.
-    lt_ledger *ledger;
-
-    // An edit's x: its rows from `selected_begin`. Set these before each advance.
-    lt_tensor selected;
-    int64_t selected_begin;
-
-    struct lt_term_state *terms;
-    struct lt_group_state *groups;
-    int sweeping, next_term; // the group whose rows are on their way through its terms
-    int64_t begin, end;
-    int64_t rows_bytes;     // that the sweep's terms keep for later ones
-    bool gave_way;          // in the middle of that
-    lt_tensor partial;      // the result of the term at hand, while it is made piece by piece
-    int64_t partial_length; // so far
-    int64_t bytes;          // its own part of the ledger
-};
-
-// Returns false if memory runs out. Close it either way.
-bool lt_evaluation_open(lt_evaluation *evaluation, const lt_formula *formula,
-                        const lt_evaluation_host *host, lt_constant *constants);
-void lt_evaluation_close(lt_evaluation *evaluation);
-
-// Makes kernels report faults to this evaluation, until its host's call returns.
-void lt_evaluation_watch_faults(lt_evaluation *evaluation, lt_context *ctx);
-const char *lt_fault_text(int32_t faults);
+#include "trace/eval/evaluation.h"
 
 // Takes each as far as it can go, computing equal terms together (batch.h). A failure stops only
 // the evaluation that it is in, and is not left in the context.

@@ -14,7 +14,7 @@
 typedef struct {
     const char *suffix; // of its name: "", or as in ".values"
     lt_term *term;
-} lt_result;
+} lt_formula_result;
 
 typedef struct {
     int64_t rows;       // if no run stops early
@@ -36,7 +36,7 @@ typedef LT_LIST(lt_term *) lt_term_list;
 typedef struct {
     int id;             // among the plan's formulas
     lt_term_list terms; // each after its inputs
-    LT_LIST(lt_result) results;
+    LT_LIST(lt_formula_result) results;
     LT_LIST(lt_group) groups;
     bool can_fault;
     bool unfused; // each term runs alone, as the plainest way to check the others against
@@ -61,15 +61,12 @@ static inline bool lt_follows_edited_rows(const lt_formula *edit, const lt_term 
     return term->group != LT_WHOLE && term->group == edit->results.items[0].term->group;
 }
 
-// The passes that finish a formula, in this order.
+// The steps that finish a formula, in this order. Fusing (fuse.h) comes before measuring.
 
 // Drops the terms that no result needs, and counts the uses of the rest.
 void lt_formula_prune(lt_formula *formula);
 // Puts each term in a group, or leaves it whole.
 lt_code lt_formula_group(lt_formula *formula, lt_arena *arena, lt_error *err);
-// Merges elementwise terms into maps and epilogues, and a topk into its product. With `edit`, the
-// result stays a map, whose first input is the last one that it has now.
-lt_code lt_formula_fuse(lt_formula *formula, bool edit, bool fuse, lt_arena *arena, lt_error *err);
 // Works out what evaluating needs to know, and holds the cost against the limits.
 lt_code lt_formula_measure(lt_formula *formula, const lt_model *model, const lt_limits *limits,
                            lt_error *err);

@@ -1,5 +1,4 @@
-// Fusing removes stores and never roundings, except that an epilogue may sum in another order.
-#include "trace/expr/formula.h"
+#include "trace/expr/fuse.h"
 
 #include <string.h>
 

@@ -2,7 +2,6 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
-#include "trace/expr/syntax.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -10,6 +9,17 @@
 
 #define DIGITS "0123456789"
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
+
+lt_code lt_error_locate(lt_error *err, const char *source, int at) {
+    int line = 1, column = 1;
+    for (int i = 0; i < at; i++) {
+        line += source[i] == '\n';
+        column = source[i] == '\n' ? 1 : column + ((source[i] & 0xc0) != 0x80);
+    }
+    if (strchr(source, '\n'))
+        return lt_error_context(err, "line %d, column %d", line, column);
+    return lt_error_context(err, "column %d", column);
+}
 
 static bool is_one_of(char c, const char *set) {
     return c != '\0' && strchr(set, c);

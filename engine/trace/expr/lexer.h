@@ -4,6 +4,9 @@
 
 #include "base/arena.h"
 
+// Up to here a double holds every integer, and so does the sum of two of them.
+#define LT_LARGEST_INTEGER 0x1p52
+
 typedef enum {
     LT_TOKEN_END,
     LT_TOKEN_NEWLINE, // or a semicolon
@@ -31,5 +34,8 @@ typedef struct {
 
 // Moves to the next token. The message of a failure starts with the place.
 lt_code lt_lexer_next(lt_lexer *lexer, lt_error *err);
+
+// Puts the line and column of the source's byte `at` before the message, and returns its code.
+lt_code lt_error_locate(lt_error *err, const char *source, int at);
 
 #endif

@@ -1,24 +1,25 @@
-// The terms that multiply by a matrix: `@` and the head. Their cost is mostly that of reading the
-// matrix, so those of many expressions are run as one.
+// The terms that multiply by a matrix: `@` and the head.
 #ifndef LT_TRACE_EXPR_PRODUCT_H
 #define LT_TRACE_EXPR_PRODUCT_H
 
-#include "trace/eval/pending.h"
+#include "trace/expr/term.h"
+
+// The columns that a fused topk holds at once: a multiple of LT_PACKED_ROW_ALIGNMENT. Each band
+// fills a heap of its own, which at 2,048 columns took a fifth of an SAE encoder's time.
+enum { LT_BAND_COLUMNS = 8192 };
 
 lt_tensor lt_product_evaluate(lt_context *ctx, const lt_model *model, const lt_term *term,
                               const lt_tensor *inputs);
 
-// Whether it is a product that a batch can hold; and whether that spares reading a large matrix.
-bool lt_product_can_join(const lt_term *term);
-bool lt_product_gains_from_batch(const lt_term *term);
-// Roughly the memory that it adds to a batch.
-int64_t lt_product_bytes(const lt_pending_term *product);
-// Whether two of one kind can be in one batch. With `spend_work`, a few logits go together even if
-// their tokens differ: every row is then multiplied by all the batch's tokens.
-bool lt_products_match(const lt_pending_term *a, const lt_pending_term *b, bool spend_work);
-// Runs matching products as one, grouped by rows where their matrices differ. The results are
-// views of one tensor.
-void lt_products_evaluate(lt_context *ctx, const lt_model *model, lt_pending_term *const *batch,
-                          int count);
+// The same, where inputs[0] is [rows, k]. With `offsets`, inputs[1] is a stack of matrices, and
+// each multiplies the rows up to its offset.
+lt_tensor lt_multiply_rows(lt_context *ctx, const lt_model *model, const lt_term *term,
+                           const lt_tensor *inputs, lt_tensor offsets);
+// Gives `rows` the leading axes that lt_as_rows took from `like`.
+lt_tensor lt_unfold_rows(lt_context *ctx, lt_tensor rows, lt_tensor like);
+
+int64_t lt_product_columns(const lt_term *term, const lt_tensor *inputs);
+// How many of the term's inputs go to its epilogue. They follow the product's two operands.
+int lt_epilogue_inputs(const lt_term *term);
 
 #endif

@@ -1,7 +1,6 @@
 #include "trace/expr/syntax.h"
 
 #include "base/util.h"
-#include "trace/expr/lexer.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -33,17 +32,6 @@ typedef struct {
 typedef lt_code item_parser(parser *p, lt_syntax **item);
 static lt_code parse_formula(parser *p, lt_syntax **formula);
 static lt_code parse_signed(parser *p, lt_syntax **value);
-
-lt_code lt_error_locate(lt_error *err, const char *source, int at) {
-    int line = 1, column = 1;
-    for (int i = 0; i < at; i++) {
-        line += source[i] == '\n';
-        column = source[i] == '\n' ? 1 : column + ((source[i] & 0xc0) != 0x80);
-    }
-    if (strchr(source, '\n'))
-        return lt_error_context(err, "line %d, column %d", line, column);
-    return lt_error_context(err, "column %d", column);
-}
 
 static lt_code fail_here(parser *p, const char *why) {
     lt_error_set(p->err, LT_INVALID_ARGUMENT, "%s", why);

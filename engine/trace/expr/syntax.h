@@ -9,10 +9,8 @@
 
 #include "base/arena.h"
 #include "ops/program.h"
+#include "trace/expr/lexer.h"
 #include "trace/expr/limits.h"
-
-// Up to here a double holds every integer, and so does the sum of two of them.
-#define LT_LARGEST_INTEGER 0x1p52
 
 typedef enum {
     LT_SYNTAX_NUMBER,
@@ -56,8 +54,5 @@ typedef struct {
 
 lt_code lt_parse(const char *source, const lt_limits *limits, lt_arena *arena,
                  const lt_script **script, lt_error *err);
-
-// Puts the line and column of the source's byte `at` before the message, and returns its code.
-lt_code lt_error_locate(lt_error *err, const char *source, int at);
 
 #endif

@@ -9,6 +9,9 @@
 #include "trace/gradient/batch.h"
 
 #include "base/util.h"
+#include "trace/gradient/cohorts.h"
+#include "trace/gradient/replay.h"
+#include "trace/gradient/rows.h"
 
 #include <stdlib.h>
 

@@ -1,137 +1,33 @@
-// The state of a batch of passes. Private to the files that carry one out.
+// Carries out gradients' plans, a batch at a time and a little at a time. Like an evaluation, that
+// is done twice: on a back end that only counts while the request is checked, and then for real.
 //
-// The passes' rows lie one under the other, and go through each part together. Their own formulas,
-// the scalars and the edits, are evaluated for a *cohort* at a time: adjacent passes whose formulas
-// are all of one form. No op mixes one pass's rows with another's.
+//     lt_gradient_pass *pass = lt_gradient_pass_new(plan);
+//     ... pass->stored[i] = lt_retain(rows), for each input that is stored ...
+//     lt_gradient_batch *batch = lt_gradient_batch_new(model, &pass, 1, operands);
+//     while (!lt_gradient_batch_is_done(batch) && !lt_failed(ctx))
+//         lt_gradient_batch_advance(batch, ctx);
+//     lt_gradient_batch_free(batch);
+//     ... lt_gradient_read(pass, ...) ...
+//
+// All of it belongs to the thread that uses the back end. Between calls it leaves nothing in the
+// context, where the failures of a whole batch go.
 #ifndef LT_TRACE_GRADIENT_BATCH_H
 #define LT_TRACE_GRADIENT_BATCH_H
 
-#include "ops/tape.h"
 #include "trace/gradient/pass.h"
 
-// Tensors are [rows, width], with the rows of the cohort's passes one under the other.
-typedef struct {
-    lt_tensor taped; // as the tape at hand has it
-    lt_tensor seed;  // the gradient at it, from the later tape that read it
-    lt_mark *mark;
-} lt_input_state;
+typedef struct lt_gradient_batch lt_gradient_batch;
 
-// Of a gradient at an operand or a weight.
-typedef struct {
-    lt_tensor copies; // of the operand, [passes, elements], since equal operands may share memory
-    lt_mark *mark;
-} lt_leaf_state;
-
-typedef struct {
-    lt_gradient_pass **passes;
-    int count;
-    const lt_gradient_plan *plan; // the first's, whose inputs and gradients the others' match
-    lt_input_state *inputs;
-    lt_leaf_state *leaves; // by gradient
-    lt_tensor faults;      // of its formulas, once one can have any
-} lt_cohort;
-
-// The part of a site's flat rows that has all the gradients which are asked for there.
-typedef struct {
-    lt_mark *mark;
-    lt_mark *first_mark; // from the first of a nested pass's two sweeps
-    int64_t first_row, first_column;
-    lt_tensor found; // while they are collected
-} lt_site_state;
-
-struct lt_gradient_batch {
-    const lt_model *model;
-    lt_evaluation *operands;
-    lt_arena arena;
-    const lt_gradient_plan *plan; // the first pass's, for all that a company has in common
-    lt_gradient_pass **passes;    // by cohort
-    int count;
-    LT_LIST(lt_cohort) cohorts;
-    int64_t rows[LT_ZONES];
-    lt_site_state *sites;
-    int site_count;
-    bool done;
-
-    lt_tape *tape;
-    int part, end_part; // that are still to be replayed on it
-    int start_part;     // with which it starts; the plan's `end_part` for a scalar on its own
-    int scalar;         // the next to evaluate
-    bool going_back;
-    bool second_sweep; // of the two that late inputs call for
-    int64_t ops_gone_over, most_ops;
-    lt_tensor stream, stream_seed;
-    lt_mark *stream_mark;
-};
-
-// Whether the sweep at hand is the one that computes the late inputs, and reads them as constants.
-static inline bool lt_batch_makes_late(const lt_gradient_batch *batch) {
-    return batch->plan->has_late && batch->second_sweep != lt_pass_is_nested(batch->plan);
-}
-
-static inline int lt_site_of(const lt_read *read) {
-    return lt_site(read->block, read->point);
-}
-
-// Replaces a retained tensor.
-static inline void lt_keep(lt_tensor *slot, lt_tensor value) {
-    value = lt_retain(value);
-    lt_release(slot);
-    *slot = value;
-}
-
-static inline lt_tensor lt_context_fail_memory(lt_context *ctx) {
-    return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
-}
-
-// gradient_rows.c
-
-// How many rows a pass has in a zone, and which of the flat rows a position is there.
-int64_t lt_pass_rows(const lt_gradient_pass *pass, lt_zone zone);
-int64_t lt_flat_row(const lt_gradient_pass *pass, lt_zone zone, int64_t position);
-// The positions of a zone's flat rows, as int32.
-lt_tensor lt_batch_positions(const lt_gradient_batch *batch, lt_context *ctx, lt_zone zone);
-
-// Some flat rows, rising.
-typedef struct {
-    int64_t first, count, step;
-    lt_tensor indices; // from `first`, unless they are evenly spaced
-    int64_t span;      // from the first to the last
-} lt_flat_rows;
-
-// Those of each pass's pick that are replayed. `pick_of` is given `index` again.
-lt_flat_rows lt_find_flat_rows(lt_context *ctx, lt_gradient_pass *const *passes, int count,
-                               lt_zone zone, lt_pick (*pick_of)(const lt_gradient_pass *, int),
-                               int index);
-// A copy of those rows, and the inverse.
-lt_tensor lt_take_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows);
-void lt_put_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows, lt_tensor values);
-
-// What the steps have stored of a site, for the replay itself: as flat rows, or copied into them.
-lt_tensor lt_batch_stored(const lt_gradient_batch *batch, lt_context *ctx, int site);
-void lt_batch_load(const lt_gradient_batch *batch, lt_context *ctx, int site, lt_tensor flat);
-
-// Marks the gradients that are asked for at a site, whose flat rows `value` has.
-void lt_batch_watch(lt_gradient_batch *batch, lt_context *ctx, int site, lt_tensor value);
-// Adds what the tape's marks have found to the totals of the scalar that it has gone back from.
-void lt_batch_collect(lt_gradient_batch *batch, lt_context *ctx);
-
-// gradient_cohorts.c
-
-// Orders the batch's passes by cohort. False if memory runs out.
-bool lt_batch_form_cohorts(lt_gradient_batch *batch, lt_gradient_pass *const *passes);
-// Marks the operands and the weights that the cohort's gradients are taken at.
-void lt_cohort_watch_leaves(const lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx);
-// The value of each pass's scalar `index`.
-lt_tensor lt_cohort_scalar(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx, int index);
-// Applies each pass's replayed edit `index` to the flat rows of its site.
-void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx, int index,
-                    lt_tensor flat);
-// Fails the cohort's pass if a kernel has found fault with its formulas.
-void lt_cohort_check_faults(lt_cohort *cohort, lt_context *ctx);
-
-// gradient_replay.c
-
-// Takes `stream` through the batch's next part.
-void lt_replay_part(lt_gradient_batch *batch, lt_context *ctx);
+// Of one pass, or of several whose plans have the same company. It borrows them, and `operands`,
+// whose host gives those. NULL if memory runs out.
+lt_gradient_batch *lt_gradient_batch_new(const lt_model *model, lt_gradient_pass *const *passes,
+                                         int count, lt_evaluation *operands);
+// Ops that it has left in a queue must have been run or dropped.
+void lt_gradient_batch_free(lt_gradient_batch *batch);
+// Replays one part, or goes back over one op. The context may have a queue, if that is empty.
+void lt_gradient_batch_advance(lt_gradient_batch *batch, lt_context *ctx);
+bool lt_gradient_batch_is_done(const lt_gradient_batch *batch);
+// The most ops that one of its tapes has had.
+int64_t lt_gradient_batch_tape_ops(const lt_gradient_batch *batch);
 
 #endif

@@ -1,6 +1,4 @@
-// Which passes can be one batch. A batch taps every site that any of its passes does, so passes go
-// together only if that changes no bit of theirs.
-#include "trace/gradient/checks.h"
+#include "trace/gradient/batch_key.h"
 
 #include <stdlib.h>
 

@@ -1,10 +1,8 @@
-// The scalars and the edits of a batch's passes, on its tape. A formula that stacks is evaluated so
-// even for one pass, which then has the bits that it has in a cohort. Any other goes through an
-// evaluation, and its pass is a cohort of its own.
-#include "trace/gradient/batch.h"
+#include "trace/gradient/cohorts.h"
 
 #include "base/util.h"
 #include "trace/expr/target.h"
+#include "trace/gradient/rows.h"
 #include "trace/gradient/stacked.h"
 
 #include <stdlib.h>

@@ -1,9 +1,7 @@
-// What a pass costs, found by carrying it out on a back end that has addresses but no memory, and
-// kernels that do nothing. A tape tells buffers apart, which a context without a back end cannot.
-#include "trace/gradient/checks.h"
+#include "trace/gradient/cost.h"
 
 #include "base/util.h"
-#include "trace/gradient/pass.h"
+#include "trace/gradient/batch.h"
 
 #include <inttypes.h>
 #include <math.h>

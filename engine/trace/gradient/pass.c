@@ -1,4 +1,3 @@
-// One run's pass: what it works from, and reading what it has found.
 #include "trace/gradient/pass.h"
 
 #include "base/util.h"

@@ -1,9 +1,10 @@
-// Which passes a run needs, which parts of the model each replays, and what it works from.
-#include "trace/gradient/checks.h"
+#include "trace/gradient/planner.h"
 
 #include "base/map.h"
 #include "base/util.h"
-#include "trace/lanes/lanes.h"
+#include "trace/gradient/batch_key.h"
+#include "trace/gradient/cost.h"
+#include "trace/gradient/reach.h"
 
 #include <inttypes.h>
 
@@ -28,37 +29,12 @@ static const lt_read *read_of(const lt_formula *formula, int index) {
     return term->kind == LT_TERM_READ ? &term->read : NULL;
 }
 
-// Finding things
-
-static int find(const lt_map *indices, const void *key, size_t bytes) {
-    const int *index = lt_map_get(indices, key, bytes);
-    return index ? *index : -1;
-}
-
 // Unless the key has an index already.
 static lt_code note(const planner *p, lt_map *indices, const void *key, size_t bytes, int index) {
     void **slot = lt_map_slot(indices, &p->plan->arena, key, bytes);
     if (slot && !*slot)
         *slot = lt_arena_copy(&p->plan->arena, &index, sizeof index);
     return slot && *slot ? LT_OK : lt_fail_memory(p->err);
-}
-
-#define BY_ADDRESS(pointer) &(uintptr_t){(uintptr_t)(pointer)}, sizeof(uintptr_t)
-
-int lt_find_pass(const lt_run_plan *run, const lt_scalar *scalar) {
-    return find(&run->pass_of_scalar, BY_ADDRESS(scalar));
-}
-
-int lt_find_gradient(const lt_gradient_plan *pass, const lt_gradient *gradient) {
-    return find(&pass->indices, BY_ADDRESS(gradient));
-}
-
-int lt_find_operand_gradient(const lt_gradient_plan *pass, int operand) {
-    return find(&pass->indices, &operand, sizeof operand);
-}
-
-int lt_find_pass_input(const lt_gradient_plan *pass, const lt_read *asked) {
-    return find(&pass->indices, BY_ADDRESS(asked));
 }
 
 // The passes, their scalars and their gradients
@@ -95,7 +71,7 @@ static lt_code add_gradient(planner *p, const lt_gradient *gradient) {
     if (lt_find_gradient(p->pass, gradient) >= 0)
         return LT_OK;
     LT_TRY(check_size(p));
-    LT_TRY(note(p, &p->pass->indices, BY_ADDRESS(gradient), index));
+    LT_TRY(note(p, &p->pass->indices, LT_BY_ADDRESS(gradient), index));
     if (gradient->target.kind == LT_TERM_OPERAND)
         LT_TRY(note(p, &p->pass->indices, &gradient->target.operand, sizeof(int), index));
     const lt_gradient **listed = LT_PUSH(&p->plan->arena, &p->pass->gradients);
@@ -109,7 +85,7 @@ static lt_code add_gradient(planner *p, const lt_gradient *gradient) {
 static lt_code add_to_its_pass(planner *p, const lt_gradient *gradient, bool before_rows) {
     lt_run_plan *run = &p->plan->runs[p->run];
     int64_t limit = p->plan->setting.limits->max_run_taps;
-    LT_TRY(note(p, &run->pass_of_scalar, BY_ADDRESS(gradient->scalar), run->passes.count));
+    LT_TRY(note(p, &run->pass_of_scalar, LT_BY_ADDRESS(gradient->scalar), run->passes.count));
     const int index = lt_find_pass(run, gradient->scalar);
     if (index >= limit)
         return lt_fail(p->err, LT_RESOURCE_EXHAUSTED,
@@ -336,7 +312,7 @@ static lt_code add_reads(planner *p, const lt_formula *formula, int scalar_run,
         input.stored = !input.varies || input.late || input.part < tape_start;
         if (input.varies)
             input.read.rows.count = lt_pick_below(&read->rows, pass->end_row);
-        LT_TRY(note(p, &p->pass->indices, BY_ADDRESS(read), pass->inputs.count));
+        LT_TRY(note(p, &p->pass->indices, LT_BY_ADDRESS(read), pass->inputs.count));
         LT_TRY(add_input(p, input));
     }
     return LT_OK;

@@ -1,5 +1,4 @@
-// Whether an operand reaches a scalar in the run that is differentiated, or only through others.
-#include "trace/gradient/checks.h"
+#include "trace/gradient/reach.h"
 
 // A formula, and the run that its own reads are of.
 typedef struct {

@@ -1,9 +1,9 @@
-// One part of the model over a batch's flat rows, on a tape: the forward pass's own block, with the
-// runs' edits, and with keys and values as ordinary tensors.
-#include "trace/gradient/batch.h"
+#include "trace/gradient/replay.h"
 
 #include "base/util.h"
 #include "ops/patterns.h"
+#include "trace/gradient/cohorts.h"
+#include "trace/gradient/rows.h"
 
 #include <stdlib.h>
 

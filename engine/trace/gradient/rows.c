@@ -1,5 +1,4 @@
-// Between a batch's flat rows and its passes' own.
-#include "trace/gradient/batch.h"
+#include "trace/gradient/rows.h"
 
 #include "base/util.h"
 

@@ -1,6 +1,4 @@
-// What a plan's lanes will ask of the engine that all requests share: memory between steps, and
-// time inside one.
-#include "trace/lanes/lanes.h"
+#include "trace/lanes/cost.h"
 
 #include "base/util.h"
 #include "trace/plan/gradient.h"

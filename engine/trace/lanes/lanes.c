@@ -26,18 +26,6 @@ lt_store_id lt_entry_store_id(const lt_plan *plan, int stage) {
                          .width = lt_model_facts_of(plan->setting.model)->hidden};
 }
 
-bool lt_run_edits_site(const lt_run_plan *run, int site) {
-    int low = 0, high = run->edits.count;
-    while (low < high) {
-        int middle = (low + high) / 2;
-        if (run->edits.items[middle].site < site)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low < run->edits.count && run->edits.items[low].site == site;
-}
-
 lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit) {
     lt_store_id id = {lt_stage(read->block, lt_point_stage(read->point)),
                       lt_site(read->block, read->point),

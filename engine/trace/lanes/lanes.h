@@ -75,7 +75,6 @@ bool lt_row_writes_keys(const lt_row *row, int blocks);
 // Whether the lane applies an edit of its run to a row that the edit selects.
 bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position);
 
-bool lt_run_edits_site(const lt_run_plan *run, int site);
 // Where a run's read is stored. `edit` is as in lt_capture.
 lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit);
 lt_store_id lt_entry_store_id(const lt_plan *plan, int stage);
@@ -90,14 +89,5 @@ static inline uint32_t lt_store_uses(const lt_store *store, int position) {
     return position >= store->low && position < store->high ? store->uses[position - store->low]
                                                             : 0;
 }
-
-// Makes the plan's lanes, in its lane arena, with every row's `join`.
-lt_code lt_share_rows(lt_plan *plan, bool share, lt_error *err);
-// Then works out the rest, from what is read.
-lt_code lt_find_needs(lt_plan *plan, lt_error *err);
-// And then the memory that they hold.
-lt_code lt_count_held(lt_plan *plan, lt_error *err);
-// Refuses lanes that would hold too much, or whose edits would hold up a step.
-lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err);
 
 #endif

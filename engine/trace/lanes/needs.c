@@ -1,5 +1,4 @@
-// Works back from what is read to the stages that each row must run.
-#include "trace/lanes/lanes.h"
+#include "trace/lanes/needs.h"
 
 #include "base/map.h"
 #include "base/util.h"

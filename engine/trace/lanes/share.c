@@ -1,7 +1,4 @@
-// Finds the rows that runs have in common. At first, runs share the positions of their common
-// prefixes. Then, stage by stage, the runs that edit a shared row part from those that edit it
-// otherwise or not at all, at that position and every later one.
-#include "trace/lanes/lanes.h"
+#include "trace/lanes/share.h"
 
 #include "base/map.h"
 #include "base/util.h"

@@ -64,6 +64,9 @@ typedef struct lt_gradient_plan {
     int64_t tape_ops; // the most that one of its tapes has
 } lt_gradient_plan;
 
+// A pointer as the key of a map.
+#define LT_BY_ADDRESS(pointer) &(uintptr_t){(uintptr_t)(pointer)}, sizeof(uintptr_t)
+
 // These give an index, or -1. Among the run's passes, of the one whose scalar that is:
 int lt_find_pass(const lt_run_plan *run, const lt_scalar *scalar);
 // among the pass's gradients:
@@ -104,8 +107,5 @@ static inline int lt_part_of_edit(const lt_edit *edit) {
 // A flag for each term of a scalar or an edit: whether the result has it other than through what is
 // read from a run that is not `run`. NULL if memory runs out.
 bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena);
-
-// Gives each run its passes, once all are compiled, and holds their cost against the limits.
-lt_code lt_plan_gradients(lt_plan *plan, lt_arena *scratch, lt_error *err);
 
 #endif

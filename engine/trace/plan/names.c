@@ -4,12 +4,12 @@ const char *lt_name_kind_text(lt_name_kind kind) {
     return kind == LT_NAME_OPERAND ? "an operand" : kind == LT_NAME_RUN ? "a run" : "a capture";
 }
 
-const lt_name *lt_names_find(const lt_names *names, const char *text) {
+const lt_name *lt_names_find(const lt_name_table *names, const char *text) {
     return lt_map_get(&names->by_text, text, strlen(text));
 }
 
-lt_code lt_names_add(lt_names *names, const lt_names *outer, lt_name name, lt_arena *arena,
-                     lt_error *err) {
+lt_code lt_names_add(lt_name_table *names, const lt_name_table *outer, lt_name name,
+                     lt_arena *arena, lt_error *err) {
     const lt_name *other = lt_names_find(names, name.text);
     if (!other && outer)
         other = lt_names_find(outer, name.text);
@@ -24,4 +24,22 @@ lt_code lt_names_add(lt_names *names, const lt_names *outer, lt_name name, lt_ar
         return lt_fail_memory(err);
     *listed = *slot = kept;
     return LT_OK;
+}
+
+const char *const lt_built_in_names[] = {"x",   "accum", "layer", "positions", "prompt",
+                                         "inf", "True",  "False", "None",      NULL};
+
+bool lt_name_is_built_in(const lt_model *model, const char *name) {
+    const lt_tree *tree = lt_model_tree(model);
+    size_t length = strlen(name);
+    for (int i = 0; lt_built_in_names[i]; i++)
+        if (strcmp(name, lt_built_in_names[i]) == 0)
+            return true;
+    for (const lt_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
+        for (int i = -1; i < node->alias_count; i++) {
+            const char *path = i < 0 ? node->path : node->aliases[i];
+            if (strcspn(path, ".") == length && strncmp(path, name, length) == 0)
+                return true;
+        }
+    return false;
 }

@@ -3,6 +3,7 @@
 #define LT_TRACE_PLAN_NAMES_H
 
 #include "base/map.h"
+#include "model/model.h"
 #include "trace/plan/request.h"
 
 typedef enum { LT_NAME_OPERAND, LT_NAME_RUN, LT_NAME_CAPTURE } lt_name_kind;
@@ -18,13 +19,18 @@ typedef struct {
 typedef struct {
     lt_map by_text;
     LT_LIST(const lt_name *) all;
-} lt_names;
+} lt_name_table;
 
 // Refuses a name that `names` or `outer` has. `outer` may be NULL.
-lt_code lt_names_add(lt_names *names, const lt_names *outer, lt_name name, lt_arena *arena,
-                     lt_error *err);
-const lt_name *lt_names_find(const lt_names *names, const char *text);
+lt_code lt_names_add(lt_name_table *names, const lt_name_table *outer, lt_name name,
+                     lt_arena *arena, lt_error *err);
+const lt_name *lt_names_find(const lt_name_table *names, const char *text);
 // "an operand"
 const char *lt_name_kind_text(lt_name_kind kind);
+
+// The names that every expression knows, such as `x`. The list ends with NULL.
+extern const char *const lt_built_in_names[];
+// Whether a name means something in any expression: `x`, say, or the start of a path.
+bool lt_name_is_built_in(const lt_model *model, const char *name);
 
 #endif

@@ -1,12 +1,5 @@
-// A request, checked and turned into what the runtime executes.
-//
-//     lt_plan plan;
-//     LT_TRY(lt_plan_build(&plan, &request, &setting, err));
-//     ...
-//     lt_plan_free(&plan);
-//
-// Any thread may build a plan, which never changes afterwards. It borrows the request and the
-// model.
+// A request, checked and turned into what the runtime executes. A plan never changes once
+// it is built (build.h), so any thread may read it. It borrows the request and the model.
 #ifndef LT_TRACE_PLAN_PLAN_H
 #define LT_TRACE_PLAN_PLAN_H
 
@@ -57,7 +50,7 @@ typedef struct {
 typedef struct {
     const lt_operand_spec *specs;
     int count;
-    lt_names names; // whose indices are into `specs`
+    lt_name_table names; // whose indices are into `specs`
 } lt_preloaded;
 
 typedef struct {
@@ -89,9 +82,6 @@ typedef struct {
     int64_t least_held, usual_held;
 } lt_plan;
 
-// On failure there is nothing to free.
-lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_setting *setting,
-                      lt_error *err);
 void lt_plan_free(lt_plan *plan);
 
 // LT_CANCELLED once the request has been abandoned. Every long loop of planning asks.
@@ -101,12 +91,11 @@ static inline lt_code lt_plan_may_go_on(const lt_plan *plan, lt_error *err) {
     return LT_OK;
 }
 
+bool lt_run_edits_site(const lt_run_plan *run, int site);
+
 // Refuses to edit or differentiate a point that is the heads' own inputs, if the run edits the
 // block's common input: they go round it, so the result would quietly miss that edit.
 lt_code lt_check_head_inputs(const lt_run_plan *run, int block, lt_point point, lt_error *err);
-
-// Whether a name means something in any expression: `x`, say, or the start of a path.
-bool lt_name_is_built_in(const lt_model *model, const char *name);
 
 // `run 3`, or `run 3 ("clean")`, for a message.
 typedef struct {

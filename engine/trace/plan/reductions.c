@@ -125,7 +125,7 @@ static lt_code claim_name(reduction_planner *p, lt_reduction_plan *reduction, co
 }
 
 static lt_code add_reduction(reduction_planner *p, const lt_capture *capture,
-                             const lt_result *result, lt_reduction_plan **added) {
+                             const lt_formula_result *result, lt_reduction_plan **added) {
     static const char *const hit_suffixes[LT_HIT_PARTS] = {".values", ".runs", ".positions"};
     lt_arena *arena = &p->plan->arena;
     lt_reduction_plan *reduction = LT_NEW(arena, lt_reduction_plan, 1),
@@ -170,7 +170,7 @@ static lt_code check_agrees(const reduction_planner *p, const lt_reduction_plan 
 }
 
 static lt_code add_result(reduction_planner *p, int run, const lt_capture *capture,
-                          const lt_result *result, lt_contribution *contribution) {
+                          const lt_formula_result *result, lt_contribution *contribution) {
     const lt_term *term = result->term;
     void **slot = slot_of(p, &p->reductions, capture->name, result->suffix, capture->path);
     if (!slot)

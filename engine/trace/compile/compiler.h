@@ -1,0 +1,44 @@
+// What compiling keeps for the whole of one request.
+#ifndef LT_TRACE_COMPILE_COMPILER_H
+#define LT_TRACE_COMPILE_COMPILER_H
+
+#include "trace/expr/syntax.h"
+#include "trace/plan/names.h"
+#include "trace/plan/plan.h"
+
+// One request's. Formulas go in the plan's arena, and all else in `scratch`.
+typedef struct {
+    lt_plan *plan;
+    const lt_model_facts *facts;
+    lt_arena scratch;
+    lt_name_table names;      // the request's
+    lt_name_table *run_names; // each run's own
+    lt_map scripts, paths, formulas, identities, scalars, constants;
+    const char *unknown_name; // the one that the last failure was about, if any
+    int64_t text_bytes;       // of the taps so far, counted for each run and block
+    lt_error *err;
+} lt_compiler;
+
+// One value or weight that a tap's path stands for.
+typedef struct {
+    const lt_node *node;    // NULL for an empty path
+    int block;              // -1 outside the blocks
+    const lt_syntax *index; // may be NULL
+    const char *source;     // of the path
+} lt_path_ref;
+
+typedef struct {
+    LT_LIST(lt_path_ref) list;
+    bool wildcard;
+} lt_path_refs;
+
+typedef enum {
+    LT_AS_CAPTURE,
+    LT_AS_EDIT,
+    LT_AS_REPORT, // what an edit's expression returns beside the new value
+} lt_tap_role;
+
+// Parses each distinct source once for the request.
+lt_code lt_parse_once(lt_compiler *compiler, const char *source, const lt_script **script);
+
+#endif

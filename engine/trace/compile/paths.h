@@ -1,0 +1,35 @@
+// Finds what a path names, and reads it.
+#ifndef LT_TRACE_COMPILE_PATHS_H
+#define LT_TRACE_COMPILE_PATHS_H
+
+#include "trace/compile/binder.h"
+
+// The values or weights that a tap's path stands for: several if it has a wildcard.
+lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs);
+
+// A name and what follows it.
+typedef struct {
+    const lt_syntax *head;
+    lt_syntax *const *suffixes;
+    int count;
+} lt_path_syntax;
+
+typedef struct {
+    lt_path_ref ref;
+    int suffixes_used;
+    bool wildcard;
+    lt_pick blocks; // that the wildcard stands for
+} lt_found_path;
+
+// A wildcard is taken as `block`. Where that is -1, only `wildcard` and `blocks` are found.
+lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found);
+// The place's value in `run`, with its index applied.
+lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_edit,
+                     lt_term **term);
+lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at, lt_term **term);
+// Sets the formula's target, and the binder's `selected` and `given_rows`.
+lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref);
+// `selected`, with its rows in the order given.
+lt_code lt_selected_as_given(lt_binder *b, lt_term **term);
+
+#endif

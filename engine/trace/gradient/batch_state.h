@@ -1,0 +1,86 @@
+// The state of a batch of passes. Private to the files that carry one out.
+//
+// The passes' rows lie one under the other, and go through each part together. Their own formulas,
+// the scalars and the edits, are evaluated for a *cohort* at a time: adjacent passes whose formulas
+// are all of one form. No op mixes one pass's rows with another's.
+#ifndef LT_TRACE_GRADIENT_BATCH_STATE_H
+#define LT_TRACE_GRADIENT_BATCH_STATE_H
+
+#include "ops/tape.h"
+#include "trace/gradient/pass.h"
+
+// Tensors are [rows, width], with the rows of the cohort's passes one under the other.
+typedef struct {
+    lt_tensor taped; // as the tape at hand has it
+    lt_tensor seed;  // the gradient at it, from the later tape that read it
+    lt_mark *mark;
+} lt_input_state;
+
+// Of a gradient at an operand or a weight.
+typedef struct {
+    lt_tensor copies; // of the operand, [passes, elements], since equal operands may share memory
+    lt_mark *mark;
+} lt_leaf_state;
+
+typedef struct {
+    lt_gradient_pass **passes;
+    int count;
+    const lt_gradient_plan *plan; // the first's, whose inputs and gradients the others' match
+    lt_input_state *inputs;
+    lt_leaf_state *leaves; // by gradient
+    lt_tensor faults;      // of its formulas, once one can have any
+} lt_cohort;
+
+// The part of a site's flat rows that has all the gradients which are asked for there.
+typedef struct {
+    lt_mark *mark;
+    lt_mark *first_mark; // from the first of a nested pass's two sweeps
+    int64_t first_row, first_column;
+    lt_tensor found; // while they are collected
+} lt_site_state;
+
+typedef struct lt_gradient_batch {
+    const lt_model *model;
+    lt_evaluation *operands;
+    lt_arena arena;
+    const lt_gradient_plan *plan; // the first pass's, for all that a company has in common
+    lt_gradient_pass **passes;    // by cohort
+    int count;
+    LT_LIST(lt_cohort) cohorts;
+    int64_t rows[LT_ZONES];
+    lt_site_state *sites;
+    int site_count;
+    bool done;
+
+    lt_tape *tape;
+    int part, end_part; // that are still to be replayed on it
+    int start_part;     // with which it starts; the plan's `end_part` for a scalar on its own
+    int scalar;         // the next to evaluate
+    bool going_back;
+    bool second_sweep; // of the two that late inputs call for
+    int64_t ops_gone_over, most_ops;
+    lt_tensor stream, stream_seed;
+    lt_mark *stream_mark;
+} lt_gradient_batch;
+
+// Whether the sweep at hand is the one that computes the late inputs, and reads them as constants.
+static inline bool lt_batch_makes_late(const lt_gradient_batch *batch) {
+    return batch->plan->has_late && batch->second_sweep != lt_pass_is_nested(batch->plan);
+}
+
+static inline int lt_site_of(const lt_read *read) {
+    return lt_site(read->block, read->point);
+}
+
+// Replaces a retained tensor.
+static inline void lt_keep(lt_tensor *slot, lt_tensor value) {
+    value = lt_retain(value);
+    lt_release(slot);
+    *slot = value;
+}
+
+static inline lt_tensor lt_context_fail_memory(lt_context *ctx) {
+    return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+}
+
+#endif

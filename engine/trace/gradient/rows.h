@@ -1,0 +1,37 @@
+// Moves values between a batch's flat rows and the rows of its passes.
+#ifndef LT_TRACE_GRADIENT_ROWS_H
+#define LT_TRACE_GRADIENT_ROWS_H
+
+#include "trace/gradient/batch_state.h"
+
+// How many rows a pass has in a zone, and which of the flat rows a position is there.
+int64_t lt_pass_rows(const lt_gradient_pass *pass, lt_zone zone);
+int64_t lt_flat_row(const lt_gradient_pass *pass, lt_zone zone, int64_t position);
+// The positions of a zone's flat rows, as int32.
+lt_tensor lt_batch_positions(const lt_gradient_batch *batch, lt_context *ctx, lt_zone zone);
+
+// Some flat rows, rising.
+typedef struct {
+    int64_t first, count, step;
+    lt_tensor indices; // from `first`, unless they are evenly spaced
+    int64_t span;      // from the first to the last
+} lt_flat_rows;
+
+// Those of each pass's pick that are replayed. `pick_of` is given `index` again.
+lt_flat_rows lt_find_flat_rows(lt_context *ctx, lt_gradient_pass *const *passes, int count,
+                               lt_zone zone, lt_pick (*pick_of)(const lt_gradient_pass *, int),
+                               int index);
+// A copy of those rows, and the inverse.
+lt_tensor lt_take_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows);
+void lt_put_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows, lt_tensor values);
+
+// What the steps have stored of a site, for the replay itself: as flat rows, or copied into them.
+lt_tensor lt_batch_stored(const lt_gradient_batch *batch, lt_context *ctx, int site);
+void lt_batch_load(const lt_gradient_batch *batch, lt_context *ctx, int site, lt_tensor flat);
+
+// Marks the gradients that are asked for at a site, whose flat rows `value` has.
+void lt_batch_watch(lt_gradient_batch *batch, lt_context *ctx, int site, lt_tensor value);
+// Adds what the tape's marks have found to the totals of the scalar that it has gone back from.
+void lt_batch_collect(lt_gradient_batch *batch, lt_context *ctx);
+
+#endif
