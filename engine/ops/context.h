@@ -52,6 +52,9 @@ static inline bool lt_failed(const lt_context *ctx) {
 
 // Records a failure, unless there is one already, and gives LT_NO_TENSOR.
 lt_tensor lt_context_fail(lt_context *ctx, lt_code code, const char *format, ...) LT_PRINTF(3, 4);
+static inline lt_tensor lt_context_fail_memory(lt_context *ctx) {
+    return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+}
 
 lt_scope lt_scope_open(const lt_context *ctx);
 void lt_scope_close(lt_context *ctx, lt_scope scope);

@@ -2,9 +2,9 @@
 
 #include "base/util.h"
 #include "trace/eval/product_batch.h"
+#include "trace/expr/alike.h"
 
 #include <math.h>
-#include <string.h>
 
 // The largest tensor of a term that joins a batch. Stacking may copy it, and a larger one is
 // worth a call of its own, which costs the CPU much less than it does a card.
@@ -120,33 +120,6 @@ int64_t lt_batch_bytes(const lt_pending_term *pending) {
     return bytes;
 }
 
-static bool same_attributes(const lt_term *a, const lt_term *b) {
-    switch (a->kind) {
-    case LT_TERM_MAP:
-        // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-*): both began as zeroed bytes.
-        return a->program == b->program || memcmp(a->program, b->program, sizeof *a->program) == 0;
-    case LT_TERM_CAST:
-        return a->cast == b->cast;
-    case LT_TERM_CONCAT:
-    case LT_TERM_TAKE:
-        return a->along.axis == b->along.axis;
-    case LT_TERM_REDUCE:
-    case LT_TERM_FOLD:
-        return a->reducing.reduction == b->reducing.reduction &&
-               a->reducing.axes == b->reducing.axes && a->reducing.mean_of == b->reducing.mean_of;
-    case LT_TERM_SOFTMAX:
-        return a->softmax.log == b->softmax.log &&
-               a->softmax.empty_is_zero == b->softmax.empty_is_zero;
-    case LT_TERM_RMS_NORM:
-        return a->norm.epsilon == b->norm.epsilon && a->norm.axes == b->norm.axes &&
-               a->norm.gemma == b->norm.gemma;
-    case LT_TERM_TOPK:
-        return a->top == b->top;
-    default:
-        return true;
-    }
-}
-
 static bool same_but_for_axis(const lt_tensor *a, const lt_tensor *b, int axis) {
     bool same = a->dtype == b->dtype && a->rank == b->rank;
     for (int i = 0; same && i < a->rank; i++)
@@ -171,7 +144,7 @@ bool lt_batch_match(const lt_backend *backend, const lt_pending_term *a, const l
         return false;
     if (a->form == LT_AS_PRODUCT)
         return lt_products_match(a, b, backend && !backend->host_memory);
-    if (!same_attributes(a->term, b->term))
+    if (!lt_same_operation(a->term, b->term))
         return false;
     if (a->form == LT_FOLDING_ROWS)
         return folded_axis(a) == folded_axis(b) &&
@@ -217,18 +190,8 @@ static lt_tensor stack_padded(lt_context *ctx, lt_pending_term *const *batch, in
     return all;
 }
 
-// The term as it is for inputs that have a new first axis.
-static lt_term with_new_axis(const lt_term *term) {
-    lt_term shifted = *term;
-    if (term->kind == LT_TERM_CONCAT || term->kind == LT_TERM_TAKE)
-        shifted.along.axis++;
-    else if (term->kind == LT_TERM_REDUCE || term->kind == LT_TERM_FOLD)
-        shifted.reducing.axes <<= 1;
-    return shifted;
-}
-
 static lt_tensor fold_all(lt_context *ctx, lt_pending_term *const *batch, int count) {
-    const lt_reducing how = with_new_axis(batch[0]->term).reducing;
+    const lt_reducing how = lt_with_new_axis(batch[0]->term).reducing;
     const lt_tensor rows = stack_padded(ctx, batch, count);
     const lt_tensor totals = lt_present(&batch[0]->inputs[1]) ? stack_input(ctx, batch, count, 1)
                                                               : lt_fold_start(ctx, &how, rows);
@@ -253,7 +216,7 @@ static lt_tensor compute_all(lt_context *ctx, const lt_model *model, lt_pending_
     for (int i = 0; i < first->term->input_count; i++)
         inputs[i] =
             i < stacked_inputs(first) ? stack_input(ctx, batch, count, i) : first->inputs[i];
-    const lt_term term = first->form == LT_BY_ROWS ? *first->term : with_new_axis(first->term);
+    const lt_term term = first->form == LT_BY_ROWS ? *first->term : lt_with_new_axis(first->term);
     return lt_term_evaluate(ctx, model, &term, inputs);
 }
 

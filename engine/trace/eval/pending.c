@@ -1,6 +1,6 @@
 #include "trace/eval/pending.h"
 
-#include <string.h>
+#include "trace/expr/alike.h"
 
 static bool same_strides(const lt_tensor *a, const lt_tensor *b) {
     for (int axis = 0; axis < a->rank; axis++)
@@ -18,7 +18,7 @@ bool lt_same_input(const lt_pending_term *a, const lt_pending_term *b, int input
     // Each formula uploads its own lists.
     const lt_term *p = a->term->inputs[input], *q = b->term->inputs[input];
     return p->kind == LT_TERM_DATA && q->kind == LT_TERM_DATA && lt_same_shape(x, &p->shape) &&
-           lt_same_shape(y, &q->shape) && memcmp(p->data, q->data, (size_t)lt_bytes(x)) == 0;
+           lt_same_shape(y, &q->shape) && lt_same_data(p, q);
 }
 
 lt_tensor lt_stack_rows(lt_context *ctx, const lt_tensor *parts, int count) {

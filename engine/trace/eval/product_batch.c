@@ -1,6 +1,7 @@
 #include "trace/eval/product_batch.h"
 
 #include "base/util.h"
+#include "trace/expr/alike.h"
 #include "trace/expr/product.h"
 
 #include <string.h>
@@ -39,11 +40,6 @@ int64_t lt_product_bytes(const lt_pending_term *product) {
     return lt_bytes(&product->inputs[0]) + 4 * leading_rows(&product->inputs[0]) * columns;
 }
 
-static bool same_epilogue(const lt_epilogue *a, const lt_epilogue *b) {
-    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-*): both began as zeroed bytes.
-    return a == b || (a && b && memcmp(a, b, sizeof *a) == 0);
-}
-
 static bool has_few_logits(const lt_pending_term *head) {
     return !head->term->product.top &&
            leading_rows(&head->inputs[0]) * head->inputs[1].shape[0] <= FEW_LOGITS;
@@ -58,9 +54,9 @@ bool lt_products_match(const lt_pending_term *a, const lt_pending_term *b, bool 
                                               ? has_few_logits(a) && has_few_logits(b)
                                               : lt_same_input(a, b, 1));
     if (a->term->kind == LT_TERM_HEAD)
-        return x->first == y->first && x->count == y->count && x->linear == y->linear;
+        return lt_same_operation(a->term, b->term);
     const lt_tensor *p = &a->inputs[1], *q = &b->inputs[1];
-    return same_epilogue(x->epilogue, y->epilogue) &&
+    return lt_same_epilogue(a->term, b->term) &&
            (lt_same_input(a, b, 1) || (lt_same_shape(p, q) && lt_bytes(p) <= STACKED_MATRIX_BYTES));
 }
 

@@ -79,8 +79,4 @@ static inline void lt_keep(lt_tensor *slot, lt_tensor value) {
     *slot = value;
 }
 
-static inline lt_tensor lt_context_fail_memory(lt_context *ctx) {
-    return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
-}
-
 #endif

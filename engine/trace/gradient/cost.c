@@ -74,7 +74,7 @@ static lt_tensor give_operand(lt_evaluation *evaluation, lt_context *ctx, int op
         *slot = lt_arena_copy(&source->arena, &buffer, sizeof buffer);
     }
     view.buffer = slot ? *slot : NULL;
-    return view.buffer ? view : lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "out of memory");
+    return view.buffer ? view : lt_context_fail_memory(ctx);
 }
 
 static lt_tensor stand_in(lt_context *ctx, const lt_pass_input *input) {
@@ -153,7 +153,7 @@ lt_code lt_gradient_pass_measure(const lt_plan *plan, lt_gradient_plan *pass, in
         if (rehearsal->failure)
             ctx.error = *rehearsal->failure;
     } else {
-        lt_context_fail(&ctx, LT_RESOURCE_EXHAUSTED, "out of memory");
+        lt_context_fail_memory(&ctx);
     }
     lt_gradient_batch_free(batch);
     lt_gradient_pass_free(rehearsal);

@@ -1,11 +1,13 @@
 #include "trace/gradient/stacked.h"
 
 #include "base/util.h"
+#include "trace/expr/alike.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-// Members with different operands get a copy of them all, which no limit counts.
+// Members with different operands get a stacked copy of those operands, which no limit counts.
 enum { STACKED_OPERAND_BYTES = 256 << 10 };
 
 // Forms
@@ -39,27 +41,18 @@ bool lt_formula_stacks(const lt_formula *formula) {
     return true;
 }
 
-static bool same_bytes(const void *a, const void *b, size_t bytes) {
-    return a == b || (a && b && memcmp(a, b, bytes) == 0);
-}
-
-static bool same_data(const lt_term *a, const lt_term *b) {
-    return same_bytes(a->data, b->data, (size_t)lt_bytes(&a->shape));
-}
-
 static lt_pick slice_of(const lt_term *term) {
     const int64_t size = term->inputs[0]->shape.shape[term->along.axis];
     return lt_pick_slice(term->along.bounds, size, size);
 }
 
-static bool same_attributes(const lt_term *a, const lt_term *b) {
+static bool is_of_one_form(const lt_term *a, const lt_term *b) {
     switch (a->kind) {
     case LT_TERM_NUMBER:
-        return same_bytes(&a->number, &b->number, sizeof a->number);
+        return a->number == b->number && !signbit(a->number) == !signbit(b->number);
     case LT_TERM_WEIGHT:
         return a->shape.buffer == b->shape.buffer && a->shape.offset == b->shape.offset &&
-               same_bytes(a->shape.strides, b->shape.strides,
-                          (size_t)a->shape.rank * sizeof(int64_t));
+               !memcmp(a->shape.strides, b->shape.strides, (size_t)a->shape.rank * sizeof(int64_t));
     case LT_TERM_OPERAND:
         return a->operand == b->operand || lt_bytes(&a->shape) <= STACKED_OPERAND_BYTES;
     case LT_TERM_READ:
@@ -69,39 +62,19 @@ static bool same_attributes(const lt_term *a, const lt_term *b) {
         const lt_pick picks[] = {slice_of(a), slice_of(b)};
         return a->along.axis == b->along.axis && lt_pick_equal(&picks[0], &picks[1]);
     }
-    case LT_TERM_TAKE:
-        return a->along.axis == b->along.axis && same_data(a->inputs[1], b->inputs[1]);
-    case LT_TERM_SELECT:
-    case LT_TERM_UNSQUEEZE:
-    case LT_TERM_CONCAT:
+    case LT_TERM_SELECT: // Each member may select an index of its own.
         return a->along.axis == b->along.axis;
-    case LT_TERM_PERMUTE:
-        return same_bytes(a->permutation, b->permutation, (size_t)a->shape.rank * sizeof(int));
-    case LT_TERM_MAP:
-        return same_bytes(a->program, b->program, sizeof *a->program);
-    case LT_TERM_REDUCE:
-    case LT_TERM_FOLD:
-        return a->reducing.reduction == b->reducing.reduction &&
-               a->reducing.axes == b->reducing.axes && a->reducing.mean_of == b->reducing.mean_of;
-    case LT_TERM_SOFTMAX:
-        return a->softmax.log == b->softmax.log;
-    case LT_TERM_RMS_NORM:
-        return a->norm.epsilon == b->norm.epsilon && a->norm.axes == b->norm.axes &&
-               a->norm.gemma == b->norm.gemma;
-    case LT_TERM_MATMUL:
-        return same_bytes(a->product.epilogue, b->product.epilogue, sizeof(lt_epilogue));
-    case LT_TERM_HEAD:
-        return a->product.first == b->product.first && a->product.linear == b->product.linear;
-    case LT_TERM_DATA: // Their shapes say all that matters.
+    case LT_TERM_TAKE:
+        return lt_same_operation(a, b) && lt_same_data(a->inputs[1], b->inputs[1]);
+    case LT_TERM_GATHER:
+    case LT_TERM_SCATTER:
+        return false;
+    case LT_TERM_DATA: // The shapes of these three say all that matters.
     case LT_TERM_SELECTED:
     case LT_TERM_RESHAPE:
-    case LT_TERM_CAST:
-    case LT_TERM_DETACH:
-    case LT_TERM_TOPK:
-    case LT_TERM_FINAL_NORM:
         return true;
     default:
-        return false;
+        return lt_same_operation(a, b);
     }
 }
 
@@ -115,7 +88,7 @@ bool lt_formulas_stack_together(const lt_formula *a, const lt_formula *b) {
                     x->shape.dtype == y->shape.dtype && lt_same_shape(&x->shape, &y->shape);
         for (int j = 0; same && j < x->input_count; j++)
             same = x->inputs[j]->index == y->inputs[j]->index;
-        if (!same || !same_attributes(x, y))
+        if (!same || !is_of_one_form(x, y))
             return false;
     }
     return true;
@@ -132,7 +105,7 @@ static bool members_differ(const lt_stack *s, int index) {
     for (int i = 1; i < s->members; i++) {
         const lt_term *other = term_of(s, i, index);
         if (first->kind == LT_TERM_DATA
-                ? !same_data(first, other)
+                ? !lt_same_data(first, other)
                 : first->kind == LT_TERM_SELECT &&
                       first->along.bounds.start != other->along.bounds.start)
             return true;
@@ -164,7 +137,7 @@ static lt_tensor stack_data(const lt_stack *s, int index) {
     const size_t each = (size_t)lt_bytes(&term_of(s, 0, index)->shape);
     char *all = malloc((size_t)s->members * each);
     if (!all)
-        return lt_context_fail(s->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        return lt_context_fail_memory(s->ctx);
     for (int i = 0; i < s->members; i++)
         memcpy(all + (size_t)i * each, term_of(s, i, index)->data, each);
     const lt_tensor uploaded = lt_upload(s->ctx, all, shape.dtype, shape.rank, shape.shape);
@@ -188,7 +161,7 @@ static lt_tensor select_each(const lt_stack *s, int index, lt_tensor source) {
     int32_t *chosen = malloc((size_t)s->members * sizeof *chosen);
     if (!chosen || s->members * size > INT32_MAX) {
         free(chosen);
-        return lt_context_fail(s->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        return lt_context_fail_memory(s->ctx);
     }
     for (int i = 0; i < s->members; i++)
         chosen[i] = (int32_t)(i * size + (term_of(s, i, index)->along.bounds.start + size) % size);
@@ -235,7 +208,7 @@ static lt_tensor head_of_each(const lt_stack *s, const lt_term *term, const lt_s
 // The term as it would be with the members' axis in its inputs.
 static lt_tensor evaluate_shifted(const lt_stack *s, const lt_term *term,
                                   const lt_stacked *inputs) {
-    lt_term shifted = *term;
+    const lt_term shifted = lt_with_new_axis(term);
     lt_tensor tensors[LT_TERM_INPUTS] = {0};
     const bool second_is_shared = term->kind == LT_TERM_TAKE || term->kind == LT_TERM_HEAD;
     for (int i = 0; i < term->input_count; i++)
@@ -245,13 +218,6 @@ static lt_tensor evaluate_shifted(const lt_stack *s, const lt_term *term,
                 : spread(s, inputs[i], term->kind == LT_TERM_FINAL_NORM ? term->shape.rank : 0);
     if (term->kind == LT_TERM_FINAL_NORM) // It may use its input twice; see copy_as.
         tensors[0] = lt_clone(s->ctx, tensors[0], LT_F32);
-    if (term->kind == LT_TERM_REDUCE || term->kind == LT_TERM_FOLD)
-        shifted.reducing.axes <<= 1;
-    if (term->kind == LT_TERM_UNSQUEEZE || term->kind == LT_TERM_CONCAT ||
-        term->kind == LT_TERM_TAKE)
-        shifted.along.axis++;
-    for (int axis = 0; term->kind == LT_TERM_PERMUTE && axis <= term->shape.rank; axis++)
-        shifted.permutation[axis] = axis == 0 ? 0 : term->permutation[axis - 1] + 1;
     return lt_term_evaluate(s->ctx, s->model, &shifted, tensors);
 }
 
@@ -302,8 +268,7 @@ lt_stacked lt_stack_evaluate(const lt_stack *s) {
     const lt_formula *formula = s->formulas[0];
     lt_stacked *values = calloc((size_t)formula->terms.count, sizeof *values);
     if (!values)
-        return (lt_stacked){
-            lt_context_fail(s->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory")};
+        return (lt_stacked){lt_context_fail_memory(s->ctx)};
     for (int i = 0; i < formula->terms.count && !lt_failed(s->ctx); i++)
         values[i] = evaluate_term(s, i, values);
     const lt_stacked result = values[formula->results.items[0].term->index];
