@@ -109,7 +109,7 @@ static lt_code introduce_run(planner *p, int index) {
         if (lt_compile_path(c, tap->path, &refs) != LT_OK)
             return in_tap(p, true, tap);
         const lt_node *node = refs->list.items[0].node;
-        run->edits_logits |= node && !node->weight && node->point >= LT_AT_HEAD_OUTPUT;
+        run->edits_logits |= node && !node->weight && lt_point_stage(node->point) == LT_STAGE_HEAD;
         run->edits_parts |= node && !node->weight && !lt_point_is_fused(node->point) &&
                             lt_point_joined(node->point) != node->point;
     }
@@ -190,7 +190,7 @@ static lt_code add_edit(planner *p, int index, const lt_tap_spec *tap, const lt_
                       lt_stage(node->block, lt_point_stage(node->point)),
                       fork_stage(c->facts, node),
                       .listed = run->edits.count};
-    return formula->reports ? add_capture(p, index, tap, ref, run->edits.count, first_ref) : LT_OK;
+    return formula->reports ? add_capture(p, index, tap, ref, edit->listed, first_ref) : LT_OK;
 }
 
 static lt_code add_tap(planner *p, int index, const lt_tap_spec *tap, bool edit) {
@@ -235,22 +235,28 @@ static int compare_edits(const void *left, const void *right) {
     return a->site != b->site ? a->site - b->site : a->listed - b->listed;
 }
 
-static lt_code compile_run(planner *p, int index) {
-    lt_run_plan *run = &p->compiler.plan->runs[index];
-    LT_TRY(add_taps(p, index, true));
+// Sorts the edits by site. The captures so far are the edits' further results, and each keeps
+// pointing at its own edit.
+static void sort_edits(lt_run_plan *run) {
     if (run->edits.count > 1)
         qsort(run->edits.items, (size_t)run->edits.count, sizeof(lt_edit), compare_edits);
-    for (int i = 0; i < run->edits.count; i++) {
-        const lt_edit *edit = &run->edits.items[i];
-        const lt_node *node = edit->formula->target.node;
-        if (i == 0 || edit->site != edit[-1].site)
-            LT_TRY(lt_check_head_inputs(run, node->block, node->point, p->compiler.err));
-    }
     for (int i = 0; i < run->captures.count; i++) {
         int sorted = 0;
         while (run->edits.items[sorted].listed != run->captures.items[i].edit)
             sorted++;
         run->captures.items[i].edit = 1 + sorted;
+    }
+}
+
+static lt_code compile_run(planner *p, int index) {
+    lt_run_plan *run = &p->compiler.plan->runs[index];
+    LT_TRY(add_taps(p, index, true));
+    sort_edits(run);
+    for (int i = 0; i < run->edits.count; i++) {
+        const lt_edit *edit = &run->edits.items[i];
+        const lt_node *node = edit->formula->target.node;
+        if (i == 0 || edit->site != edit[-1].site)
+            LT_TRY(lt_check_head_inputs(run, node->block, node->point, p->compiler.err));
     }
     return add_taps(p, index, false);
 }

@@ -286,7 +286,8 @@ lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *
             "prompt, and read NAME.g");
     bool is_value = leaf && leaf->kind == LT_TERM_READ && !leaf->read.gradient;
     if (leaf && !b->whole_logits &&
-        (leaf->kind == LT_TERM_HEAD || (is_value && leaf->read.point >= LT_AT_HEAD_OUTPUT))) {
+        (leaf->kind == LT_TERM_HEAD ||
+         (is_value && lt_point_stage(leaf->read.point) == LT_STAGE_HEAD))) {
         b->wants_whole_logits = true;
         *term = target.term; // It has the shape, which is all that this round needs.
         return LT_OK;

@@ -4,29 +4,6 @@
 
 enum { EDITED = 1, READ = 2, WATCHED = 4, STORED = 8 };
 
-// Whether a tap there leaves the block's arithmetic as it is, forward and back.
-static bool is_plain(lt_point point) {
-    switch (point) {
-    case LT_AT_TOKEN_EMBEDDINGS:
-    case LT_AT_POSITION_EMBEDDINGS:
-    case LT_AT_LAYER_INPUT:
-    case LT_AT_HEAD_OUTPUTS:
-    case LT_AT_O_INPUT:
-    case LT_AT_ATTENTION_OUTPUT:
-    case LT_AT_LAYER_MID:
-    case LT_AT_NEURONS:
-    case LT_AT_MLP_OUTPUT:
-    case LT_AT_LAYER_OUTPUT:
-    case LT_AT_FINAL_NORM_INPUT:
-    case LT_AT_FINAL_NORM_OUTPUT:
-    case LT_AT_HEAD_INPUT:
-    case LT_AT_LOGITS:
-        return true;
-    default:
-        return false;
-    }
-}
-
 typedef struct {
     bool alone;
     int first_part, end_part, last_stage;
@@ -35,7 +12,7 @@ typedef struct {
 
 static void note_tap(outline *o, int block, lt_point point, uint8_t flag) {
     o->alone |= lt_point_is_pattern(point); // A pattern is one sequence's.
-    if (!is_plain(point) || flag == WATCHED || flag == STORED)
+    if (!lt_point_is_plain(point) || flag == WATCHED || flag == STORED)
         o->sites[lt_site(block, point)] |= flag;
 }
 

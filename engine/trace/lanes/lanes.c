@@ -33,10 +33,8 @@ lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, 
                       read->first,
                       read->width,
                       read->keys};
-    // These are the stream as their stage finds it, so that stage need not run.
-    bool opens_stage = read->point == LT_AT_LAYER_INPUT || read->point == LT_AT_LAYER_MID ||
-                       read->point == LT_AT_FINAL_NORM_INPUT;
-    if (opens_stage && !lt_run_edits_site(&plan->runs[run], id.site))
+    // Such a value is the stream as its stage finds it, so that stage need not run.
+    if (lt_point_opens_stage(read->point) && !lt_run_edits_site(&plan->runs[run], id.site))
         id.site = LT_STAGE_ENTRY;
     return id;
 }

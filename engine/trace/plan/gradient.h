@@ -96,12 +96,13 @@ static inline bool lt_pass_is_nested(const lt_gradient_plan *pass) {
 }
 
 static inline int lt_part_of(const lt_read *read) {
-    return read->block + (read->point >= LT_AT_LAYER_OUTPUT);
+    return read->block +
+           (read->point == LT_AT_LAYER_OUTPUT || lt_point_section(read->point) == LT_AFTER_BLOCKS);
 }
 
 static inline int lt_part_of_edit(const lt_edit *edit) {
     const lt_node *node = edit->formula->target.node;
-    return node->block + (node->point > LT_AT_LAYER_OUTPUT);
+    return node->block + (lt_point_section(node->point) == LT_AFTER_BLOCKS);
 }
 
 // A flag for each term of a scalar or an edit: whether the result has it other than through what is
