@@ -16,9 +16,9 @@
 typedef struct {
     lt_compiler compiler;
     const lt_request *request;
-    lt_map personal_names; // that some run gives to an operand or a source
-    bool *is_source;       // by run: another names it among its sources
-    lt_map result_names;   // the last run to use each
+    lt_map personal_names; // the names that some run gives to an operand or a source
+    bool *is_source;       // by run: whether another run names it as a source
+    lt_map result_names;   // for each result's name, the last run to use it
 } planner;
 
 // The request's taps, then the run's own.
@@ -261,7 +261,7 @@ static lt_code compile_run(planner *p, int index) {
     return add_taps(p, index, false);
 }
 
-// They come first among the plan's operands, so that the indices in their names hold.
+// Preloaded operands come first among the plan's, so that their name table's indices hold.
 static lt_code list_preloaded(lt_plan *plan, lt_error *err) {
     for (int i = 0; i < plan->setting.preloaded.count; i++) {
         const lt_operand_spec **listed = LT_PUSH(&plan->arena, &plan->operands);

@@ -25,13 +25,13 @@ typedef struct lt_bound {
     const char *name; // as an item of a record, or a variable
 } lt_bound;
 
-// An expression being bound. One that names a capture opens another for that capture's.
+// An expression being bound. Naming a capture opens another frame, for its expression.
 typedef struct lt_frame {
     int run;
     const lt_tap_spec *tap;
     const lt_path_ref *ref;
-    const char *source; // that errors point into
-    int indexed_run;    // whose prompt `prompt` is
+    const char *source; // the text that errors point into
+    int indexed_run;    // the run whose length the name `prompt` gives
     lt_map variables;
     const char *x_name; // the function form's first parameter
     lt_term *x;

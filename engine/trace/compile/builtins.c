@@ -191,7 +191,7 @@ static lt_code reduce_axes(const call *c, lt_reducing how, lt_term **term) {
 
 enum { MEAN = LT_ARGMAX + 1, NORM };
 
-// The root of a sum of squares. It goes round 0, where sqrt has no slope and a norm's is 0.
+// The root of a sum of squares. It avoids 0, where sqrt has no slope and a norm's is 0.
 static lt_code add_root(const call *c, lt_term **term) {
     lt_term *squares = *term, *zero, *one;
     LT_TRY(lt_add_number(c->b, 0, &zero));

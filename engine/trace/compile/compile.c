@@ -10,7 +10,7 @@
 // A formula, and what must hold of a run that it is to serve.
 typedef struct {
     const lt_formula *formula;
-    const char **names; // none of which that run may give a meaning of its own
+    const char **names; // the run must not have meanings of its own for these
     int name_count;
 } reusable;
 
@@ -144,7 +144,7 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
     lt_frame frame = {run, tap, ref, "", .indexed_run = run};
     lt_binder b = {compiler, &scratch, compiler->err, run, role, .frame = &frame};
     lt_code code = compile(&b, key, sizeof key);
-    compiler->text_bytes += b.steps; // which covers the captures that it names
+    compiler->text_bytes += b.steps; // The steps cover the captures that it names.
     compiler->scratch.over_limit |= scratch.over_limit;
     lt_arena_free(&scratch);
     *formula = b.formula;

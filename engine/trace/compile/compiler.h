@@ -6,7 +6,7 @@
 #include "trace/plan/names.h"
 #include "trace/plan/plan.h"
 
-// One request's. Formulas go in the plan's arena, and all else in `scratch`.
+// The compiler of one request. Formulas go in the plan's arena, and all else in `scratch`.
 typedef struct {
     lt_plan *plan;
     const lt_model_facts *facts;
@@ -14,7 +14,7 @@ typedef struct {
     lt_name_table names;      // the request's
     lt_name_table *run_names; // each run's own
     lt_map scripts, paths, formulas, identities, scalars, constants;
-    const char *unknown_name; // the one that the last failure was about, if any
+    const char *unknown_name; // the name that the last failure was about, if any
     int64_t text_bytes;       // of the taps so far, counted for each run and block
     lt_error *err;
 } lt_compiler;

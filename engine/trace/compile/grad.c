@@ -23,7 +23,7 @@ static void note_words(description *d, const int64_t *words, int64_t count) {
 }
 #define NOTE(d, ...) note_words(d, (int64_t[]){__VA_ARGS__}, LT_COUNT(((int64_t[]){__VA_ARGS__})))
 
-// Of four bytes each.
+// Notes items of four bytes each.
 static void note_items(description *d, const void *items, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         int32_t bits;

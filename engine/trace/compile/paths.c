@@ -104,7 +104,7 @@ lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path
     return LT_OK;
 }
 
-// A place's index, resolved against a run.
+// A path's index, resolved against a run.
 typedef struct {
     lt_index index;
     lt_index_item *items[LT_NODE_RANK]; // of each axis, within `index`

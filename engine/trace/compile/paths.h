@@ -23,7 +23,7 @@ typedef struct {
 
 // A wildcard is taken as `block`. Where that is -1, only `wildcard` and `blocks` are found.
 lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found);
-// The place's value in `run`, with its index applied.
+// The path's value in `run`, with its index applied.
 lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_edit,
                      lt_term **term);
 lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at, lt_term **term);

@@ -127,7 +127,7 @@ static bool same_but_for_axis(const lt_tensor *a, const lt_tensor *b, int axis) 
     return same;
 }
 
-// Among the readied inputs of a fold.
+// The axis that a fold runs along, once its inputs are readied for a batch.
 static int folded_axis(const lt_pending_term *pending) {
     return 1 + pending->term->inputs[0]->token_axis;
 }

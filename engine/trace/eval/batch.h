@@ -9,11 +9,11 @@
 // Whether a term gains from a batch, with the inputs that it has. If so they are readied for one,
 // and only lt_batch_evaluate can use them. `form` is LT_BY_ROWS on entry, unless it is a fold's.
 bool lt_batch_admit(const lt_backend *backend, lt_pending_term *pending);
-// Roughly the memory that it adds to a batch.
+// Roughly the memory that a term adds to a batch.
 int64_t lt_batch_bytes(const lt_pending_term *pending);
-// Whether two can be in one batch.
+// Whether two terms can be in one batch.
 bool lt_batch_match(const lt_backend *backend, const lt_pending_term *a, const lt_pending_term *b);
-// Sets each one's result, which is a view of one tensor.
+// Sets each term's result, which is a view of one tensor.
 void lt_batch_evaluate(lt_context *ctx, const lt_model *model, lt_pending_term *const *batch,
                        int count);
 

@@ -170,7 +170,7 @@ bool lt_is_time_sliced(const lt_evaluation *ev, const lt_term *term, const lt_te
            lt_time_sliced_length(term, inputs) > term->time_slice_length;
 }
 
-// Returns whether it was the last.
+// Computes the term's next time slice, and returns whether that was its last.
 static bool add_time_slice(lt_evaluation *ev, lt_context *ctx, const lt_model *model,
                            const lt_term *term, lt_tensor *inputs) {
     int axis = term->time_slice_axis;

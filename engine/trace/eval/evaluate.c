@@ -17,12 +17,12 @@
 typedef struct {
     lt_context *ctx;
     const lt_model *model;
-    bool stacks;              // every kind of term, and not only products
-    lt_pending_term *pending; // one without a term waits for another's constant
+    bool stacks;              // it batches every kind of term, and not only products
+    lt_pending_term *pending; // an entry without a term waits for another's constant
     lt_evaluation *owners[LT_BATCH_TERMS];
     int count, capacity;
-    int64_t bytes; // that they need, and that their evaluations keep meanwhile
-    double bursts; // their effort, as a part of max_burst_work
+    int64_t bytes; // what the pending terms need, and their evaluations keep meanwhile
+    double bursts; // the pending terms' effort, as a part of max_burst_work
 } driver;
 
 static bool is_in_sweep(lt_evaluation *ev, lt_context *ctx, const lt_term *term) {
@@ -31,7 +31,7 @@ static bool is_in_sweep(lt_evaluation *ev, lt_context *ctx, const lt_term *term)
     return (lt_is_folded_by_sweeps(term) ? term->inputs[0]->group : term->group) == ev->sweeping;
 }
 
-// Of the term's rows at hand, as a part of max_burst_work.
+// The effort of the term's current rows, as a part of max_burst_work.
 static double bursts_of(const lt_evaluation *ev, const lt_term *term) {
     double bursts = lt_is_known_constant(ev, term) ? 0 : term->effort / ev->formula->burst;
     if (ev->sweeping == LT_WHOLE)
@@ -47,7 +47,7 @@ static bool gives_way(lt_evaluation *ev, lt_context *ctx) {
     return ev->gave_way = !lt_failed(ctx) && ev->host->should_pause(ev);
 }
 
-// Whether the evaluation is to wait at this term, whose inputs are in the driver's next place.
+// Whether the evaluation is to wait at this term, whose inputs are in the driver's next entry.
 static bool joins_batch(driver *d, lt_evaluation *ev, const lt_term *term) {
     lt_pending_term *pending = &d->pending[d->count];
     if (d->bursts > BATCH_BURSTS || lt_is_known_constant(ev, term) || lt_is_lent(ev, term) ||
@@ -75,7 +75,7 @@ static bool joins_batch(driver *d, lt_evaluation *ev, const lt_term *term) {
     return true;
 }
 
-// Returns false if it has given way, or waits for a batch, as the driver's last.
+// Returns false if the evaluation has paused, or now waits for a batch as the driver's last entry.
 static bool sweep(driver *d, lt_evaluation *ev) {
     lt_context *ctx = d->ctx;
     lt_pending_term *pending = &d->pending[d->count];
@@ -130,7 +130,7 @@ static void run_batch(driver *d, lt_pending_term *const *batch, int count) {
     lt_batch_evaluate(ctx, d->model, batch, count);
     if (d->bursts > BATCH_BURSTS && d->owners[0]->host->should_pause)
         lt_context_catch_up(ctx);
-    if (lt_failed(ctx) && count > 1) { // Each alone, to see whose failure it is.
+    if (lt_failed(ctx) && count > 1) { // Run each term alone, to see whose failure it is.
         ctx->error.code = LT_OK;
         lt_scope_close(ctx, scope);
         for (int i = 0; i < count; i++)
@@ -166,7 +166,7 @@ static void run_waiting(driver *d) {
     d->count = 0;
     d->bytes = 0;
     d->bursts = 0;
-    for (int i = 0; i < waiting; i++) // One that waits again takes a place that is already read.
+    for (int i = 0; i < waiting; i++) // One that waits again reuses an entry that has been read.
         advance(d, d->owners[i]);
 }
 

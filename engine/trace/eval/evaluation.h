@@ -11,7 +11,7 @@ typedef struct lt_evaluation lt_evaluation;
 
 typedef struct {
     int64_t end; // the index of the first row that is not there
-    bool never;  // and it will not come, since its run has stopped
+    bool never;  // that row will not come, since its run has stopped
 } lt_rows_ready;
 
 // Rows are counted within a read's own. A failure is left in the context.
@@ -27,7 +27,7 @@ typedef struct {
     // computed. Those that depend on x have no memory. `shape` is the term's for the rows at hand.
     void (*lend_inputs)(lt_evaluation *, lt_context *, const lt_term *, const lt_tensor *inputs,
                         lt_tensor shape, int64_t begin);
-    // Optional. Whether to start nothing more for now. Without it, no term is cut into pieces.
+    // Optional. Whether to start nothing more for now. Without it, no term is time-sliced.
     bool (*should_pause)(lt_evaluation *);
 } lt_evaluation_host;
 
@@ -36,8 +36,8 @@ typedef struct {
     lt_tensor value;
     int users;
     int64_t bytes;
-    bool in_batch;       // an evaluation waits to compute it, and the others for that one
-    uint64_t planned_in; // the scheduler's: the last step for which it counted this one's effort
+    bool in_batch;       // one evaluation is about to compute it, and the others wait
+    uint64_t planned_in; // the last step for which the scheduler counted its effort
 } lt_constant;
 
 struct lt_term_state {
@@ -74,10 +74,10 @@ struct lt_evaluation {
     struct lt_group_state *groups;
     int sweeping, next_term; // the group whose rows are on their way through its terms
     int64_t begin, end;
-    int64_t rows_bytes;     // that the sweep's terms keep for later ones
-    bool gave_way;          // in the middle of that
-    lt_tensor partial;      // the result of the term at hand, while it is made piece by piece
-    int64_t partial_length; // so far
+    int64_t rows_bytes;     // what the sweep's terms keep for later terms
+    bool gave_way;          // it paused in the middle of a sweep
+    lt_tensor partial;      // the result of the term at hand, while it is made in time slices
+    int64_t partial_length; // how much of `partial` is made
     int64_t bytes;          // its own part of the ledger
 };
 

@@ -22,7 +22,7 @@ typedef struct {
     lt_tensor result;
 } lt_pending_term;
 
-// Whether an input holds the same values for both.
+// Whether an input holds the same values for both terms.
 bool lt_same_input(const lt_pending_term *a, const lt_pending_term *b, int input);
 
 // Joins tensors along their first axis. Where they lie evenly spaced in one buffer, as the results

@@ -10,7 +10,7 @@
 // the copy.
 enum { STACKED_MATRIX_BYTES = 1 << 20 };
 
-// Of one term, so that a full batch with tokens of its own is still a small product.
+// The most logits of one term, so that a full batch with all their tokens is still a small product.
 enum { FEW_LOGITS = 4 };
 
 static int64_t leading_rows(const lt_tensor *tensor) {

@@ -5,12 +5,13 @@
 
 #include "trace/eval/pending.h"
 
-// Whether it is a product that a batch can hold; and whether that spares reading a large matrix.
+// Whether a term is a product that a batch can hold; and whether that spares reading a large
+// matrix.
 bool lt_product_can_join(const lt_term *term);
 bool lt_product_gains_from_batch(const lt_term *term);
-// Roughly the memory that it adds to a batch.
+// Roughly the memory that a product adds to a batch.
 int64_t lt_product_bytes(const lt_pending_term *product);
-// Whether two of one kind can be in one batch. With `spend_work`, a few logits go together even if
+// Whether two products can be in one batch. With `spend_work`, a few logits go together even if
 // their tokens differ: every row is then multiplied by all the batch's tokens.
 bool lt_products_match(const lt_pending_term *a, const lt_pending_term *b, bool spend_work);
 // Runs matching products as one, grouped by rows where their matrices differ. The results are

@@ -32,7 +32,7 @@ static void finish_group(lt_evaluation *ev, lt_context *ctx, int group) {
 typedef struct {
     int64_t end;
     bool waits;            // for a whole term
-    bool own, own_stopped; // it reads its own run; which has no further row
+    bool own, own_stopped; // the group reads its own run; that run has no further row
     bool own_has_more, any_has_more;
     bool any_stopped, all_stopped;
 } survey;

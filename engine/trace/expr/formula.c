@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-// A sweep of a group stays under both, unless one row is more.
+// A sweep of a group stays under both limits, unless one row alone exceeds them.
 #define SWEEP_BYTES 0x1p26
 #define SWEEP_EFFORT 0x1p34
 // A product does about this many operations in the time that other terms take for one.
@@ -126,7 +126,7 @@ lt_code lt_formula_group(lt_formula *formula, lt_arena *arena, lt_error *err) {
     return LT_OK;
 }
 
-// For a term whose rows leave their group.
+// Called for each term whose rows are used outside their group.
 static void note_leaving(lt_formula *formula, const lt_term *term) {
     if (term->group != LT_WHOLE && !term->has_own_rows)
         formula->groups.items[term->group].needs_others_rows = true;
@@ -190,7 +190,7 @@ static lt_code check_cost(cost total, const lt_limits *limits, lt_error *err) {
     return LT_OK;
 }
 
-// Of a sweep, or of one piece of a long term.
+// The effort to aim at for a sweep, or for one time slice of a long term.
 static double wanted_effort(const lt_formula *formula) {
     return fmin(SWEEP_EFFORT, formula->burst / 4);
 }

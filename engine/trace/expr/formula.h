@@ -17,10 +17,10 @@ typedef struct {
 } lt_formula_result;
 
 typedef struct {
-    int64_t rows;       // if no run stops early
-    int64_t sweep_rows; // that are evaluated together, to bound the memory and the time
-    int64_t taped_rows; // the same on a tape, where they decide a sum's order: no limit moves it
-    bool needs_others_rows; // all of them, so it cannot end where its own run stops
+    int64_t rows;           // if no run stops early
+    int64_t sweep_rows;     // how many are evaluated together, to bound the memory and the time
+    int64_t taped_rows;     // the same on a tape, where it orders sums and so follows no limit
+    bool needs_others_rows; // it needs all of another run's, even if its own run stops early
 } lt_group;
 
 // What an edit replaces.
@@ -40,17 +40,18 @@ typedef struct {
     LT_LIST(lt_group) groups;
     bool can_fault;
     bool unfused; // each term runs alone, as the plainest way to check the others against
-    int64_t kept_bytes, constant_bytes; // that an evaluation keeps: its own, and the shared
-    double constant_effort, burst;      // the latter is the limit max_burst_work
+    int64_t kept_bytes, constant_bytes; // what an evaluation keeps alone, and what it shares
+    double constant_effort;
+    double burst; // the limit max_burst_work
 
     // The rest is an edit's. Its one result is a map whose first input is x.
     lt_target target;
     double row_effort, other_effort;    // for each edited row; and once for a run, constants aside
     bool mixes_rows;                    // the prompt must pass in one step
     const struct lt_row_recipe *recipe; // if row ops can run it
-    bool elementwise;                   // and they sum nothing
+    bool elementwise;                   // row ops can run it, and they sum nothing
     bool reports;                       // its expression returns more than the new value
-    int copies_run; // the run whose value, at the same place, it is; or LT_OWN_RUN
+    int copies_run; // the run whose value at the same path it copies; or LT_OWN_RUN
     // Edits that are given equal rows make equal rows of them, if they have the same identity.
     // 0: like no other.
     int identity;

@@ -25,7 +25,7 @@ static bool is_result(const lt_formula *formula, const lt_term *term) {
     return false;
 }
 
-// Takes a term in, if it fits.
+// Adds a term to the cluster, if the program has room.
 static bool absorb(cluster *into, lt_term *term) {
     cluster grown = *into;
     int found = find_term(grown.inputs, grown.input_count, term);
@@ -115,7 +115,7 @@ static lt_code fuse_elementwise(lt_formula *formula, lt_term *root, bool edit, b
         grow(formula, &c);
     for (int i = 1; i < c.member_count; i++)
         c.members[i]->kind = LT_TERM_MAP; // Taken: pruning will drop it.
-    // A program takes its shape from an input. Failing others, the earliest member has a number.
+    // A program takes its shape from an input. With no other, the earliest member's number is one.
     if (c.input_count == 0)
         c.inputs[c.input_count++] = c.members[c.member_count - 1]->inputs[0];
 

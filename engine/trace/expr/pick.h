@@ -30,7 +30,7 @@ bool lt_pick_rises(const lt_pick *pick);
 // Whether both take the same indices in the same order.
 bool lt_pick_equal(const lt_pick *a, const lt_pick *b);
 
-// Of a rising pick: how many of its indices are below `index`, and whether it has that one.
+// For a rising pick: how many of its indices are below `index`, and whether it has that index.
 int64_t lt_pick_below(const lt_pick *pick, int64_t index);
 bool lt_pick_has(const lt_pick *pick, int64_t index);
 

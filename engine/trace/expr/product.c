@@ -53,7 +53,7 @@ static lt_tensor multiply_band(lt_context *ctx, const lt_model *model, const lt_
     return lt_gemm(ctx, &gemm);
 }
 
-// The best of each band are the candidates for the best of all. They stay in the order of their
+// Each band's top values are the candidates for the overall top. They stay in the order of their
 // columns, so a tie goes the way that it would in one topk.
 static lt_tensor top_by_bands(lt_context *ctx, const lt_model *model, const lt_term *term,
                               const lt_tensor *inputs, lt_tensor offsets) {

@@ -2,7 +2,7 @@
 
 #include "base/util.h"
 
-// More would not fit the programs, unless they only reshape. It bounds the recursion.
+// More terms would not fit the programs, unless they only reshape. The limit bounds the recursion.
 enum { MOST_DEPENDENT_TERMS = 128 };
 enum { UNWRITTEN = -2 };
 
@@ -10,7 +10,7 @@ enum { UNWRITTEN = -2 };
 typedef enum {
     INDEPENDENT,
     BY_ELEMENT, // it has an element for each of x's, in their order
-    BY_SUM,     // and this, one for each run of x's last axis
+    BY_SUM,     // it has an element for each sum along x's last axis
     OTHERWISE,
 } dependence;
 
@@ -34,7 +34,7 @@ static lt_tensor without_leading_ones(lt_tensor tensor, int rank) {
     return tensor;
 }
 
-// Whether broadcasting takes the two for the same.
+// Whether broadcasting treats the two shapes as one.
 static bool alike(lt_tensor a, lt_tensor b) {
     a = without_leading_ones(a, 0);
     b = without_leading_ones(b, 0);
@@ -51,7 +51,8 @@ static bool lines_up(const writer *w, const lt_term *term) {
     return how == INDEPENDENT || alike(term->shape, how == BY_ELEMENT ? w->x : w->sums);
 }
 
-// Of an elementwise function of the term's inputs from `first` on, and maybe of its product.
+// Classifies an elementwise function of the term's inputs from `first` on, and maybe of its
+// product.
 static dependence classify_map(const writer *w, const lt_term *term, int first,
                                dependence product) {
     bool by_sum = product != BY_ELEMENT, by_element = alike(term->shape, w->x) && product != BY_SUM;

@@ -31,7 +31,7 @@ static bool can_take_long(lt_term_kind kind) {
 }
 
 static bool can_cut(const lt_term *term, int axis) {
-    if (term->group != LT_WHOLE && axis == term->token_axis) // Its sweeps do that.
+    if (term->group != LT_WHOLE && axis == term->token_axis) // Sweeps cut that axis.
         return false;
     for (int i = 0; i < term->input_count; i++)
         if (input_axis(term, i, axis) != LT_ABSENT_AXIS)

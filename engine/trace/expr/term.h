@@ -108,7 +108,7 @@ typedef struct lt_term {
     bool gathered;              // it is in a group, and something needs all its rows at once
     bool in_recipe;      // it depends on an edit's x, and row ops compute it; see row_recipe.h
     int uses;            // by other terms
-    int64_t kept_bytes;  // that it takes of its own, if it is whole or gathered
+    int64_t kept_bytes;  // the memory that it keeps, if it is whole or gathered
     int last_use;        // the index of the last term in its group that uses it
     double effort;       // its time over all rows, counted in a product's operations
     int time_slice_axis; // see slicing.h
@@ -137,7 +137,7 @@ typedef struct lt_term {
         lt_dtype cast;
         struct {
             bool of_source; // it marks what comes from another run, and is no call of detach()
-            int run;        // which that is, as a read says it
+            int run;        // that run, as a read names it
         } detach;
         lt_reducing reducing;
         lt_softmax_attributes softmax;

@@ -148,7 +148,8 @@ static void replay_again(lt_gradient_batch *batch, lt_context *ctx) {
     start_stream(batch, ctx);
 }
 
-// A first-order pass's starts from what the first found at the late inputs. It is alone.
+// A first-order pass's second sweep starts from what the first found at the late inputs. Such a
+// pass is alone in its batch.
 static void go_back_again(lt_gradient_batch *batch) {
     for (int i = 0; i < batch->plan->inputs.count; i++)
         if (!batch->plan->inputs.items[i].late)

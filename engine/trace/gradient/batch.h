@@ -18,11 +18,11 @@
 
 typedef struct lt_gradient_batch lt_gradient_batch;
 
-// Of one pass, or of several whose plans have the same company. It borrows them, and `operands`,
-// whose host gives those. NULL if memory runs out.
+// Makes a batch of one pass, or of several whose plans have one `batch_key`. It borrows the passes
+// and `operands`, whose host supplies the request's operands. NULL if memory runs out.
 lt_gradient_batch *lt_gradient_batch_new(const lt_model *model, lt_gradient_pass *const *passes,
                                          int count, lt_evaluation *operands);
-// Ops that it has left in a queue must have been run or dropped.
+// Any ops that the batch has left in a queue must have been run or dropped.
 void lt_gradient_batch_free(lt_gradient_batch *batch);
 // Replays one part, or goes back over one op. The context may have a queue, if that is empty.
 void lt_gradient_batch_advance(lt_gradient_batch *batch, lt_context *ctx);

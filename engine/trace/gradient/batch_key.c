@@ -25,8 +25,8 @@ static bool uses_a_target(const lt_gradient_plan *pass, const lt_formula *formul
     return false;
 }
 
-// A tape records only what follows from its targets, and runs some ops otherwise once it does. So
-// where it starts to matters, in the first part.
+// A tape records only what follows from its targets, and runs some ops differently once it records.
+// So the outline says where, in the first part, recording starts.
 static void draw(outline *o, const lt_gradient_plan *pass) {
     for (int i = 0; i < pass->gradients.count; i++) {
         const lt_term *target = &pass->gradients.items[i]->target;

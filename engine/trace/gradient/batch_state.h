@@ -12,11 +12,11 @@
 // Tensors are [rows, width], with the rows of the cohort's passes one under the other.
 typedef struct {
     lt_tensor taped; // as the tape at hand has it
-    lt_tensor seed;  // the gradient at it, from the later tape that read it
+    lt_tensor seed;  // the gradient at the input, from the later tape that read it
     lt_mark *mark;
 } lt_input_state;
 
-// Of a gradient at an operand or a weight.
+// The state of a gradient at an operand or a weight.
 typedef struct {
     lt_tensor copies; // of the operand, [passes, elements], since equal operands may share memory
     lt_mark *mark;
@@ -25,10 +25,10 @@ typedef struct {
 typedef struct {
     lt_gradient_pass **passes;
     int count;
-    const lt_gradient_plan *plan; // the first's, whose inputs and gradients the others' match
+    const lt_gradient_plan *plan; // the first pass's; the others' inputs and gradients match it
     lt_input_state *inputs;
     lt_leaf_state *leaves; // by gradient
-    lt_tensor faults;      // of its formulas, once one can have any
+    lt_tensor faults;      // what kernels report of its formulas; made when first needed
 } lt_cohort;
 
 // The part of a site's flat rows that has all the gradients which are asked for there.
@@ -36,14 +36,14 @@ typedef struct {
     lt_mark *mark;
     lt_mark *first_mark; // from the first of a nested pass's two sweeps
     int64_t first_row, first_column;
-    lt_tensor found; // while they are collected
+    lt_tensor found; // the gradient there, while it is being collected
 } lt_site_state;
 
 typedef struct lt_gradient_batch {
     const lt_model *model;
     lt_evaluation *operands;
     lt_arena arena;
-    const lt_gradient_plan *plan; // the first pass's, for all that a company has in common
+    const lt_gradient_plan *plan; // the first pass's, for what all the passes have in common
     lt_gradient_pass **passes;    // by cohort
     int count;
     LT_LIST(lt_cohort) cohorts;
@@ -53,11 +53,11 @@ typedef struct lt_gradient_batch {
     bool done;
 
     lt_tape *tape;
-    int part, end_part; // that are still to be replayed on it
-    int start_part;     // with which it starts; the plan's `end_part` for a scalar on its own
-    int scalar;         // the next to evaluate
+    int part, end_part; // the parts that are still to be replayed on the tape
+    int start_part;     // the tape's first; the plan's `end_part` for a scalar on its own
+    int scalar;         // the next scalar to evaluate
     bool going_back;
-    bool second_sweep; // of the two that late inputs call for
+    bool second_sweep; // late inputs call for two sweeps, and this is the second
     int64_t ops_gone_over, most_ops;
     lt_tensor stream, stream_seed;
     lt_mark *stream_mark;

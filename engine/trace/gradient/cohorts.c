@@ -131,7 +131,7 @@ static lt_tensor given_operand(const lt_gradient_batch *batch, lt_context *ctx, 
     return batch->operands->host->operand(batch->operands, ctx, operand);
 }
 
-// They are kept flat, since an operand may have as many axes as any tensor can.
+// The copies are kept flat, since an operand may have as many axes as any tensor can.
 static lt_tensor copies_of_operand(const lt_gradient_batch *batch, lt_cohort *cohort,
                                    lt_context *ctx, int gradient) {
     lt_tensor *copies = &cohort->leaves[gradient].copies, all = LT_NO_TENSOR;
@@ -295,8 +295,8 @@ static void take_result(lt_evaluation *evaluation, lt_context *ctx, int result, 
         lt_copy(ctx, lt_slice(s->result, 0, begin, value.shape[0], 1), value);
 }
 
-// Moves a failure that is one pass's own out of the context. The others go on, and its rows with
-// them, though nothing reads those.
+// Moves a failure that is one pass's own out of the context. The other passes go on. The failed
+// pass's rows stay in the batch, but nothing reads them.
 static void take_failure(lt_gradient_pass *pass, lt_context *ctx) {
     if (!lt_failed(ctx) || ctx->error.code == LT_RESOURCE_EXHAUSTED ||
         ctx->error.code == LT_INTERNAL)
@@ -307,7 +307,7 @@ static void take_failure(lt_gradient_pass *pass, lt_context *ctx) {
         ctx->error.code = LT_OK;
 }
 
-// Into a new tensor. LT_NO_TENSOR if the pass has failed.
+// Evaluates a formula into a new tensor. LT_NO_TENSOR if the pass has failed.
 static lt_tensor evaluate_alone(const lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx,
                                 int number, lt_tensor selected) {
     static const lt_evaluation_host host = {ready, read_rows, read_operand, .result = take_result};
@@ -359,7 +359,7 @@ static lt_pick edited_rows(const lt_gradient_pass *pass, int number) {
     return formula_of(pass->plan, number)->target.rows;
 }
 
-// It works on a copy of the edited rows, or else the tape would keep all that it overwrites.
+// An edit works on a copy of the edited rows, or else the tape would keep all that it overwrites.
 void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx, int index,
                     lt_tensor flat) {
     const lt_gradient_plan *plan = cohort->plan;

@@ -11,11 +11,11 @@ typedef struct {
     const lt_gradient_plan *plan;
     lt_tensor *stored; // by input, [rows, width]; the batch releases each after its last use
     lt_tensor *totals; // by gradient; LT_NO_TENSOR stands for zeros
-    lt_error *failure; // of one of its own formulas, which spoils no other pass
+    lt_error *failure; // a failure of its own formulas, which spoils no other pass
 
     // Set by its batch.
-    int64_t rows, end_row;    // that the replayed run came to have; and that are replayed
-    int64_t starts[LT_ZONES]; // among the batch's flat rows
+    int64_t rows, end_row;    // how many rows the run reached, and how many are replayed
+    int64_t starts[LT_ZONES]; // its first among each zone's flat rows
     bool is_whole;            // no run that it reads stopped early
 } lt_gradient_pass;
 
@@ -23,7 +23,7 @@ typedef struct {
 lt_gradient_pass *lt_gradient_pass_new(const lt_gradient_plan *plan);
 void lt_gradient_pass_free(lt_gradient_pass *pass);
 
-// An evaluation's host's methods, for a read of a gradient that the pass has finished.
+// These serve an evaluation's host, when it reads a gradient that the pass has finished.
 lt_rows_ready lt_gradient_ready(const lt_gradient_pass *pass, const lt_read *read, int64_t end);
 lt_tensor lt_gradient_read(const lt_gradient_pass *pass, lt_context *ctx, const lt_read *read,
                            int64_t begin, int64_t end);

@@ -13,14 +13,14 @@ typedef struct {
     const lt_model_facts *facts;
     lt_arena *scratch;
     lt_map measured; // the passes that are known to fit the limits
-    int64_t ops;     // of those
-    int64_t rows;    // that all the request's passes replay
+    int64_t ops;     // the ops that those passes go back over
+    int64_t rows;    // the rows that all the request's passes replay
     lt_map batch_keys;
     int added; // counts what has been asked of the passes, to tell when nothing more is
     lt_error *err;
     lt_reach_checker reach;
 
-    int run, replayed; // that has the pass at hand, and that it replays
+    int run, replayed; // the run that has the current pass, and the run that it replays
     lt_gradient_plan *pass;
 } planner;
 
@@ -29,7 +29,7 @@ static const lt_read *read_of(const lt_formula *formula, int index) {
     return term->kind == LT_TERM_READ ? &term->read : NULL;
 }
 
-// Unless the key has an index already.
+// Gives a key an index, unless it has one already.
 static lt_code note(const planner *p, lt_map *indices, const void *key, size_t bytes, int index) {
     void **slot = lt_map_slot(indices, &p->plan->arena, key, bytes);
     if (slot && !*slot)
@@ -100,7 +100,7 @@ static lt_code add_to_its_pass(planner *p, const lt_gradient *gradient, bool bef
     return add_gradient(p, gradient);
 }
 
-// Those that a formula reads, but for those that nest in `scalar`, which may be NULL.
+// Adds the gradients that a formula reads, except those nested in `scalar`, which may be NULL.
 static lt_code add_gradients_of(planner *p, const lt_formula *formula, const lt_scalar *scalar,
                                 bool before_rows) {
     for (int i = 0; i < formula->terms.count; i++) {
@@ -122,7 +122,7 @@ static bool uses_leaf(const planner *p, const lt_term *term, const lt_term *leaf
     return term->kind == LT_TERM_WEIGHT && term->shape.buffer == leaf->shape.buffer;
 }
 
-// The first that depends on a target, or one past them all.
+// The first part that depends on a target, or one past the last part.
 static int first_part(const planner *p, const lt_term *target) {
     if (target->kind == LT_TERM_READ)
         return lt_part_of(&target->read);
@@ -199,7 +199,7 @@ static void find_parts(const planner *p) {
         pass->first_edit += lt_part_of_edit(&run->edits.items[pass->end_edit]) < pass->first_part;
 }
 
-// The rows. They do not depend on what the gradients are taken at, so neither does any bit.
+// The rows. Which are replayed does not depend on what the gradients are taken at, so no bit does.
 
 static void need_rows(lt_gradient_plan *pass, int stage, const lt_pick *rows) {
     for (lt_zone zone = LT_ZONE_TAIL; zone <= lt_zone_at(pass, stage) && rows->count > 0; zone++)
@@ -269,7 +269,7 @@ static lt_read replayed_rows(const planner *p, const char *path, int block, lt_p
 static lt_code add_streams(planner *p) {
     const lt_gradient_plan *pass = p->pass;
     lt_read read = replayed_rows(p, "input_ids", 0, LT_AT_INPUT_IDS, 1);
-    read.rows.count = pass->replayed->rows; // They tell how many rows the run came to have.
+    read.rows.count = pass->replayed->rows; // The ids tell how many rows the run reached.
     LT_TRY(add_input(p, (lt_pass_input){.read = read, .stored = true}));
     for (int part = (int)lt_max(1, pass->first_part); part < pass->end_part; part++) {
         read = replayed_rows(p, "layer_output", part - 1, LT_AT_LAYER_OUTPUT, p->facts->hidden);
@@ -292,7 +292,7 @@ static lt_code add_expert_choices(planner *p) {
     return LT_OK;
 }
 
-// Of one of the pass's scalars, or else of an edit of the replayed run.
+// Adds the reads of one of the pass's scalars, or else of an edit of the replayed run.
 static lt_code add_reads(planner *p, const lt_formula *formula, int scalar_run,
                          const lt_edit *edit) {
     const lt_gradient_plan *pass = p->pass;
@@ -352,7 +352,8 @@ static bool replays_exactly(const lt_gradient_plan *pass, int block) {
     return exact;
 }
 
-// The steps keep a value as edited, which is then not the projection's output.
+// Has the steps keep a block's projections' outputs. They would keep an edited one as edited, so
+// that is left out.
 static lt_code recall_block(planner *p, int block, int64_t *row_bytes) {
     lt_gradient_plan *pass = p->pass;
     lt_projection projections[LT_BLOCK_PROJECTIONS];
@@ -374,8 +375,8 @@ static lt_code recall_block(planner *p, int block, int64_t *row_bytes) {
     return LT_OK;
 }
 
-// The last blocks first, for as long as the request's share of memory for this lasts. Every row of
-// every pass gets the same part of that, so that passes which are alike stay so.
+// Recalls the last blocks first, until the request's memory for recalling is used up. Every row of
+// every pass gets an equal share, so that passes which are alike stay alike.
 static lt_code recall(planner *p) {
     enum { SHARE_OF_HELD_MEMORY = 32 };
     lt_gradient_plan *pass = p->pass;

@@ -10,8 +10,8 @@ typedef struct {
     lt_reach_checker *checker;
     int operand;
     lt_arena arena;
-    LT_LIST(use) uses; // that the scalar depends on
-    lt_map scalars;    // that are among them
+    LT_LIST(use) uses; // the formulas that the scalar depends on
+    lt_map scalars;    // the scalars among those formulas
     lt_error *err;
 } search;
 

@@ -5,11 +5,12 @@
 
 #include "trace/plan/gradient.h"
 
-// It starts with a plan and an arena, and serves all of that plan's passes.
+// A checker starts with a plan and an arena, and serves all of that plan's passes.
 typedef struct {
     const lt_plan *plan;
     lt_arena *scratch;
-    lt_map searched; // by operand and run: how many of its edits are known not to lead to it
+    lt_map searched; // by operand and run: how many of the run's edits are known not to use the
+                     // operand
 } lt_reach_checker;
 
 // Refuses a gradient at an operand that reaches the scalar only through other runs. It would be

@@ -37,7 +37,7 @@ static stretch replayed_of(const lt_gradient_pass *pass, lt_zone zone, const lt_
                      lt_pick_below(rows, pass->end_row)};
 }
 
-// Frees the list.
+// Takes over the list, and frees it.
 static lt_flat_rows rows_of_list(lt_context *ctx, int32_t *list, int64_t count) {
     const lt_pick pick = lt_pick_list(list, count);
     lt_flat_rows rows = {count ? list[0] : 0, count, pick.step,
@@ -168,7 +168,7 @@ static lt_tensor sum_of(lt_context *ctx, lt_tensor a, lt_tensor b) {
     return !lt_present(&a) ? b : !lt_present(&b) ? a : lt_binary(ctx, LT_FN_ADD, a, b);
 }
 
-// Whether a zero has a sign depends on whether the tape copied or added it, and so on the company.
+// Whether a zero has a sign depends on whether the tape copied or added it, and so on the batch.
 // Adding 0 drops the sign.
 static lt_tensor found_by(const lt_gradient_batch *batch, lt_context *ctx, const lt_mark *mark) {
     const lt_tensor found = lt_mark_gradient(mark);

@@ -13,15 +13,15 @@ lt_tensor lt_batch_positions(const lt_gradient_batch *batch, lt_context *ctx, lt
 // Some flat rows, rising.
 typedef struct {
     int64_t first, count, step;
-    lt_tensor indices; // from `first`, unless they are evenly spaced
+    lt_tensor indices; // counted from `first`; absent if the rows are evenly spaced
     int64_t span;      // from the first to the last
 } lt_flat_rows;
 
-// Those of each pass's pick that are replayed. `pick_of` is given `index` again.
+// Finds the replayed rows among those that `pick_of(pass, index)` gives for each pass.
 lt_flat_rows lt_find_flat_rows(lt_context *ctx, lt_gradient_pass *const *passes, int count,
                                lt_zone zone, lt_pick (*pick_of)(const lt_gradient_pass *, int),
                                int index);
-// A copy of those rows, and the inverse.
+// Copies those rows out of `flat`, or back into it.
 lt_tensor lt_take_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows);
 void lt_put_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows, lt_tensor values);
 

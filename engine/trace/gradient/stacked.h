@@ -6,10 +6,10 @@
 
 #include "trace/expr/formula.h"
 
-// Whether it can be evaluated here, once its runs have all the rows that were planned.
+// Whether a formula can be evaluated here, once its runs have all the rows that were planned.
 bool lt_formula_stacks(const lt_formula *formula);
-// Whether two that can are of one form. They may differ in the numbers of their lists, in integer
-// indices, in the runs and positions that they read, and in small operands.
+// Whether two such formulas are of one form. They may differ in the numbers of their lists, in
+// integer indices, in the runs and positions that they read, and in small operands.
 bool lt_formulas_stack_together(const lt_formula *a, const lt_formula *b);
 
 // A term's value: [members, ...], or else one that all of them share.

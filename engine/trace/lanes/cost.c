@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-// Its prompt's rows alone, since generated ones may be read as they come.
+// Counts the prompt's rows alone, since generated rows may be read as they come.
 static int64_t stored_bytes(const lt_store *store, int prompt) {
     int64_t rows = 0;
     for (int p = store->low; p < lt_min(store->high, prompt); p++)
@@ -48,10 +48,10 @@ static int64_t peak_of_stores(const lt_plan *plan, lt_arena *scratch) {
 }
 
 typedef struct {
-    bool *seen;           // by constant: an earlier formula has it
-    int64_t most_of_one;  // formula
-    int64_t all_of_run;   // at hand
-    int64_t added_by_run; // likewise, without what earlier runs keep already
+    bool *seen;           // by constant: whether an earlier formula has it
+    int64_t most_of_one;  // the most bytes that one formula keeps
+    int64_t all_of_run;   // what the current run's formulas keep
+    int64_t added_by_run; // the same, without what earlier runs keep already
 } keeping;
 
 static void add_formula(keeping *kept, const lt_formula *formula) {
@@ -81,7 +81,7 @@ lt_code lt_count_held(lt_plan *plan, lt_error *err) {
             add_formula(&kept, run->captures.items[j].formula);
         run->kept_bytes = kept.added_by_run;
         most_of_a_run = lt_max(most_of_a_run, kept.all_of_run);
-        for (int j = 0; j < run->passes.count; j++) // A job has one under way at a time.
+        for (int j = 0; j < run->passes.count; j++) // One pass runs at a time.
             most_of_a_run = lt_max(most_of_a_run, kept.all_of_run + run->passes.items[j].bytes);
     }
     lt_arena_free(&scratch);
@@ -90,7 +90,7 @@ lt_code lt_count_held(lt_plan *plan, lt_error *err) {
     return stores >= 0 ? LT_OK : lt_fail_memory(err);
 }
 
-// The least that the lane's edits can do in their busiest step.
+// A lower bound on the work that the lane's edits do in their busiest step.
 static double least_burst(const lt_plan *plan, const lt_lane *lane) {
     const lt_run_plan *run = &plan->runs[lane->run];
     double prompt = 0, row = 0, constants = 0;

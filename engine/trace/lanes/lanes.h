@@ -14,13 +14,14 @@
 typedef struct lt_lane lt_lane;
 
 typedef struct {
-    lt_lane *twin;       // has this position's stages before `join`
-    int16_t join, leave; // it runs the stages from one up to the other
-    int16_t edited;      // it takes the edits of the lane's run that fork before this stage
-    int16_t lends;       // later lanes need the keys of it and all before it, up to this stage
-    bool read;           // it is needed for more than its keys
-    float bytes;         // that a step holds because of it
-    float effort;        // of its edits, constants aside; as in lt_term
+    lt_lane *twin;       // the lane that computes this position's stages before `join`
+    int16_t join, leave; // the row runs the stages from `join` up to, but not including, `leave`
+    int16_t edited;      // the row takes those edits of the lane's run that fork before this stage
+    // Later lanes need the keys of this position and of all before it, in the stages before this.
+    int16_t lends;
+    bool read;    // the row is needed for more than its keys
+    float bytes;  // what a step holds because of the row
+    float effort; // of the row's edits, constants aside; as in lt_term
 } lt_row;
 
 enum { LT_STAGE_ENTRY = -1 };
@@ -35,10 +36,10 @@ typedef struct {
 typedef struct {
     lt_store_id id;
     int index;
-    int low, high;  // the positions that `uses` covers
-    uint32_t *uses; // how often each is read
-    int readers;    // the lists of claims that it is in
-    const void *last_reader;
+    int low, high;           // the positions that `uses` covers
+    uint32_t *uses;          // how often each position is read
+    int readers;             // how many lanes and captures have claimed the store
+    const void *last_reader; // the list of claims that it was last added to
 } lt_store;
 
 typedef LT_LIST(lt_lane *) lt_lane_list;
@@ -46,19 +47,19 @@ typedef LT_LIST(lt_store *) lt_store_list;
 
 struct lt_lane {
     int index;
-    int run; // whose tokens and edits it has; the first of its users
-    int users;
+    int run;        // the first of the runs that use it, whose tokens and edits it has
+    int users;      // how many runs use it
     int first, end; // positions
     lt_row *rows;
     lt_lane *parent;
     lt_lane *jump; // a further ancestor, to find one in logarithmic time
     int depth;
 
-    lt_lane_list lenders; // its parent and its twins
-    lt_lane_list sources; // that must finish before it starts, since its edits read them
-    int borrowers;        // lanes that it is a lender of
-    lt_store_list stores; // by id
-    lt_store_list claims, capture_claims; // that it, and its run's captures, read
+    lt_lane_list lenders;                 // its parent and its twins
+    lt_lane_list sources;                 // the lanes that its edits read, which must finish first
+    int borrowers;                        // how many lanes have it as a lender
+    lt_store_list stores;                 // by id
+    lt_store_list claims, capture_claims; // the stores that it and its run's captures read
 
     int pages;
     uint64_t new_table; // bit (block % 64) is set if that block's keys may be in other slots

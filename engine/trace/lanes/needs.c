@@ -48,7 +48,7 @@ static lt_code find_store(needs *n, lt_lane *lane, const lt_store_id *id, lt_sto
     return LT_OK;
 }
 
-// Makes `uses` cover a position. Most stores are of one row, and most others of all.
+// Makes `uses` cover a position. Most stores hold one row, and most others all of a lane's.
 static lt_code cover(needs *n, const lt_lane *lane, lt_store *store, int position) {
     if (position >= store->low && position < store->high)
         return LT_OK;
@@ -88,7 +88,7 @@ static lt_code claim_store(needs *n, lt_lane *owner, const lt_store_id *id, lt_s
     return LT_OK;
 }
 
-// Has a row stored for one more use.
+// Counts one more use of a stored row, and has the row run far enough to be stored.
 static lt_code need_stored(needs *n, lt_lane *owner, lt_store *store, int position) {
     LT_TRY(cover(n, owner, store, position));
     if (store->uses[position - store->low]++ > 0)
@@ -100,7 +100,7 @@ static lt_code need_stored(needs *n, lt_lane *owner, lt_store *store, int positi
     return LT_OK;
 }
 
-// Adds a lane to a list of another's, once.
+// Adds a lane to another lane's lenders or sources, unless it is there already.
 static lt_code link_lane(needs *n, lt_lane_list *list, lt_lane *lane) {
     if (list->count && list->items[list->count - 1] == lane)
         return LT_OK;
@@ -116,7 +116,7 @@ static lt_code link_lane(needs *n, lt_lane_list *list, lt_lane *lane) {
 }
 
 typedef struct {
-    lt_lane *lane; // through which the reader's own rows are found
+    lt_lane *lane; // the lane through which the reader's own rows are found
     lt_store_list *claims;
     int edit;   // as in lt_capture
     bool waits; // the lane cannot start until the rows are there
@@ -153,7 +153,7 @@ static int64_t stored_rows(const lt_read *read) {
     return read->gradient || lt_read_is_free(read) ? 0 : read->rows.count;
 }
 
-// Known without visiting a row, so that a request which reads too many is refused at once.
+// Counts without visiting any row, so that a request which reads too many is refused at once.
 static int64_t rows_of_captures(const lt_run_plan *run) {
     int64_t rows = 0;
     for (int i = 0; i < run->captures.count; i++) {
@@ -165,7 +165,7 @@ static int64_t rows_of_captures(const lt_run_plan *run) {
     for (int i = 0; i < run->passes.count; i++)
         for (int j = 0; j < run->passes.items[i].inputs.count; j++) {
             const lt_pass_input *input = &run->passes.items[i].inputs.items[j];
-            if (input->stored && !input->recalled) // Nobody asked for those.
+            if (input->stored && !input->recalled) // Recalling is not the user's doing.
                 rows += stored_rows(&input->read);
         }
     return rows;

@@ -41,7 +41,7 @@ static lt_code list_pass_reads(lt_plan *plan, visit *visits, int run, bool befor
     return LT_OK;
 }
 
-// Places a run after all that its edits read, depth first and without recursion.
+// Places a run after the runs that its edits read, depth first and without recursion.
 static lt_code append(lt_plan *plan, visit *visits, int run, int *ordered, lt_error *err) {
     if (visits[run].state == ORDERED)
         return LT_OK;
@@ -68,7 +68,7 @@ static lt_code append(lt_plan *plan, visit *visits, int run, int *ordered, lt_er
     return LT_OK;
 }
 
-// And after those that its captures read.
+// The same, but also after the runs that its captures read.
 static lt_code append_with_sources(lt_plan *plan, visit *visits, int run, int *ordered,
                                    lt_error *err) {
     for (int i = visits[run].edit_reads; i < visits[run].reads.count; i++)
@@ -93,7 +93,7 @@ lt_code lt_order_runs(lt_plan *plan, lt_arena *scratch, lt_error *err) {
         LT_TRY(list_pass_reads(plan, visits, i, false, scratch, err));
     }
     // A source waits for its first reader, so that its values are held briefly wherever it is
-    // listed. Those that generate keep their places, where they can share their many steps.
+    // listed. Runs that generate keep their places, where they can share their many steps.
     int ordered = 0;
     for (int i = 0; i < plan->run_count; i++)
         if (!plan->runs[i].is_read || plan->runs[i].new_tokens > 1)

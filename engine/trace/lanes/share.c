@@ -16,11 +16,11 @@ typedef struct shared_row {
 
 typedef struct {
     const lt_run_plan *plan;
-    shared_row **rows; // the last that it has had at each position, as far as it ever shared
-    int16_t *joins;    // where its own rows start, at those of these positions past `shared`
-    int once_shared, shared;
-    int edit, edit_end; // those that fork at the stage at hand
-    int position;       // that it is parting at
+    shared_row **rows;       // the run's latest shared row at each position below `once_shared`
+    int16_t *joins;          // from `shared` to `once_shared`, the stage where its own row starts
+    int once_shared, shared; // how many leading positions it shared at first, and does now
+    int edit, edit_end;      // the run's edits that fork at the current stage
+    int position;            // where the run is now parting from others
     struct parting *parting;
 } sharer;
 
@@ -108,7 +108,7 @@ static int first_change(const sharing *s, const sharer *run) {
     return first;
 }
 
-// Finds the runs that make the same of the row at hand. NULL if there can be none.
+// Groups the run with those that edit its current row alike. Its `parting` is NULL if none can.
 static lt_code find_parting(sharing *s, lt_map *partings, sharer *run) {
     int length = 0, p = run->position;
     run->parting = NULL;
@@ -235,13 +235,13 @@ static void describe_own_rows(const sharer *of, lt_lane *lane, int head_stage) {
     }
 }
 
-// A lane's lenders have more users than it has.
+// This puts lenders first, since a lane's lenders have more users than it has.
 static int compare_users(const void *left, const void *right) {
     const lt_lane *a = *(lt_lane *const *)left, *b = *(lt_lane *const *)right;
     return a->users != b->users ? b->users - a->users : a->first - b->first;
 }
 
-// Adds the run's own lane, after those that it is the first to use.
+// Adds the shared lanes that the run is the first to use, and then its own lane.
 static lt_code add_lanes(sharing *s, int run, int head_stage) {
     lt_plan *plan = s->plan;
     const sharer *of = &s->runs[run];

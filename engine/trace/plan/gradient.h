@@ -13,10 +13,10 @@
 
 #include "trace/plan/plan.h"
 
-// Equal scalars of a request are one.
+// What is differentiated. Equal scalars of one request share one of these.
 typedef struct {
     lt_formula formula;
-    int run; // that it is differentiated through, or LT_OWN_RUN
+    int run; // the run that it is differentiated through, or LT_OWN_RUN
 } lt_scalar;
 
 typedef struct lt_gradient {
@@ -26,13 +26,13 @@ typedef struct lt_gradient {
 
 // Rows that a pass works from.
 typedef struct {
-    const lt_read *asked; // by a scalar or an edit; NULL for the replay's own
+    const lt_read *asked; // a scalar's or an edit's read; NULL if the replay itself needs it
     lt_read read;         // as the run that has the pass would read it
     int part;
     bool varies; // it is of the replayed run and parts, so the gradient goes on through it
     bool stored; // it comes from the steps, and not from the replay
-    // It varies, and an edit of generated rows reads it from the prompt, though it does not come
-    // earlier in the forward pass.
+    // The input varies, and an edit of generated rows reads it from the prompt, although it does
+    // not come earlier in the forward pass than that edit.
     bool late;
     bool recalled; // a projection's output, kept so that the replay need not multiply again
 } lt_pass_input;
@@ -51,29 +51,30 @@ typedef struct lt_gradient_plan {
     LT_LIST(lt_pass_input) inputs;
     lt_map indices; // see lt_find_gradient and the like
     int first_part, end_part;
-    int first_edit, end_edit;          // of the replayed run's, that it applies
-    int last_stage;                    // that a scalar reads, or a late input
-    int zone_stages[LT_ZONES];         // the first of each
-    int first_rows[LT_ZONES], end_row; // as positions
-    bool has_late;                     // inputs
-    bool before_rows;                  // its run's edits wait for it
+    int first_edit, end_edit;          // the replayed run's edits that it applies
+    int last_stage;                    // the last that a scalar or a late input reads
+    int zone_stages[LT_ZONES];         // each zone's first stage
+    int first_rows[LT_ZONES], end_row; // positions: each zone's first, and their end
+    bool has_late;                     // some input is late
+    bool before_rows;                  // its run's edits wait for this pass
     // Passes with the same number go through the same ops, so they can be one batch. 0: like no
     // other.
     int batch_key;
-    int64_t bytes;    // the most that it holds at once
-    int64_t tape_ops; // the most that one of its tapes has
+    int64_t bytes;    // the most memory that the pass holds at once
+    int64_t tape_ops; // the most ops on one of its tapes
 } lt_gradient_plan;
 
 // A pointer as the key of a map.
 #define LT_BY_ADDRESS(pointer) &(uintptr_t){(uintptr_t)(pointer)}, sizeof(uintptr_t)
 
-// These give an index, or -1. Among the run's passes, of the one whose scalar that is:
+// Each of these gives an index, or -1.
+// The run's pass that differentiates a scalar.
 int lt_find_pass(const lt_run_plan *run, const lt_scalar *scalar);
-// among the pass's gradients:
+// A gradient, among those of the pass.
 int lt_find_gradient(const lt_gradient_plan *pass, const lt_gradient *gradient);
-// likewise, of the first that is taken at an operand:
+// The first of the pass's gradients that is taken at an operand.
 int lt_find_operand_gradient(const lt_gradient_plan *pass, int operand);
-// and among its inputs, of the one that a formula's read is.
+// The pass's input that a formula's read stands for.
 int lt_find_pass_input(const lt_gradient_plan *pass, const lt_read *asked);
 
 static inline int lt_stage_of(const lt_read *read) {
@@ -105,8 +106,8 @@ static inline int lt_part_of_edit(const lt_edit *edit) {
     return node->block + (lt_point_section(node->point) == LT_AFTER_BLOCKS);
 }
 
-// A flag for each term of a scalar or an edit: whether the result has it other than through what is
-// read from a run that is not `run`. NULL if memory runs out.
+// Flags each term of a scalar or an edit that a gradient through `run` can reach. It cannot pass
+// through what is read from another run. NULL if memory runs out.
 bool *lt_find_varying_terms(const lt_formula *formula, int run, lt_arena *arena);
 
 #endif

@@ -7,12 +7,12 @@
 // `what` is as in "a run's name".
 lt_code lt_check_name(const char *name, const char *what, const lt_limits *limits, lt_error *err);
 lt_code lt_check_operand(const lt_operand_spec *operand, const lt_limits *limits, lt_error *err);
-// Parts of that, whose messages do not name the operand: its dtype and shape, and those and its
-// data.
+// Parts of lt_check_operand, whose messages do not name the operand. The first checks its dtype and
+// shape, and the second its data as well.
 lt_code lt_check_operand_shape(const lt_operand_spec *operand, lt_tensor *shape, lt_error *err);
 lt_code lt_check_operand_data(const lt_operand_spec *operand, lt_error *err);
-// Of an operand whose shape has passed: the bytes that its data must have, and how they lie if it
-// is scaled.
+// For an operand whose shape has been checked: how many bytes its data must have, and how they lie
+// if it is scaled.
 int64_t lt_operand_bytes(const lt_operand_spec *operand);
 lt_encoding lt_operand_encoding(const lt_operand_spec *operand);
 // "float16" or "mxfp8".

@@ -13,7 +13,7 @@ typedef struct {
     const lt_formula *formula;
     const char *label; // for messages
     int site, stage;
-    int fork;   // the latest stage, up to its own, at which a row can join
+    int fork;   // the latest stage, up to `stage`, at which a row can join the step
     int listed; // 1 + its index among the run's edits, in the order that the request gives them
     // The edit's rows before this position would be replaced with what they hold already.
     int first_changed;
@@ -23,7 +23,7 @@ typedef struct {
     const lt_formula *formula;
     const char *name, *path;
     lt_dtype dtype;   // of floats on the wire
-    lt_format format; // in its place, for those that have rows
+    lt_format format; // a scaled type in place of `dtype`, for results that have rows
     bool batch_axis;
     int edit; // 1 + the index of the edit whose other results these are, or 0
     const lt_reduction_spec *reduction;
@@ -39,11 +39,11 @@ typedef struct {
     LT_LIST(lt_capture) captures;            // and the edits' other results
     LT_LIST(struct lt_gradient_plan) passes; // one for each scalar that its captures differentiate
     lt_map pass_of_scalar;                   // see lt_find_pass
-    int64_t kept_bytes; // by its expressions, beyond the constants of earlier runs
+    int64_t kept_bytes; // what its expressions keep, but for earlier runs' constants
     bool edits_logits;
-    bool edits_parts;     // of a fused projection's output
-    bool is_read;         // by another run
-    struct lt_lane *lane; // its own, through which all its rows are found
+    bool edits_parts;     // it edits a part of a fused projection's output
+    bool is_read;         // another run reads it
+    struct lt_lane *lane; // the run's own lane, through which all its rows are found
 } lt_run_plan;
 
 // Operands that every request can name, unless it has a use of its own for the name.
@@ -58,7 +58,7 @@ typedef struct {
     const lt_tokenizer *tokenizer; // may be NULL
     const lt_limits *limits;
     int max_tokens; // of a run
-    int64_t pages;  // that the cache has
+    int64_t pages;  // in the KV cache
     bool no_sharing, no_fusing;
     lt_preloaded preloaded;
     const atomic_bool *abandoned; // as in lt_request
@@ -73,12 +73,13 @@ typedef struct {
     LT_LIST(const lt_operand_spec *) operands;
     LT_LIST(struct lt_reduction_plan *) reductions; // see reductions.h
     int formula_count, constant_count;
-    int64_t reduction_bytes; // that the reductions hold
+    int64_t reduction_bytes; // what the reductions hold
 
-    LT_LIST(struct lt_lane *) lanes; // each after those that it needs
+    LT_LIST(struct lt_lane *) lanes; // each comes after the lanes that it needs
     int store_count;
-    int64_t least_pages; // with which the lanes can run, one after another
-    // Bytes of values between steps, when they do: no less than this, and likely no more than that.
+    int64_t least_pages; // the fewest with which the lanes can run one after another
+    // The bytes of values that wait between steps when the lanes run one after another: a lower
+    // bound, and an estimate.
     int64_t least_held, usual_held;
 } lt_plan;
 
@@ -94,7 +95,7 @@ static inline lt_code lt_plan_may_go_on(const lt_plan *plan, lt_error *err) {
 bool lt_run_edits_site(const lt_run_plan *run, int site);
 
 // Refuses to edit or differentiate a point that is the heads' own inputs, if the run edits the
-// block's common input: they go round it, so the result would quietly miss that edit.
+// block's common input. Those inputs bypass it, so the result would quietly miss that edit.
 lt_code lt_check_head_inputs(const lt_run_plan *run, int block, lt_point point, lt_error *err);
 
 // `run 3`, or `run 3 ("clean")`, for a message.

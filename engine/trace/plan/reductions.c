@@ -10,7 +10,7 @@
 // The positions of a term's rows.
 typedef struct {
     const lt_pick *positions; // NULL if it has none
-    int run;                  // whose they are, or LT_OWN_RUN
+    int run;                  // the run that has those positions, or LT_OWN_RUN
 } row_origin;
 
 typedef struct {
@@ -39,7 +39,7 @@ static lt_code check_spec(const lt_reduction_spec *how, lt_error *err) {
     return LT_OK;
 }
 
-// Given a choice, a term's rows are its own run's.
+// Where a term's inputs have rows of several runs, its own run's positions label them.
 static row_origin origin_of(const reduction_planner *p, const lt_term *term) {
     row_origin found = {0};
     if (term->token_axis == LT_ABSENT_AXIS)
@@ -78,7 +78,7 @@ static const lt_pick *only_position(const lt_formula *formula) {
         if (term->kind != LT_TERM_READ || term->read.run != LT_OWN_RUN)
             continue;
         if (term->read.gradient && term->read.gradient->target.kind != LT_TERM_READ)
-            continue; // An operand's or a weight's is at no position.
+            continue; // A gradient at an operand or a weight has no position.
         const lt_pick *rows = &term->read.rows;
         if (rows->count != 1 || (only && lt_pick_at(only, 0) != lt_pick_at(rows, 0)))
             return NULL;

@@ -24,7 +24,7 @@ typedef struct lt_contribution {
     const lt_reduction_plan *reduction;
     int run_index;            // among the reduction's runs
     const lt_pick *positions; // of its rows, for top-k; NULL where they have none
-    bool lacks_first_rows;    // not the last, if it has fewer rows than positions
+    bool lacks_first_rows;    // if it has fewer rows than positions, the first are missing
 } lt_contribution;
 
 // Makes the plan's reductions from its runs' captures, and refuses those that disagree or are too
