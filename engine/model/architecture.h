@@ -11,7 +11,8 @@ enum {
     LT_MAX_BLOCKS = 512,
     LT_MAX_WIDTH = 1 << 24,
     LT_MAX_EXPERTS = 1 << 12,
-    LT_MAX_EOS_TOKENS = 64
+    LT_MAX_EOS_TOKENS = 64,
+    LT_CLAMPED_GATE_LIMIT = 7,
 };
 
 typedef enum {
@@ -70,7 +71,15 @@ typedef struct {
     // The mixture of experts, which takes the MLP's place in each block that is not `dense`
     int experts; // 0: none
     int top_k, expert_intermediate;
-    bool renormalised; // the chosen experts' weights add up to 1
+    bool renormalised;    // the chosen experts' weights add up to 1
+    double routed_scale;  // and are then multiplied by this; 0: none
+    bool sigmoid_routing; // in place of a softmax; a learned bias then sways the choice alone
+    int expert_groups;    // 0: none. A token's experts come from the best `chosen_groups`.
+    int chosen_groups;
+    bool expert_bias;        // of the router and of each expert's projections
+    bool clamped_experts;    // gpt-oss's gate, whose columns alternate with up's
+    int shared_intermediate; // of the experts that every token takes, as one MLP; 0: none
+    bool shared_gate;        // a sigmoid of the MLP's input scales their output
 
     int32_t eos_tokens[LT_MAX_EOS_TOKENS];
     int eos_count;

@@ -23,7 +23,8 @@ static lt_mlp_spec mlp_of(const lt_architecture *model, lt_block_kind kind) {
         return (lt_mlp_spec){.width = model->intermediate};
     return (lt_mlp_spec){.experts = model->experts,
                          .top_k = model->top_k,
-                         .expert_width = model->expert_intermediate};
+                         .expert_width = model->expert_intermediate,
+                         .shared_width = model->shared_intermediate};
 }
 
 static void make_recurrent(lt_block_spec *block, lt_recurrent_form form) {

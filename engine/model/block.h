@@ -6,11 +6,12 @@
 #include "model/architecture.h"
 #include "ops/attention_form.h"
 
-// A block has a dense MLP, routed experts or, as in Mamba 2, neither.
+// A block has a dense MLP, routed experts with any shared ones or, as in Mamba 2, neither.
 typedef struct {
     int width;   // of the dense MLP; 0: none
     int experts; // 0: none
     int top_k, expert_width;
+    int shared_width; // 0: none
 } lt_mlp_spec;
 
 // It borrows the architecture.
@@ -55,7 +56,10 @@ lt_block_spec lt_describe_block(const lt_architecture *model, int index);
     X(EXPERTS, "experts", b->mlp.experts)                                    \
     X(TOP_K, "top_k", b->mlp.top_k)                                          \
     X(EXPERT_INTERMEDIATE, "expert_intermediate", b->mlp.expert_width)       \
-    X(EXPERT_GATE_UP, "expert_gate_up", 2LL * b->mlp.expert_width)
+    X(EXPERT_GATE_UP, "expert_gate_up", 2LL * b->mlp.expert_width)           \
+    X(SHARED_INTERMEDIATE, "shared_intermediate", b->mlp.shared_width)       \
+    X(SHARED_GATE_UP, "shared_gate_up", 2LL * b->mlp.shared_width)           \
+    X(ONE, "one", 1)
 
 #define LT_AXIS_CONSTANT(constant, name, size) LT_AXIS_##constant,
 typedef enum { LT_NO_AXIS, LT_AXES(LT_AXIS_CONSTANT) LT_AXIS_COUNT } lt_axis;

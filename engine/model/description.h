@@ -15,6 +15,7 @@ typedef struct {
     const char *stored_mlp;            // likewise, a mixture of experts
     const char *expert_projections[3]; // gate, up and down, where experts are stored one by one
     bool conv1d;                       // the blocks' projections are stored [in, out]
+    bool transposed_experts; // the experts' are [experts, in, out], unless they are quantised
 } lt_native_names;
 
 // What a checkpoint's config says.

@@ -37,6 +37,24 @@ static const char *no_experts(const lt_block_spec *b) {
                                  : "this model is dense, not a mixture of experts";
 }
 
+static const char *no_selection_bias(const lt_block_spec *b) {
+    return b->model->sigmoid_routing ? NULL : "this family chooses experts by their logits alone";
+}
+
+static const char *no_expert_bias(const lt_block_spec *b) {
+    return b->model->expert_bias ? NULL : "this family's experts have no biases";
+}
+
+static const char *no_shared_experts(const lt_block_spec *b) {
+    if (b->mlp.shared_width > 0)
+        return NULL;
+    return no_experts(b) ? no_experts(b) : "this model has routed experts alone, and none shared";
+}
+
+static const char *no_shared_gate(const lt_block_spec *b) {
+    return b->model->shared_gate ? no_shared_experts(b) : "this family has no shared experts' gate";
+}
+
 static const char *no_dense_mlp(const lt_block_spec *b) {
     if (b->mlp.width > 0)
         return NULL;
@@ -57,7 +75,10 @@ static const char *no_gate(const lt_block_spec *b) {
 #define CONTAINER(point) .kind = LT_CONTAINER, AROUND(point), AXES(HIDDEN, HIDDEN)
 #define NORM(point, axis) .kind = LT_NORM, AROUND(point), AXES(axis, axis), .bias = LT_NORM_BIAS
 #define PROJECTION(point, from, to) .kind = LT_PROJECTION, AROUND(point), AXES(from, to)
-#define STACK(from, to) .kind = LT_STACK, POINTS(EXPERTS_INPUT, MLP_OUTPUT), AXES(from, to)
+#define STACK(from, to) .kind = LT_STACK, AROUND(EXPERTS), AXES(from, to)
+// Its point says only which section of the model it belongs to.
+#define PARAMETER(point, from, to) .kind = LT_PARAMETER, POINTS(point, point), AXES(from, to)
+#define LT_AXIS_NONE LT_NO_AXIS
 
 static const lt_module_facts modules[LT_MODULE_COUNT] = {
     [LT_NO_MODULE] = {"", .absence = never},
@@ -92,13 +113,35 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
         .parent = LT_BLOCK, .absence = no_pre_norm},
     [LT_MLP] = {"mlp", CONTAINER(MLP), .parent = LT_BLOCK},
     [LT_ROUTER] = {"mlp.router", LT_PROJECTION, POINTS(ROUTER_INPUT, ROUTER_LOGITS),
-        AXES(HIDDEN, EXPERTS), .parent = LT_MLP, .absence = no_experts, .bias = LT_MLP_BIAS},
-    [LT_EXPERTS] = {"mlp.experts", LT_CONTAINER, POINTS(EXPERTS_INPUT, MLP_OUTPUT),
-        AXES(HIDDEN, HIDDEN), .parent = LT_MLP, .absence = no_experts},
+        AXES(HIDDEN, EXPERTS), .parent = LT_MLP, .absence = no_experts, .bias = LT_EXPERT_BIAS},
+    [LT_SELECTION_BIAS] = {"mlp.router.e_score_correction_bias",
+        PARAMETER(ROUTER_LOGITS, NONE, EXPERTS), .parent = LT_ROUTER, .absence = no_selection_bias},
+    [LT_EXPERTS] = {"mlp.experts", CONTAINER(EXPERTS), .parent = LT_MLP, .absence = no_experts},
     [LT_EXPERTS_GATE_UP] = {"mlp.experts.gate_up_proj", STACK(HIDDEN, EXPERT_GATE_UP),
         .parent = LT_EXPERTS},
     [LT_EXPERTS_DOWN] = {"mlp.experts.down_proj", STACK(EXPERT_INTERMEDIATE, HIDDEN),
         .parent = LT_EXPERTS},
+    [LT_EXPERTS_GATE_UP_BIAS] = {"mlp.experts.gate_up_proj_bias",
+        PARAMETER(EXPERTS_INPUT, EXPERTS, EXPERT_GATE_UP),
+        .parent = LT_EXPERTS, .absence = no_expert_bias},
+    [LT_EXPERTS_DOWN_BIAS] = {"mlp.experts.down_proj_bias",
+        PARAMETER(EXPERTS_INPUT, EXPERTS, HIDDEN), .parent = LT_EXPERTS, .absence = no_expert_bias},
+    [LT_SHARED_EXPERTS] = {"mlp.shared_experts", CONTAINER(SHARED),
+        .parent = LT_MLP, .absence = no_shared_experts},
+    [LT_SHARED_GATE_UP_PROJ] = {"mlp.shared_experts.gate_up_proj",
+        PROJECTION(GATE_UP, HIDDEN, SHARED_GATE_UP), .parent = LT_SHARED_EXPERTS,
+        .bias = LT_MLP_BIAS, .parts = {LT_SHARED_GATE_PROJ, LT_SHARED_UP_PROJ}},
+    [LT_SHARED_GATE_PROJ] = {"mlp.shared_experts.gate_proj",
+        PROJECTION(GATE, HIDDEN, SHARED_INTERMEDIATE),
+        .parent = LT_SHARED_EXPERTS, .bias = LT_MLP_BIAS},
+    [LT_SHARED_UP_PROJ] = {"mlp.shared_experts.up_proj",
+        PROJECTION(UP, HIDDEN, SHARED_INTERMEDIATE),
+        .parent = LT_SHARED_EXPERTS, .bias = LT_MLP_BIAS},
+    [LT_SHARED_DOWN_PROJ] = {"mlp.shared_experts.down_proj", LT_PROJECTION,
+        POINTS(NEURONS, DOWN_OUTPUT), AXES(SHARED_INTERMEDIATE, HIDDEN),
+        .parent = LT_SHARED_EXPERTS, .bias = LT_MLP_BIAS},
+    [LT_SHARED_GATE] = {"mlp.shared_expert_gate", PROJECTION(SHARED_GATE, HIDDEN, ONE),
+        .parent = LT_MLP, .absence = no_shared_gate},
     [LT_GATE_UP_PROJ] = {"mlp.gate_up_proj", PROJECTION(GATE_UP, HIDDEN, GATE_UP),
         .parent = LT_MLP, .absence = no_gate, .bias = LT_MLP_BIAS,
         .parts = {LT_GATE_PROJ, LT_UP_PROJ}},
@@ -158,6 +201,7 @@ const char *lt_why_absent(const lt_block_spec *block, lt_module module) {
 
 bool lt_has_weight(const lt_block_spec *block, lt_module module) {
     return lt_has_module(block, module) && modules[module].kind != LT_CONTAINER &&
+           !modules[module].bare &&
            (modules[module].kind != LT_NORM || block->model->norm != LT_BARE_LAYER_NORM);
 }
 
@@ -168,6 +212,7 @@ bool lt_has_bias(const lt_block_spec *block, lt_module module) {
         [LT_QKV_BIAS] = model->qkv_bias,
         [LT_O_BIAS] = model->o_bias,
         [LT_MLP_BIAS] = model->mlp_bias,
+        [LT_EXPERT_BIAS] = model->expert_bias,
     };
     return lt_has_weight(block, module) && biased[modules[module].bias];
 }

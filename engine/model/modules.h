@@ -27,9 +27,18 @@ typedef enum {
     LT_MLP_NORM,
     LT_MLP,
     LT_ROUTER,
+    LT_SELECTION_BIAS,
     LT_EXPERTS,
     LT_EXPERTS_GATE_UP,
+    LT_EXPERTS_GATE_UP_BIAS,
     LT_EXPERTS_DOWN,
+    LT_EXPERTS_DOWN_BIAS,
+    LT_SHARED_EXPERTS,
+    LT_SHARED_GATE_UP_PROJ,
+    LT_SHARED_GATE_PROJ,
+    LT_SHARED_UP_PROJ,
+    LT_SHARED_DOWN_PROJ,
+    LT_SHARED_GATE,
     LT_GATE_UP_PROJ,
     LT_GATE_PROJ,
     LT_UP_PROJ,
@@ -57,16 +66,26 @@ typedef struct {
         LT_EMBEDDING,
         LT_PROJECTION,
         LT_NORM,
-        LT_STACK, // a projection for each expert; it has no values, and its name is its weight's
+        // These two have no values, and their name is their weight's.
+        LT_STACK,     // a projection for each expert
+        LT_PARAMETER, // a small float32 tensor, [out] or [in, out]
     } kind;
     lt_point input, output;
     lt_axis in, out; // an embedding's `in` is what it looks up
     lt_axis heads;   // of a norm that each head goes through alone, their axis
+    bool bare;       // a norm that has no gain in any family
     lt_module parent;
     lt_module parts[LT_MOST_PARTS]; // the projections that are fused in it, in order
     int part_count;                 // lt_module_facts_of counts those that the block has
     lt_absence *absence;            // NULL if it is wherever its parent is
-    enum { LT_UNBIASED, LT_NORM_BIAS, LT_QKV_BIAS, LT_O_BIAS, LT_MLP_BIAS } bias; // its option
+    enum {
+        LT_UNBIASED,
+        LT_NORM_BIAS,
+        LT_QKV_BIAS,
+        LT_O_BIAS,
+        LT_MLP_BIAS,
+        LT_EXPERT_BIAS
+    } bias; // its option
 } lt_module_facts;
 
 // As this block has the module.
@@ -75,6 +94,10 @@ lt_module_facts lt_module_facts_of(const lt_block_spec *block, lt_module module)
 lt_section lt_module_section(lt_module module);
 static inline bool lt_in_block(lt_module module) {
     return lt_module_section(module) == LT_IN_BLOCKS;
+}
+
+static inline bool lt_is_weight_alone(const lt_module_facts *facts) {
+    return facts->kind == LT_STACK || facts->kind == LT_PARAMETER;
 }
 
 // Whether `module` is `outer`, or inside it.

@@ -3,7 +3,8 @@
 //
 // QUERY_INPUTS and its two neighbours are the attention norm's input again, once for each head.
 // A JOINED point is a fused projection's output again, with the edits of its parts, and has no
-// node. HEAD_OUTPUT comes before a soft cap; a family without one has LOGITS alone.
+// node. HEAD_OUTPUT comes before a soft cap; a family without one has LOGITS alone. Shared experts
+// are one dense MLP, and have its points.
 //
 // A recurrent mixer has the IN_ points, the convolution's, BETAS to STATE_OUTPUT and the gated
 // norm's. It shares its input, QUERIES, KEYS, VALUES, HEAD_OUTPUTS, and all from O_INPUT on, with
@@ -84,6 +85,9 @@ LT_POINT(ROUTER_LOGITS, MLP, )
 LT_POINT(EXPERT_INDICES, MLP, )
 LT_POINT(EXPERT_WEIGHTS, MLP, )
 LT_POINT(EXPERTS_INPUT, MLP, )
+LT_POINT(EXPERT_OUTPUTS, MLP, )
+LT_POINT(EXPERTS_OUTPUT, MLP, )
+LT_POINT(SHARED_INPUT, MLP, )
 LT_POINT(GATE_UP_INPUT, MLP, )
 LT_POINT(GATE_INPUT, MLP, )
 LT_POINT(UP_INPUT, MLP, )
@@ -93,6 +97,10 @@ LT_POINT(UP_OUTPUT, MLP, .joined = LT_AT_GATE_UP_JOINED)
 LT_POINT(GATE_UP_JOINED, MLP, )
 LT_POINT(NEURONS, MLP, .plain = true)
 LT_POINT(DOWN_OUTPUT, MLP, )
+LT_POINT(SHARED_OUTPUT, MLP, )
+LT_POINT(SHARED_GATE_INPUT, MLP, )
+LT_POINT(SHARED_GATE_OUTPUT, MLP, )
+LT_POINT(SHARED_GATED, MLP, )
 LT_POINT(MLP_OUTPUT, MLP, .plain = true)
 LT_POINT(MLP_POST_NORM_INPUT, MLP, )
 LT_POINT(MLP_POST_NORM_OUTPUT, MLP, )

@@ -63,7 +63,7 @@ void lt_read_quantisation(const lt_config *config, lt_quantisation *quantisation
         return;
     quantisation->present = true;
     const int method =
-        REQUIRE_ONE_OF(&stated, "quant_method", "compressed-tensors", "fp8", "modelopt");
+        REQUIRE_ONE_OF(&stated, "quant_method", "compressed-tensors", "fp8", "modelopt", "mxfp4");
     if (method == 0) {
         read_compressed_tensors(&stated, quantisation);
     } else if (method == 1) {
@@ -71,6 +71,8 @@ void lt_read_quantisation(const lt_config *config, lt_quantisation *quantisation
         read_block(&stated, "weight_block_size", quantisation);
     } else if (method == 2) {
         lt_read_modelopt(&stated, quantisation);
+    } else if (method == 3) {
+        quantisation->stated = LT_MXFP4;
     } else { // Early ones of bitsandbytes name no method.
         lt_config_refuse(config, "quantization_config");
     }

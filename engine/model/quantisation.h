@@ -7,7 +7,7 @@
 
 typedef struct {
     bool present;
-    lt_format stated; // LT_FP8_BLOCK if it speaks of blocks
+    lt_format stated; // LT_FP8_BLOCK if it speaks of blocks, and LT_MXFP4 for gpt-oss's experts
 } lt_quantisation;
 
 // Reads a quantization_config, if there is one. One that cannot be loaded is refused by name.

@@ -61,11 +61,14 @@ static const struct {
     {VALUE("mlp.router_logits", ROUTER_LOGITS, {LT_AXIS_EXPERTS}), LT_ROUTER},
     {VALUE("mlp.expert_indices", EXPERT_INDICES, {LT_AXIS_TOP_K}, .integer = true), LT_ROUTER},
     {VALUE("mlp.expert_weights", EXPERT_WEIGHTS, {LT_AXIS_TOP_K}), LT_ROUTER},
+    {VALUE("mlp.expert_outputs", EXPERT_OUTPUTS, {LT_AXIS_TOP_K, LT_AXIS_HIDDEN}), LT_EXPERTS},
+    {STREAM("mlp.routed_output", EXPERTS_OUTPUT), LT_EXPERTS},
     {VALUE("mlp.gate_up_proj.output", GATE_UP_OUTPUT, {LT_AXIS_GATE_UP}), LT_GATE_PROJ},
     {VALUE("mlp.gate_proj.output", GATE_OUTPUT, {LT_AXIS_INTERMEDIATE}), LT_GATE_PROJ},
     {VALUE("mlp.up_proj.output", UP_OUTPUT, {LT_AXIS_INTERMEDIATE}), LT_DOWN_PROJ},
     {VALUE("mlp.mlp_neurons", NEURONS, {LT_AXIS_INTERMEDIATE}), LT_DOWN_PROJ},
     {STREAM("mlp.down_proj.output", DOWN_OUTPUT), LT_DOWN_PROJ},
+    {STREAM("mlp.shared_expert_output", SHARED_GATED), LT_SHARED_EXPERTS},
     {STREAM("mlp.mlp_output", MLP_OUTPUT), LT_MLP},
     {STREAM("layer_output", LAYER_OUTPUT)},
     {STREAM("final_norm_output", FINAL_NORM_OUTPUT)},
@@ -85,6 +88,8 @@ bool lt_standard_value_at(const lt_block_spec *block, int index, lt_standard_val
         value->point = LT_AT_ATTENTION_POST_NORM_OUTPUT;
     if (value->point == LT_AT_MLP_OUTPUT && lt_has_module(block, LT_MLP_POST_NORM))
         value->point = LT_AT_MLP_POST_NORM_OUTPUT;
+    if (value->point == LT_AT_SHARED_GATED && !lt_has_module(block, LT_SHARED_GATE))
+        value->point = LT_AT_SHARED_OUTPUT;
     return true;
 }
 

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-static void read_size(const lt_config *config, const char *key, int limit, int *size) {
+void lt_read_size(const lt_config *config, const char *key, int limit, int *size) {
     lt_config_count(config, key, size);
     if (*size > limit) {
         lt_config_fail(config, key, "is %d, and the limit is %d", *size, limit);
@@ -15,28 +15,28 @@ static void read_size(const lt_config *config, const char *key, int limit, int *
 
 // transformers takes these names on every family.
 static void read_universal_sizes(const lt_config *config, lt_architecture *model) {
-    read_size(config, "vocab_size", LT_MAX_WIDTH, &model->vocab);
-    read_size(config, "hidden_size", LT_MAX_WIDTH, &model->hidden);
-    read_size(config, "num_hidden_layers", LT_MAX_BLOCKS, &model->blocks);
-    read_size(config, "num_attention_heads", LT_MAX_WIDTH, &model->heads);
+    lt_read_size(config, "vocab_size", LT_MAX_WIDTH, &model->vocab);
+    lt_read_size(config, "hidden_size", LT_MAX_WIDTH, &model->hidden);
+    lt_read_size(config, "num_hidden_layers", LT_MAX_BLOCKS, &model->blocks);
+    lt_read_size(config, "num_attention_heads", LT_MAX_WIDTH, &model->heads);
     lt_config_count(config, "max_position_embeddings", &model->max_tokens);
 }
 
 void lt_read_sizes(const lt_config *config, lt_architecture *model) {
     read_universal_sizes(config, model);
-    read_size(config, "intermediate_size", LT_MAX_WIDTH, &model->intermediate);
+    lt_read_size(config, "intermediate_size", LT_MAX_WIDTH, &model->intermediate);
     lt_config_optional_count(config, "num_key_value_heads", &model->kv_heads);
     lt_config_optional_count(config, "head_dim", &model->head_dim);
 }
 
 void lt_read_gpt2_options(const lt_config *config, lt_architecture *model) {
-    read_size(config, "n_embd", LT_MAX_WIDTH, &model->hidden);
-    read_size(config, "n_layer", LT_MAX_BLOCKS, &model->blocks);
-    read_size(config, "n_head", LT_MAX_WIDTH, &model->heads);
+    lt_read_size(config, "n_embd", LT_MAX_WIDTH, &model->hidden);
+    lt_read_size(config, "n_layer", LT_MAX_BLOCKS, &model->blocks);
+    lt_read_size(config, "n_head", LT_MAX_WIDTH, &model->heads);
     lt_config_count(config, "n_positions", &model->max_tokens);
     read_universal_sizes(config, model);
     model->intermediate = 4 * model->hidden;
-    read_size(config, "n_inner", 4 * LT_MAX_WIDTH, &model->intermediate);
+    lt_read_size(config, "n_inner", 4 * LT_MAX_WIDTH, &model->intermediate);
 
     lt_read_epsilon(config, "layer_norm_epsilon", model);
     lt_read_activation(config, "activation_function", model);
@@ -72,25 +72,6 @@ void lt_read_qwen_windows(const lt_config *config, lt_architecture *model) {
     for (int i = first; i < model->blocks; i++)
         model->kinds[i].sliding = model->window > 0;
     lt_read_layer_types(config, model);
-}
-
-void lt_read_experts(const lt_config *config, const char *width_key, lt_architecture *model) {
-    const char *key = lt_config_has(config, "num_experts") ? "num_experts" : "num_local_experts";
-    if (lt_config_has(config, key))
-        lt_config_optional_count(config, key, &model->experts);
-    if (model->experts > 0) // With none, the blocks are dense.
-        read_size(config, key, LT_MAX_EXPERTS, &model->experts);
-    int synonym = model->experts;
-    if (lt_config_has(config, "num_local_experts"))
-        lt_config_optional_count(config, "num_local_experts", &synonym);
-    if (synonym != model->experts)
-        lt_config_fail(config, "num_local_experts", "is %d, and must equal num_experts", synonym);
-
-    read_size(config, width_key, LT_MAX_WIDTH, &model->expert_intermediate);
-    lt_config_count(config, "num_experts_per_tok", &model->top_k);
-    if (model->experts > 0 && model->top_k > model->experts)
-        lt_config_fail(config, "num_experts_per_tok", "is %d, and there are only %d experts",
-                       model->top_k, model->experts);
 }
 
 void lt_read_epsilon(const lt_config *config, const char *key, lt_architecture *model) {

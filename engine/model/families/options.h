@@ -4,6 +4,8 @@
 
 #include "model/architecture.h"
 
+// A count of at most `limit`.
+void lt_read_size(const lt_config *config, const char *key, int limit, int *size);
 void lt_read_sizes(const lt_config *config, lt_architecture *model);
 // n_embd and its like, the epsilon, the activation and the scale of GPT-2 and its descendants.
 void lt_read_gpt2_options(const lt_config *config, lt_architecture *model);
@@ -11,8 +13,6 @@ void lt_read_gpt2_options(const lt_config *config, lt_architecture *model);
 void lt_read_gemma_options(const lt_config *config, lt_architecture *model, int period);
 // Qwen's sliding blocks, which are the upper ones.
 void lt_read_qwen_windows(const lt_config *config, lt_architecture *model);
-// Their number, how many a token takes, and their width, which is under `width_key`.
-void lt_read_experts(const lt_config *config, const char *width_key, lt_architecture *model);
 
 void lt_read_epsilon(const lt_config *config, const char *key, lt_architecture *model);
 void lt_read_activation(const lt_config *config, const char *key, lt_architecture *model);

@@ -1,11 +1,11 @@
-// A mixture of experts: rows choose, are sorted by expert, go through two grouped products, and are
-// merged. Only kernels see the choices, so a graph can record it.
+// A mixture's routed experts.
 #ifndef LT_MODEL_FORWARD_EXPERTS_H
 #define LT_MODEL_FORWARD_EXPERTS_H
 
-#include "model/forward/cursor.h"
+#include "model/forward/routing.h"
 
-// What the mixture makes of x, [rows, hidden], added onto `onto` if that is present.
-lt_tensor lt_mix_experts(const lt_cursor *at, lt_tensor x, lt_tensor onto);
+// Gives the weighted sum of each row's experts. If `onto` is present, the sum is added to it in
+// place, and then nothing in the experts' output may be tapped.
+lt_tensor lt_mix_experts(const lt_cursor *at, lt_tensor x, lt_routes routes, lt_tensor onto);
 
 #endif

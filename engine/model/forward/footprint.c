@@ -75,7 +75,8 @@ int64_t lt_forward_row_bytes(const lt_model *model) {
     int64_t neurons = 0;
     for (int block = 0; block < facts->blocks; block++) {
         lt_forward_part(model, &pass.hooks, block);
-        neurons = lt_max(neurons, lt_model_block(model, block)->mlp.width);
+        const lt_mlp_spec *mlp = &lt_model_block(model, block)->mlp;
+        neurons = lt_max(neurons, lt_max(mlp->width, mlp->shared_width));
     }
     assert(!lt_failed(&ctx));
     // Two tensors are made only where taps are fewer: the neurons in 16 bits, and the output of a

@@ -10,12 +10,12 @@ lt_tensor lt_narrow_mlp_input(const lt_cursor *at) {
                            LT_AT_MLP_NORM_OUTPUT, LT_AT_UP_INPUT);
 }
 
-// [rows, hidden] to [rows, width].
-static lt_tensor neurons(const lt_cursor *at, lt_tensor x) {
-    lt_tensor active = lt_narrow_input(at, LT_DOWN_PROJ, LT_AT_UP_OUTPUT, LT_AT_NEURONS);
-    if (has(at, LT_GATE_UP_PROJ)) {
+// [rows, hidden] to [rows, width], for the projection `down`.
+static lt_tensor neurons(const lt_cursor *at, lt_module gate_up, lt_module down, lt_tensor x) {
+    lt_tensor active = lt_narrow_input(at, down, LT_AT_UP_OUTPUT, LT_AT_NEURONS);
+    if (has(at, gate_up)) {
         lt_tensor parts[LT_MOST_PARTS] = {0};
-        lt_project_fused(at, LT_GATE_UP_PROJ, x, LT_NO_TENSOR, parts);
+        lt_project_fused(at, gate_up, x, LT_NO_TENSOR, parts);
         const lt_tensor gate = parts[0], up = parts[1];
         active = lt_gate(at->ctx, at->a->activation, gate, up, lt_present(&active) ? active : gate);
     } else {
@@ -26,13 +26,40 @@ static lt_tensor neurons(const lt_cursor *at, lt_tensor x) {
     return active;
 }
 
+static lt_tensor shared_experts(const lt_cursor *at, lt_tensor x) {
+    const lt_tensor active = neurons(at, LT_SHARED_GATE_UP_PROJ, LT_SHARED_DOWN_PROJ,
+                                     tap_branch(at, LT_AT_SHARED_INPUT, x));
+    const lt_tensor y = lt_project_then(at, LT_SHARED_DOWN_PROJ, active, &(lt_finish){0});
+    tap(at, LT_AT_SHARED_OUTPUT, y);
+    if (has(at, LT_SHARED_GATE)) {
+        const lt_tensor gate =
+            lt_project_then(at, LT_SHARED_GATE, tap_branch(at, LT_AT_SHARED_GATE_INPUT, x),
+                            &(lt_finish){.activation = LT_FN_SIGMOID});
+        lt_apply(at->ctx, LT_FN_MULTIPLY, (lt_tensor[]){y, gate}, y);
+        tap(at, LT_AT_SHARED_GATED, y);
+    }
+    return y;
+}
+
+// routed experts + shared experts
+static void mixture(const lt_cursor *at, lt_ending end, lt_tensor x, const lt_finish *sum) {
+    const lt_routes routes = lt_route(at, x);
+    if (!has(at, LT_SHARED_EXPERTS) && lt_ends_plainly(at, end) && !at->a->parallel &&
+        !tapped_between(at, LT_AT_EXPERT_OUTPUTS, LT_AT_EXPERTS_OUTPUT)) {
+        lt_mix_experts(at, x, routes, sum->out);
+        return;
+    }
+    const lt_tensor y = lt_mix_experts(at, x, routes, LT_NO_TENSOR);
+    if (has(at, LT_SHARED_EXPERTS))
+        lt_apply(at->ctx, LT_FN_ADD, (lt_tensor[]){y, shared_experts(at, x)}, y);
+    lt_end_sublayer(at, end, y, sum);
+}
+
 void lt_feed_forward(const lt_cursor *at, lt_tensor normed, const lt_finish *sum) {
     const lt_tensor x = lt_sublayer_input(at, LT_MLP_NORM, LT_MLP, normed);
     const lt_ending end = {LT_DOWN_PROJ, LT_MLP, LT_MLP_POST_NORM};
-    if (!has(at, LT_EXPERTS))
-        lt_project_and_end(at, end, neurons(at, x), sum);
-    else if (lt_ends_plainly(at, end) && !at->a->parallel)
-        lt_mix_experts(at, x, sum->out);
+    if (has(at, LT_EXPERTS))
+        mixture(at, end, x, sum);
     else
-        lt_end_sublayer(at, end, lt_mix_experts(at, x, LT_NO_TENSOR), sum);
+        lt_project_and_end(at, end, neurons(at, LT_GATE_UP_PROJ, LT_DOWN_PROJ, x), sum);
 }

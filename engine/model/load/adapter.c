@@ -240,7 +240,8 @@ static lt_code visit_module(applier *a, int block, lt_module module, visitor *vi
     const lt_native_names *names = a->base->names;
     target at = {block, module};
     const lt_block_spec spec = lt_describe_block(model, block);
-    if (!lt_has_module(&spec, module) || !names->modules[module])
+    if (!lt_has_module(&spec, module) || !names->modules[module] ||
+        lt_module_facts_of(&spec, module).kind == LT_PARAMETER)
         return LT_OK;
     for (int i = 0; module == LT_EXPERTS && i < 3 * model->experts; i++) {
         snprintf(at.inner, sizeof at.inner, "%d.%s.", i / 3, names->expert_projections[i % 3]);

@@ -160,8 +160,8 @@ static lt_code add_point(builder *b, lt_point point) {
             standard = node;
     }
     LT_EACH_MODULE(module) {
-        const bool has_values = lt_has_module(b->block, module) &&
-                                lt_module_facts_of(b->block, module).kind != LT_STACK;
+        const lt_module_facts facts = lt_module_facts_of(b->block, module);
+        const bool has_values = lt_has_module(b->block, module) && !lt_is_weight_alone(&facts);
         for (int output = 0; output < 2 && has_values; output++) {
             value = module_value(b, module, output);
             if (value.point == point)
@@ -195,22 +195,27 @@ static lt_code add_values(builder *b, lt_section section) {
 
 // Weights
 
+// Its name is the same for us and for transformers, so it has transformers' layout.
+static lt_node *new_stack(builder *b, const lt_module_facts *facts, lt_tensor *tensor) {
+    *tensor = lt_split_axis(*tensor, 0, lt_axis_size(b->block, facts->out));
+    if (!b->names->transposed_experts)
+        return new_node(b, LT_AXIS_EXPERTS, facts->out, facts->in);
+    *tensor = lt_transpose(*tensor, 1, 2);
+    return new_node(b, LT_AXIS_EXPERTS, facts->in, facts->out);
+}
+
 static lt_code add_parameter(builder *b, lt_module module, const char *leaf, lt_tensor tensor) {
     if (!lt_present(&tensor))
         return LT_OK;
     const lt_module_facts facts = lt_module_facts_of(b->block, module);
-    if (facts.kind == LT_STACK) {
-        tensor = lt_split_axis(tensor, 0, lt_axis_size(b->block, facts.out));
-        leaf = "";
-    }
-    lt_node *node = tensor.rank == 1             ? new_node(b, facts.out, LT_NO_AXIS, LT_NO_AXIS)
-                    : facts.kind == LT_STACK     ? new_node(b, LT_AXIS_EXPERTS, facts.out, facts.in)
-                    : facts.kind == LT_EMBEDDING ? new_node(b, facts.in, facts.out, LT_NO_AXIS)
-                                                 : new_node(b, facts.out, facts.in, LT_NO_AXIS);
+    lt_node *node = tensor.rank == 1              ? new_node(b, facts.out, LT_NO_AXIS, LT_NO_AXIS)
+                    : facts.kind == LT_STACK      ? new_stack(b, &facts, &tensor)
+                    : facts.kind == LT_PROJECTION ? new_node(b, facts.out, facts.in, LT_NO_AXIS)
+                                                  : new_node(b, facts.in, facts.out, LT_NO_AXIS);
     node->weight = true;
     node->tensor = tensor;
     node->dtype = tensor.dtype;
-    return name_module_node(b, node, module, leaf);
+    return name_module_node(b, node, module, lt_is_weight_alone(&facts) ? "" : leaf);
 }
 
 static lt_code add_weights(builder *b, lt_section section) {

@@ -22,8 +22,8 @@ static const char *const OLDER_TOKENIZER_FILES[] = {"vocab.json", "merges.txt", 
 static const char TEMPLATES[] = "additional_chat_templates";
 
 void lt_identify_vector(lt_source *source, const float *values) {
-    lt_fingerprint_add(&source->loaded, "vector", values,
-                       (size_t)source->stored->shape[0] * sizeof *values);
+    const int64_t count = source->stored->bytes / lt_dtype_bytes(source->stored->dtype);
+    lt_fingerprint_add(&source->loaded, "vector", values, (size_t)count * sizeof *values);
 }
 
 void lt_identify_rows(const lt_stored_rows *chunk, const void *rows, lt_dtype dtype) {
@@ -40,14 +40,16 @@ void lt_identify_scaled_rows(const lt_stored_rows *chunk, const lt_scaled_matrix
     const lt_format_traits traits = lt_traits_of(host->format);
     const int64_t code_bytes = lt_scaled_row_bytes(host);
     const int64_t scale_bytes = lt_scale_bytes(host) / lt_scale_rows(host);
-    lt_fingerprint_add_rows(loaded, traits.name, chunk->first, chunk->rows,
+    // Each of a stack's transposed matrices counts its rows from 0.
+    const int64_t first = chunk->first + chunk->origin * chunk->source->stored->shape[1];
+    lt_fingerprint_add_rows(loaded, traits.name, first, chunk->rows,
                             host->codes + skipped * code_bytes, (size_t)code_bytes);
     for (int64_t row = 0; row < chunk->rows; row++) {
         const int64_t scale_row = traits.block_rows ? (skipped + row) / traits.block_rows : 0;
-        lt_fingerprint_add_rows(loaded, "scales", chunk->first + row, 1,
+        lt_fingerprint_add_rows(loaded, "scales", first + row, 1,
                                 host->scales + scale_row * scale_bytes, (size_t)scale_bytes);
     }
-    if (host->format == LT_NVFP4 && chunk->first == 0)
+    if (host->format == LT_NVFP4 && first == 0)
         lt_fingerprint_add(loaded, "outer scale", &host->outer, sizeof host->outer);
 }
 

@@ -17,8 +17,9 @@ static lt_code read_values(const lt_stored_rows *chunk, float **values, lt_error
     float *line = *values + count;
     for (int64_t column = 0; column < columns; column++) {
         LT_TRY(lt_read_floats(chunk->source,
-                              column * chunk->source->stored->shape[1] + chunk->first, chunk->rows,
-                              line, err));
+                              (chunk->origin + column) * chunk->source->stored->shape[1] +
+                                  chunk->first,
+                              chunk->rows, line, err));
         for (int64_t row = 0; row < chunk->rows; row++)
             (*values)[row * columns + column] = line[row];
     }

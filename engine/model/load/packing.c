@@ -29,6 +29,7 @@ static bool is_scaled(const lt_stored_rows *rows) {
 bool lt_add_chunks(lt_chunks *chunks, lt_arena *arena, lt_stored_rows rows) {
     int64_t step = lt_round_up(lt_div_up(CHUNK_BYTES, row_bytes(&rows)), LT_PACKED_ROW_ALIGNMENT);
     if (rows.transposed && is_scaled(&rows)) {
+        rows.first = 0;
         rows.rows = rows.source->stored->shape[1];
         step = TRANSPOSED_SCALED_ROWS;
     }
@@ -78,7 +79,7 @@ static lt_code pack_chunk(lt_backend *backend, const lt_stored_rows *chunk, void
     const lt_host_matrix part =
         chunk->transposed
             ? (lt_host_matrix){buffer, dtype, width,         chunk->rows,
-                               1,      width, chunk->to_row, chunk->first}
+                               1,      width, chunk->to_row, chunk->first - chunk->origin}
             : (lt_host_matrix){buffer, dtype, chunk->rows, width, width, 1, chunk->to_row};
     LT_TRY(check_range(chunk, buffer, part.dtype, err));
     lt_identify_rows(chunk, buffer, part.dtype);

@@ -12,9 +12,10 @@ typedef struct {
     int64_t first, rows;
     const lt_tensor *matrix; // the whole view of a packed buffer
     int64_t to_row;
-    // The rows become the matrix's columns from `first` on. But a scaled matrix is written a whole
+    // The rows become the matrix's columns. But a scaled matrix is written a whole
     // row at a time, so its chunks' `first` and `rows` count the stored columns.
     bool transposed;
+    int64_t origin; // if transposed, the stored row that becomes the matrix's first column
 } lt_stored_rows;
 
 typedef LT_LIST(lt_stored_rows) lt_chunks;

@@ -122,10 +122,43 @@ static lt_code find_scales_of(const finder *f, bool packed, lt_format stated) {
     return f->codes->format == LT_NVFP4 ? read_outer_scale(f) : LT_OK;
 }
 
+// gpt-oss stores its experts as NAME_blocks, [experts, out, blocks, 16 bytes], beside NAME_scales.
+// They are listed as NAME, [experts, out, in].
+static lt_code list_blocks(const finder *f) {
+    const lt_stored_tensor *blocks = f->codes->stored;
+    char name[NAME_BYTES];
+    snprintf(name, sizeof name, "%.*s_scales", f->stem, blocks->name);
+    const lt_source *scales = lt_checkpoint_find(f->checkpoint, name);
+    const int64_t width = lt_traits_of(LT_MXFP4).block_columns;
+    if (!has_type(f->codes, "U8") || blocks->rank != 4 || blocks->shape[3] != width / 2)
+        return fail_matrix(f, LT_INVALID_ARGUMENT, "must be U8 [experts, out, blocks, 16]");
+    if (!scales || !has_type(scales, "U8") || scales->stored->rank != 3 ||
+        memcmp(scales->stored->shape, blocks->shape, 3 * sizeof *blocks->shape) != 0)
+        return fail_matrix(f, LT_INVALID_ARGUMENT, "lacks its U8 scales, one for each block");
+
+    lt_arena *arena = &f->checkpoint->arena;
+    lt_stored_tensor *listed = lt_arena_copy(arena, blocks, sizeof *listed);
+    void **slot = lt_map_slot(&f->checkpoint->by_name, arena, blocks->name, (size_t)f->stem);
+    if (!listed || !slot)
+        return lt_fail_memory(f->err);
+    if (*slot)
+        return fail_matrix(f, LT_INVALID_ARGUMENT, "has a weight beside it; keep one of the two");
+    listed->rank = 3;
+    listed->shape[2] *= width;
+    f->codes->stored = listed;
+    f->codes->scales = scales;
+    f->codes->format = LT_MXFP4;
+    *slot = f->codes;
+    return LT_OK;
+}
+
 lt_code lt_find_scales(lt_checkpoint *checkpoint, lt_format stated, lt_error *err) {
     for (int i = 0; i < checkpoint->source_count; i++) {
         lt_source *source = &checkpoint->sources[i];
         const char *name = source->stored->name, *dot = strrchr(name, '.');
+        const char *suffix = strrchr(name, '_');
+        if (stated == LT_MXFP4 && suffix && strcmp(suffix, "_blocks") == 0)
+            LT_TRY(list_blocks(&(finder){checkpoint, source, (int)(suffix - name), err}));
         if (!dot || source->stored->rank != 2)
             continue;
         const bool packed = strcmp(dot, ".weight_packed") == 0;

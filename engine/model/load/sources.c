@@ -32,7 +32,7 @@ static lt_module_path stored_mixture_path(const lt_finder *f, int block, lt_modu
 
 lt_source *lt_find_source(const lt_finder *f, int block, lt_module module, const char *parameter) {
     lt_source *found = find_path(f, lt_native_path(f->names, block, module).text, parameter);
-    if (!found && (module == LT_ROUTER || lt_is_within(module, LT_EXPERTS)))
+    if (!found && (lt_is_within(module, LT_ROUTER) || lt_is_within(module, LT_EXPERTS)))
         found = find_path(f, stored_mixture_path(f, block, module).text, parameter);
     if (!found && module == LT_LM_HEAD && f->names->stored_head)
         found = find_path(f, f->names->stored_head, parameter);
@@ -48,9 +48,10 @@ static lt_code fail_missing(const lt_finder *f, int block, lt_module module,
                                     ? stored_mixture_path(f, block, module)
                                     : lt_native_path(f->names, block, module);
     return lt_fail(f->err, LT_INVALID_ARGUMENT,
-                   "%s has no tensor '%s.%s.%s', which its config.json calls for; check that the "
+                   "%s has no tensor '%s.%s%s%s', which its config.json calls for; check that the "
                    "two are of the same model",
-                   f->checkpoint->folder, f->names->base, path.text, parameter);
+                   f->checkpoint->folder, f->names->base, path.text, *parameter ? "." : "",
+                   parameter);
 }
 
 bool lt_is_stored_transposed(const lt_finder *f, lt_module module) {
@@ -61,11 +62,12 @@ lt_tensor lt_stored_shape(const lt_finder *f, int block, lt_module module, bool 
     const lt_block_spec spec = lt_describe_block(f->architecture, block);
     const lt_module_facts facts = lt_module_facts_of(&spec, module);
     const int64_t in = lt_axis_size(&spec, facts.in), out = lt_axis_size(&spec, facts.out);
-    if (bias || facts.kind == LT_NORM)
+    if (bias || facts.kind == LT_NORM || facts.in == LT_NO_AXIS)
         return lt_view(NULL, LT_F32, LT_SHAPE(out));
     if (facts.kind == LT_STACK) // as one matrix
         return lt_view(NULL, LT_F32, LT_SHAPE(f->architecture->experts * out, in));
-    if (facts.kind == LT_EMBEDDING || lt_is_stored_transposed(f, module))
+    if (facts.kind == LT_EMBEDDING || facts.kind == LT_PARAMETER ||
+        lt_is_stored_transposed(f, module))
         return lt_view(NULL, LT_F32, LT_SHAPE(in, out));
     return lt_view(NULL, LT_F32, LT_SHAPE(out, in));
 }
@@ -93,12 +95,14 @@ static lt_code make_room(const lt_finder *f, int count, lt_sources *found) {
     return found->parts ? LT_OK : lt_fail_memory(f->err);
 }
 
-// A tensor [experts, out, in] has the bytes of the matrix that it is loaded into.
+// Gives a tensor of all the experts' matrices two axes, by laying the matrices one below another.
 static lt_code find_stacked(const lt_finder *f, int block, lt_module module, lt_source *stacked,
                             lt_sources *found) {
-    const lt_tensor matrix = lt_stored_shape(f, block, module, false);
-    const lt_tensor expected =
-        lt_split_axis(matrix, 0, lt_stored_shape(f, block, module, true).shape[0]);
+    const bool transposed = f->names->transposed_experts && stacked->format == LT_UNSCALED;
+    lt_tensor expected = lt_split_axis(lt_stored_shape(f, block, module, false), 0,
+                                       lt_stored_shape(f, block, module, true).shape[0]);
+    if (transposed)
+        expected = lt_transpose(expected, 1, 2);
     LT_TRY(check_source(f, stacked, &expected));
     stacked->used = true;
     lt_arena *arena = &f->checkpoint->arena;
@@ -107,7 +111,9 @@ static lt_code find_stacked(const lt_finder *f, int block, lt_module module, lt_
     if (!flat)
         return lt_fail_memory(f->err);
     flat->rank = 2;
-    memcpy(flat->shape, matrix.shape, sizeof matrix.shape);
+    flat->shape[0] *= flat->shape[1];
+    flat->shape[1] = flat->shape[2];
+    found->transposed = transposed ? f->architecture->experts : 0;
     stacked->stored = flat;
     found->parts[0] = stacked;
     return LT_OK;
@@ -140,9 +146,10 @@ lt_code lt_find_sources(const lt_finder *f, int block, lt_module module, bool bi
     const lt_module_facts facts = lt_module_facts_of(&spec, module);
     if (facts.kind == LT_STACK)
         return find_experts(f, block, module, found);
-    const char *parameter = bias ? "bias" : "weight";
+    const char *parameter = facts.kind == LT_PARAMETER ? "" : bias ? "bias" : "weight";
     const bool in_parts = !f->names->modules[module];
     LT_TRY(make_room(f, in_parts ? facts.part_count : 1, found));
+    found->transposed = lt_is_stored_transposed(f, module);
     for (int i = 0; i < found->count; i++) {
         const lt_module part = in_parts ? facts.parts[i] : module;
         lt_source *source = found->parts[i] = lt_find_source(f, block, part, parameter);

@@ -18,6 +18,8 @@ typedef struct {
 typedef struct {
     lt_source **parts;
     int count;
+    // Of a matrix that is stored [in, out], how many such are stacked; otherwise 0.
+    int transposed;
 } lt_sources;
 
 // NULL if there is none.

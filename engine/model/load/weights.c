@@ -60,6 +60,21 @@ static lt_code load_vector(loader *l, lt_module module, const lt_sources *from, 
     return code == LT_OK ? holder_status(l) : code;
 }
 
+static lt_code load_parameter(loader *l, lt_module module, lt_source *from, lt_tensor *tensor) {
+    const lt_tensor shape = lt_stored_shape(&l->in, l->block->index, module, false);
+    float *values = malloc((size_t)lt_elements(&shape) * sizeof *values);
+    if (!values)
+        return lt_fail_memory(l->in.err);
+    const lt_code code = lt_read_floats(from, 0, lt_elements(&shape), values, l->in.err);
+    if (code == LT_OK) {
+        lt_identify_vector(from, values);
+        *tensor = lt_upload(&l->model->holder, values, LT_F32, shape.rank, shape.shape);
+    }
+    free(values);
+    l->model->facts.weight_bytes += lt_elements(&shape) * (int64_t)sizeof(float);
+    return code == LT_OK ? holder_status(l) : code;
+}
+
 // Parts of different types are held in the one that loses nothing.
 static lt_dtype matrix_dtype(const loader *l, const lt_sources *from) {
     lt_dtype dtype = lt_source_dtype(from->parts[0]);
@@ -71,7 +86,7 @@ static lt_dtype matrix_dtype(const loader *l, const lt_sources *from) {
 
 static lt_format format_to_quantise(const loader *l, lt_module module) {
     const bool embeds = module == LT_EMBED_TOKENS || module == LT_LM_HEAD;
-    return module == LT_EMBED_POSITIONS || module == LT_ROUTER ||
+    return module == LT_EMBED_POSITIONS || module == LT_ROUTER || module == LT_SHARED_GATE ||
                    (embeds && l->options->dense_embeddings)
                ? LT_UNSCALED
                : l->options->quantise;
@@ -115,11 +130,28 @@ static lt_code allocate_matrix(loader *l, lt_module module, const lt_sources *fr
     return LT_OK;
 }
 
+static lt_code plan_transposed(loader *l, const lt_sources *from, const lt_tensor *matrix) {
+    const int64_t in = matrix->shape[1], out = matrix->shape[0] / from->transposed;
+    for (int64_t i = 0; i < from->transposed; i++) {
+        const lt_stored_rows rows = {.source = from->parts[0],
+                                     .first = i * in,
+                                     .rows = in,
+                                     .matrix = matrix,
+                                     .to_row = i * out,
+                                     .transposed = true,
+                                     .origin = i * in};
+        if (!lt_add_chunks(&l->chunks, &l->in.checkpoint->arena, rows))
+            return lt_fail_memory(l->in.err);
+    }
+    return LT_OK;
+}
+
 // Allocates the matrix, and lists the chunks that will fill it.
 static lt_code plan_matrix(loader *l, lt_module module, const lt_sources *from, lt_tensor *matrix) {
-    const bool transposed = lt_is_stored_transposed(&l->in, module),
-               interleaved = is_interleaved(l, module);
+    const bool interleaved = is_interleaved(l, module);
     LT_TRY(allocate_matrix(l, module, from, matrix));
+    if (from->transposed)
+        return plan_transposed(l, from, matrix);
 
     int64_t to_row = 0;
     for (int i = 0; i < from->count; i++) {
@@ -127,11 +159,11 @@ static lt_code plan_matrix(loader *l, lt_module module, const lt_sources *from, 
         const int64_t run = interleaved ? l->block->key_dim : stored->shape[0];
         for (int64_t first = 0; first < stored->shape[0]; first += run) {
             const int64_t to = interleaved ? lt_deinterleave(l->block, first) : to_row;
-            const lt_stored_rows rows = {from->parts[i], first, run, matrix, to, transposed};
+            const lt_stored_rows rows = {from->parts[i], first, run, matrix, to};
             if (!lt_add_chunks(&l->chunks, &l->in.checkpoint->arena, rows))
                 return lt_fail_memory(l->in.err);
         }
-        to_row += stored->shape[transposed];
+        to_row += stored->shape[0];
     }
     return LT_OK;
 }
@@ -157,6 +189,8 @@ static lt_code load_module(loader *l, lt_module module) {
     const lt_module_facts facts = lt_module_facts_of(l->block, module);
     lt_sources from;
     LT_TRY(lt_find_sources(&l->in, l->block->index, module, false, &from));
+    if (facts.kind == LT_PARAMETER)
+        return load_parameter(l, module, from.parts[0], &loaded->weight);
     LT_TRY(facts.kind == LT_NORM ? load_vector(l, module, &from, &loaded->weight)
                                  : plan_matrix(l, module, &from, &loaded->weight));
     if (lt_has_bias(l->block, module)) {

@@ -123,8 +123,8 @@ rig *rig_try_open(const char *folder, lt_dtype dtype, lt_error *err) {
     r->tapped = allocate(r, r->sites, sizeof *r->tapped);
     r->seen = allocate(r, r->sites, sizeof *r->seen);
     r->leave_stage = INT_MAX;
-    r->pass =
-        (lt_forward_hooks){&r->ctx, r->tapped, .enter = enter, tap, store, attend, has_lenders};
+    r->pass = (lt_forward_hooks){
+        &r->ctx, r->tapped, .enter = enter, tap, store, attend, .has_lenders = has_lenders};
 
     int32_t slots[RIG_POSITIONS];
     for (int i = 0; i < RIG_POSITIONS; i++)

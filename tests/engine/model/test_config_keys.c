@@ -28,6 +28,7 @@ static const char *const inert[][2] = {
     {"@(architectures|transformers_version|is_decoder|num_heads|mlp_layer_types)", "*"},
     {"@(head_dim|num_key_value_heads|rope_*|partial_rotary_factor)", LEARNED_POSITIONS},
     {"rope_theta", "gpt_neox"},
+    {"@(num_mtp_layers|num_nextn_predict_layers)", "*"}, // of blocks that only draft tokens
     {"attn_logit_softcapping", "gemma3_text"},
     // Arguments of from_pretrained, which the generator cannot tell from keys.
     {"@(gguf_file|name_or_path)", "*"},

@@ -58,7 +58,7 @@ Test(tree, aliases_lead_to_the_standard_path) {
         {"gemma2", "model.layers.1.mlp.output", "layers.1.mlp.output"},
         {"gemma2", "lm_head.output", "lm_head.output"},
         {"olmoe", "model.layers.1.mlp.gate.output", "layers.1.mlp.router_logits"},
-        {"mixtral", "model.layers.1.mlp.experts.output", "layers.1.mlp.mlp_output"},
+        {"mixtral", "model.layers.1.mlp.experts.output", "layers.1.mlp.routed_output"},
         {"gpt_neox", "embed_out.weight", "lm_head.weight"},
     };
     for (int i = 0; i < LT_COUNT(cases); i++) {

@@ -1,24 +1,6 @@
 // Qwen3's mixtures: Qwen3 with experts, in all its blocks or in some.
 #include "model/families/family.h"
 
-static void read_dense_blocks(const lt_config *config, lt_architecture *model) {
-    int period = 1;
-    lt_config_count(config, "decoder_sparse_step", &period);
-    for (int block = 0; block < model->blocks; block++)
-        model->kinds[block].dense = (block + 1) % period != 0;
-
-    const json_t *listed = lt_config_get(config, "mlp_only_layers");
-    bool sound = !listed || json_is_array(listed);
-    for (size_t i = 0; i < json_array_size(listed); i++) {
-        int block = model->blocks;
-        sound &= lt_json_whole(json_array_get(listed, i), &block);
-        if (block < model->blocks)
-            model->kinds[block].dense = true;
-    }
-    if (!sound)
-        lt_config_fail(config, "mlp_only_layers", "must be a list of blocks' numbers");
-}
-
 // Unlike the dense Qwen3, it has no use for max_window_layers.
 static void configure(const lt_config *config, lt_architecture *model) {
     lt_read_sizes(config, model);
@@ -33,9 +15,7 @@ static void configure(const lt_config *config, lt_architecture *model) {
     }
     lt_read_one_window(config, model);
     lt_read_rope(config, "rope_theta", model);
-    lt_read_experts(config, "moe_intermediate_size", model);
-    lt_config_flag(config, "norm_topk_prob", &model->renormalised);
-    read_dense_blocks(config, model);
+    lt_read_qwen_mixture(config, model);
 }
 
 const lt_family lt_family_qwen3_moe = {

@@ -31,7 +31,7 @@ ROPE_KEY = re.compile(r"""rope_parameters(?:_dict)?(?:\.get\(|\[)\s*["'](\w+)["'
 
 
 def families() -> list[str]:
-    return sorted(file.stem for file in FIXTURES.glob("../../engine/model/families/*.c"))
+    return sorted(file.stem for file in FIXTURES.glob("../../engine/model/families/types/*.c"))
 
 
 def tiny_model(model_type: str) -> Any:
