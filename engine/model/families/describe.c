@@ -183,7 +183,7 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
     lt_read_quantisation(&text, &description->quantisation);
     if (description->quantisation.stated == LT_MXFP4 && !family->names.transposed_experts) {
         const lt_config stated = lt_config_object(&outer, "quantization_config");
-        lt_config_fail(&stated, "quant_method", "is \"mxfp4\", which only gpt_oss is stored in");
+        lt_config_refuse(&stated, "quant_method"); // Only gpt-oss is stored so.
     }
     refuse_unsupported(&outer);
     refuse_unsupported(&text);
