@@ -1,9 +1,7 @@
 # ./dev bench: finds or makes a Python with the peers, and runs tests/tools/bench/main.py in it.
 
-declare -A OPTIONAL_PEERS=([nnsight]=nnsight==0.8.1 [transformer_lens]=transformer-lens==4.5.0)
-
 dev_bench() {
-    local python=${LAYERTAP_BENCH_PYTHON:-} wanted=() peer
+    local python=${LAYERTAP_BENCH_PYTHON:-} wanted=()
     if [[ " $* " == *" --help "* || " $* " == *" -h "* ]]; then
         if [[ -z $python && ! -s .tools/torch/installed ]]; then
             has python3 || need python
@@ -13,9 +11,6 @@ dev_bench() {
         PYTHONPATH=client/python/src exec "${python:-$TORCH_PYTHON}" tests/tools/bench/formats.py --help
     fi
     if [[ -z $python ]]; then
-        for peer in "${!OPTIONAL_PEERS[@]}"; do
-            if [[ $* == *"$peer"* ]]; then wanted+=("${OPTIONAL_PEERS[$peer]}"); fi
-        done
         # pip compiles llama.cpp for this processor, which takes some minutes.
         if [[ $* == *ggml-* ]]; then wanted+=(llama-cpp-python==0.3.38 gguf); fi
         need_torch "${wanted[@]}"

@@ -60,6 +60,8 @@ configure() {
         compiler=$(fixed_nvcc_options) || exit
         [[ -z $compiler ]] || mapfile -t -O ${#options[@]} options <<<"$compiler"
     fi
+    # Always given, so that a build for packages never keeps the short list of a run of CI.
+    options+=(-DLAYERTAP_CUDA_ARCHITECTURES="${LAYERTAP_CUDA_ARCHITECTURES:-}")
     if has_criterion; then tests=ON; fi
     if has ccache; then options+=(-DCMAKE_{C,CXX,CUDA}_COMPILER_LAUNCHER=ccache); fi
     [[ -f $folder/CMakeCache.txt ]] || options+=(-G Ninja)

@@ -8,6 +8,7 @@ declare -A PACKAGES=(
              libxxhash-dev zlib1g-dev"
     [cuda]="g++=c++"
     [test]="libcriterion-dev ccache=ccache openssl=openssl pkgconf=pkg-config"
+    [shells]="zsh=zsh fish=fish"
     # Version 14 is the one that both Debian 12 and Ubuntu 24.04 ship.
     [format]="clang-format-14=clang-format-14"
     [lint]="clang-tidy-14=clang-tidy-14"
@@ -110,11 +111,11 @@ need_wheels() {
 
 TORCH_PYTHON=$PWD/.tools/torch/bin/python
 TORCH_TOOLS=(torch==2.10.0 transformers==5.17.0 grpcio==1.78.0 protobuf==6.33.5 numpy==2.2.6
-    pytest==9.1.1)
+    pytest==9.1.1 setuptools==80.9.0 pandas==2.3.3 nnsight==0.8.1 transformer-lens==4.5.0)
 # What PyTorch's usual build depends on, but does not load to compute on the CPU.
 TORCH_UNUSED=(triton cuda-bindings nvidia-cusolver-cu12 nvidia-nvtx-cu12)
 
-# need_torch [REQUIREMENT...]: gives TORCH_PYTHON PyTorch, transformers and those. uv knows where
+# need_torch [REQUIREMENT...]: gives TORCH_PYTHON the packages above, and those. uv knows where
 # PyTorch's CPU builds are, which are a tenth of the size. Where those cannot be had, the usual
 # build has the same CPU kernels. Only pip reads pip's settings, such as a mirror.
 need_torch() {

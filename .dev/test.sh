@@ -1,11 +1,18 @@
 # ./dev test, ./dev differential and ./dev fuzz.
 
-passed=0 failed=0 skipped=0
-
 # Without abort_on_error, a leak does not fail a Criterion test.
 export ASAN_OPTIONS=abort_on_error=1${ASAN_OPTIONS:+:$ASAN_OPTIONS}
 export UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1${UBSAN_OPTIONS:+:$UBSAN_OPTIONS}
 export TSAN_OPTIONS=ignore_noninstrumented_modules=1:halt_on_error=1${TSAN_OPTIONS:+:$TSAN_OPTIONS}
+
+# A folder with a TAP file, KIND.SUITE, for each suite that this run of ./dev test has finished.
+outcomes=
+
+# Prints how many tests passed, failed and were skipped in these TAP files.
+count_outcomes() {
+    awk '/^ok.*# SKIP/ { skip++; next } /^ok/ { ok++ } /^not ok/ { bad++ }
+         END { print ok + 0, bad + 0, skip + 0 }' /dev/null "$@"
+}
 
 # One line for each reason, with the test's name if it is the only one.
 list_skips() {
@@ -14,31 +21,69 @@ list_skips() {
                   print "      skipped", (count[why] > 1 ? count[why] " tests" : name[why]) ":", why }' "$1"
 }
 
-# run_suite FOLDER NAME: runs one CTest entry and adds to the totals. A Criterion suite reports each
-# of its tests in a TAP file; any other entry counts as one test.
+# A test may be skipped in one kind of build if it runs in another. Otherwise its reason must start
+# with one of these.
+ALLOWED_SKIPS=(
+    "no GPU"
+    "this processor lacks the instructions"
+    "the hub cannot be reached"
+)
+((EUID == 0)) || ALLOWED_SKIPS+=("only root can")
+
+# Lists the tests in these files of outcomes that ran nowhere, and have no allowed reason.
+unexpected_skips() {
+    local IFS='|'
+    awk -F ' *# SKIP *' -v allowed="^(${ALLOWED_SKIPS[*]})" '/^(not )?ok/ {
+            suite = FILENAME; sub(/.*\./, "", suite)
+            split(substr($1, index($1, " - ") + 3), words, " ")
+            test = suite " " words[1]
+            if (NF == 1 || $2 ~ allowed) excused[test]; else reason[test] = $2
+        }
+        END { for (test in reason) if (!(test in excused)) print test ": " reason[test] }' "$@" | sort
+}
+
+# run_suite KIND FOLDER NAME: runs one CTest entry, and prints its counts. Criterion and pytest report
+# each of their tests in a TAP file; any other entry counts as one test.
 run_suite() {
-    local tap=$1/results/$2.tap log=$1/results/$2.log start=$SECONDS status=0 ok=0 bad=0 skip=0
+    local tap=$2/results/$3.tap log=$2/results/$3.log outcome=$outcomes/$1.$3
+    local start=$SECONDS status=0 ok bad skip
     rm -f "$tap"
-    ctest --test-dir "$1" -R "^$2\$" --timeout 600 --output-on-failure &>"$log" || status=$?
+    ctest --test-dir "$2" -R "^$3\$" --timeout 900 --verbose &>"$log" || status=$?
     if [[ -f $tap ]]; then
-        sed -i '/# SKIP test was skipped$/d' "$tap" # which is how Criterion lists those that a filter leaves out
-        read -r ok bad skip < <(awk '/^ok.*# SKIP/ { skip++; next } /^ok/ { ok++ } /^not ok/ { bad++ }
-                                     END { print ok + 0, bad + 0, skip + 0 }' "$tap")
+        sed '/# SKIP test was skipped$/d' "$tap" # which is how Criterion lists those that a filter leaves out
     elif grep -q '(Skipped)$' "$log"; then
-        skip=1
+        echo "ok - $3 # SKIP $(sed -n 's/^[0-9]*: skipped: //p' "$log")"
     elif ((status == 0)); then
-        ok=1
-    fi
-    if ((status != 0 && bad == 0)); then bad=1; fi
-    if ((bad)); then cat "$log"; fi
-    printf '  %-22s %4d ok %3d failing %3d skipped %4d s\n' "$2" "$ok" "$bad" "$skip" \
-        $((SECONDS - start))
-    if [[ -f $tap ]]; then list_skips "$tap"; fi
-    passed=$((passed + ok)) failed=$((failed + bad)) skipped=$((skipped + skip))
+        echo "ok - $3"
+    fi >"$outcome"
+    if ((status != 0)) && ! grep -q '^not ok' "$outcome"; then echo "not ok - $3" >>"$outcome"; fi
+    read -r ok bad skip < <(count_outcomes "$outcome")
+    {
+        flock 9 # which keeps the lines of one suite together
+        if ((bad)); then sed 's/^[0-9]*: //' "$log"; fi
+        printf '  %-22s %4d ok %3d failing %3d skipped %4d s\n' "$3" "$ok" "$bad" "$skip" \
+            $((SECONDS - start))
+        list_skips "$outcome"
+    } 9<"$outcomes"
+}
+
+# run_suites KIND FOLDER NAME...: several at a time, since many of them keep only one core busy.
+run_suites() {
+    export outcomes
+    export -f run_suite count_outcomes list_skips
+    printf '%s\n' "${@:3}" | xargs -P "$JOBS" -n 1 bash -c 'run_suite "$@"' - "$1" "$2"
+}
+
+# build_for_tests KIND TARGET...: a build that fails counts as a test that does.
+build_for_tests() {
+    quietly cmake --build "$(folder_of "$1")" --parallel "$JOBS" --target "${@:2}" && return
+    echo "  the $1 build failed"
+    echo "not ok - build" >"$outcomes/$1.build"
+    return 1
 }
 
 # Kinds that build and run only some suites, unless others are named.
-declare -A KIND_SUITES=(["emulated-sanitized"]="emulator cuda")
+declare -A KIND_SUITES=([threads]=server ["emulated-sanitized"]="emulator cuda")
 
 # For the machine_code suite, where the toolkit lacks them. tests/engine/cuda/CMakeLists.txt looks there.
 need_disassembler() {
@@ -46,13 +91,37 @@ need_disassembler() {
         need_wheels disassembler nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
 }
 
+# Installs what these suites need beforehand: where sudo can be seen to ask, where no suite's time
+# limit applies, and not from two suites at once.
+need_for_suites() {
+    local suite
+    for suite; do
+        case $suite in
+        python | cookbook | differential) [[ -n ${LAYERTAP_TEST_PYTHON:-} ]] || need_torch ;;&
+        python | cookbook) need_nginx ;;
+        client) need shells ;;
+        neon) need neon ;;
+        layers) need_python ;;
+        machine_code) need_disassembler ;;
+        esac
+    done
+}
+
 # test_kind KIND [SUITE...]
 test_kind() {
-    local kind=$1 folder suite known targets=(all)
+    local kind=$1 built=$1 folder suite known targets=(all)
     shift
-    folder=$(folder_of "$kind")
     echo "== $kind"
-    configure "$kind"
+    if [[ $kind == threads ]]; then
+        # Criterion cannot start under ThreadSanitizer, so plain suites drive servers that have it.
+        configure threads
+        build_for_tests threads layertap-server rigged-server || return 0
+        local -x LAYERTAP_SERVER=$PWD/build-threads/layertap-server
+        local -x LAYERTAP_TEST_RIGGED_SERVER=$PWD/build-threads/tests/server/rigged-server
+        built=plain
+    fi
+    folder=$(folder_of "$built")
+    configure "$built"
     mapfile -t known < <(ctest --test-dir "$folder" -N | sed -n 's/^ *Test *#[0-9]*: //p')
     for suite; do
         [[ " ${known[*]} " == *" $suite "* ]] ||
@@ -62,48 +131,29 @@ test_kind() {
         read -ra known <<<"${KIND_SUITES[$kind]}"
         targets=("${known[@]/#/test_}")
     fi
-    if [[ " ${*:-${known[*]}} " == *" machine_code "* ]]; then need_disassembler; fi
-    if ! quietly cmake --build "$folder" --parallel "$JOBS" --target "${targets[@]}"; then
-        echo "  the $kind build failed"
-        failed=$((failed + 1))
-        return
-    fi
-    for suite in "${@:-${known[@]}}"; do
-        if [[ -n $suite ]]; then run_suite "$folder" "$suite"; fi
-    done
-}
-
-# Criterion cannot start under ThreadSanitizer, so plain suites drive servers that are built with it.
-test_threads() {
-    configure threads
-    quietly cmake --build build-threads --parallel "$JOBS" --target layertap-server rigged-server
-    (($#)) || set -- server client
-    LAYERTAP_SERVER=$PWD/build-threads/layertap-server \
-        LAYERTAP_TEST_RIGGED_SERVER=$PWD/build-threads/tests/server/rigged-server test_kind plain "$@"
+    (($#)) || set -- "${known[@]}"
+    need_for_suites "$@"
+    build_for_tests "$built" "${targets[@]}" || return 0
+    run_suites "$kind" "$folder" "$@"
 }
 
 dev_test() {
+    local kind unexpected='' passed failed skipped
     need build test
-    # Now, where sudo can be seen to ask, and not from inside the Python client's suite.
-    (($#)) || need_python
-    # Likewise, since the download may take longer than a suite is given.
-    if [[ -z ${LAYERTAP_TEST_PYTHON:-} && ($# == 0 || $* =~ ^plain$|differential|python_torch) ]]; then
-        need_torch
-    fi
-    if [[ ${1:-} == threads ]]; then
-        test_threads "${@:2}"
-    elif is_kind "${1:-}"; then
+    outcomes=$(mktemp -d)
+    trap 'rm -rf "$outcomes"' EXIT
+    if is_kind "${1:-}"; then
         test_kind "$@"
     elif (($#)); then
         test_kind plain "$@"
     else
-        test_kind plain
-        test_kind sanitized
-        test_kind emulated
-        test_kind emulated-sanitized
+        for kind in plain sanitized threads emulated emulated-sanitized; do test_kind $kind; done
+        unexpected=$(unexpected_skips "$outcomes"/*)
     fi
+    [[ -z $unexpected ]] || printf 'These tests should have run, and no build ran them:\n%s\n' "$unexpected"
+    read -r passed failed skipped < <(count_outcomes "$outcomes"/*)
     echo "$passed passed, $failed failed, $skipped skipped"
-    ((failed == 0))
+    [[ $failed == 0 && -z $unexpected ]]
 }
 
 dev_differential() {

@@ -3,7 +3,5 @@ if(NOT LAYERTAP_SANITIZE AND NOT LAYERTAP_EMULATE_CUDA)
   set(run ${PROJECT_SOURCE_DIR}/tests/client/python/run.sh ${CMAKE_BINARY_DIR})
   set(results ${CMAKE_BINARY_DIR}/results)
   add_test(NAME python COMMAND ${run} -m "not gpt2" --tap=${results}/python.tap)
-  add_test(NAME python_torch COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh ${CMAKE_BINARY_DIR}
-                                     --tap=${results}/python_torch.tap)
   add_test(NAME cookbook COMMAND ${run} -m gpt2 --tap=${results}/cookbook.tap)
 endif()

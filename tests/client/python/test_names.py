@@ -29,7 +29,7 @@ def named(tmp_path):
     enter = 'mount --bind "$0" /etc/hosts && exec env RESOLV_MULTI=on no_proxy=.test "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", enter, hosts]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        pytest.skip("this user cannot make a mount namespace")
+        pytest.skip("only root can make a mount namespace here")
     return prefix
 
 

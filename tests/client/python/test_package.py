@@ -11,6 +11,7 @@ from harness import ROOT
 from layertap._wire import TraceRequest
 
 PROJECT = ROOT / "client/python"
+OPTIONAL = ["torch", "transformers", "pandas", "jinja2", "safetensors", "tokenizers"]
 
 
 def test_the_descriptor_is_that_of_the_proto(tmp_path):
@@ -31,6 +32,20 @@ def test_the_classes_of_inner_messages_outlive_a_collection():
 
 def test_the_version_is_the_servers(model):
     assert layertap.__version__ == model.description.server_version
+
+
+def test_it_works_with_its_dependencies_alone(start, expected):
+    """The other tests' Python also has the optional packages."""
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({OPTIONAL}))
+import layertap
+model = layertap.connect(sys.argv[1])
+model.lens({expected.ids})
+print(model.capture([{expected.ids}], "logits[-1]").argmax())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, start().address], timeout=60)
+    assert int(printed) == expected["logits"][-1].argmax()
 
 
 def test_the_wheel_is_whole(tmp_path):

@@ -11,7 +11,7 @@ Test(real_hub, describes_gpt2_and_serves_its_config, .init = enter_empty_home, .
     lt_hub_settings settings;
     cr_assert_eq(lt_hub_read_settings(&settings, &error), LT_OK, "%s", error.message);
     if (settings.offline)
-        cr_skip_test("HF_HUB_OFFLINE is set");
+        cr_skip_test("the hub cannot be reached: HF_HUB_OFFLINE is set");
     lt_hub_client *client;
     cr_assert_eq(lt_hub_client_open(&settings, id, NULL, &client, &error), LT_OK, "%s",
                  error.message);
@@ -19,7 +19,7 @@ Test(real_hub, describes_gpt2_and_serves_its_config, .init = enter_empty_home, .
     lt_code code = lt_hub_ask(client, "main", "model.safetensors", 20, &info, &error);
     if (code == LT_UNAVAILABLE) {
         lt_hub_client_close(client);
-        cr_skip_test("%s", error.message);
+        cr_skip_test("the hub cannot be reached: %s", error.message);
     }
     cr_assert_eq(code, LT_OK, "%s", error.message);
     cr_assert(info.bytes == 548105171 && lt_hub_is_hex(info.etag, 64));
