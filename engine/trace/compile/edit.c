@@ -116,8 +116,13 @@ static int axis_of_rows(const lt_term *value) {
     return picks_rows ? source->token_axis : value->token_axis;
 }
 
+static int expert_count(const lt_binder *b) {
+    const lt_model *model = b->compiler->plan->setting.model;
+    return lt_model_block(model, b->formula->target.node->block)->mlp.experts;
+}
+
 static lt_code check_expert(lt_binder *b, double expert) {
-    const int experts = b->compiler->facts->experts;
+    const int experts = expert_count(b);
     if (expert >= 0 && expert < experts)
         return LT_OK;
     return lt_fail(b->err, LT_INVALID_ARGUMENT, "there is no expert %.0f: the experts are 0 to %d",
@@ -138,7 +143,7 @@ static lt_code as_experts(lt_binder *b, lt_term **value) {
             LT_TRY(check_expert(b, ((const float *)given->data)[i]));
         return LT_OK;
     }
-    const int experts = b->compiler->facts->experts, rank = given->shape.rank;
+    const int experts = expert_count(b), rank = given->shape.rank;
     int32_t *numbers = LT_NEW(b->scratch, int32_t, experts);
     if (!numbers)
         return lt_fail_memory(b->err);

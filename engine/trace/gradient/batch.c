@@ -12,6 +12,7 @@
 #include "trace/gradient/cohorts.h"
 #include "trace/gradient/replay.h"
 #include "trace/gradient/rows.h"
+#include "trace/gradient/shared_keys.h"
 
 #include <stdlib.h>
 
@@ -44,7 +45,8 @@ lt_gradient_batch *lt_gradient_batch_new(const lt_model *model, lt_gradient_pass
     for (int i = 0; i < count; i++)
         survey_rows(passes[i]);
     batch->sites = LT_NEW(&batch->arena, lt_site_state, batch->site_count);
-    if (!batch->sites || !lt_batch_form_cohorts(batch, passes)) {
+    batch->shared_keys = LT_NEW(&batch->arena, lt_shared_keys, lt_model_facts_of(model)->blocks);
+    if (!batch->sites || !batch->shared_keys || !lt_batch_form_cohorts(batch, passes)) {
         lt_arena_free(&batch->arena);
         free(batch);
         return NULL;
@@ -64,6 +66,7 @@ static void end_tape(lt_gradient_batch *batch) {
     batch->stream_mark = NULL;
     batch->ops_gone_over = 0;
     lt_release(&batch->stream);
+    lt_release_shared_keys(batch, false);
     for (int i = 0; i < batch->site_count; i++)
         batch->sites[i].mark = batch->sites[i].first_mark = NULL;
     for (int c = 0; c < batch->cohorts.count; c++) {
@@ -80,6 +83,7 @@ void lt_gradient_batch_free(lt_gradient_batch *batch) {
         return;
     end_tape(batch);
     lt_release(&batch->stream_seed);
+    lt_release_shared_keys(batch, true);
     for (int c = 0; c < batch->cohorts.count; c++) {
         lt_cohort *cohort = &batch->cohorts.items[c];
         lt_release(&cohort->faults);
@@ -107,8 +111,8 @@ static void start_stream(lt_gradient_batch *batch, lt_context *ctx) {
     const int block = batch->part - 1;
     const lt_zone zone =
         block < 0 ? LT_ZONE_BODY : lt_zone_at(batch->plan, lt_stage(block, LT_STAGE_EXIT));
-    const int64_t hidden = lt_model_facts_of(batch->model)->hidden;
-    lt_keep(&batch->stream, lt_empty(ctx, LT_F32, LT_SHAPE(batch->rows[zone], hidden)));
+    const int64_t width = lt_model_facts_of(batch->model)->stream_width;
+    lt_keep(&batch->stream, lt_empty(ctx, LT_F32, LT_SHAPE(batch->rows[zone], width)));
     if (block >= 0)
         lt_batch_load(batch, ctx, lt_site(block, LT_AT_LAYER_OUTPUT), batch->stream);
     if (batch->part > batch->plan->first_part)
@@ -182,6 +186,7 @@ static void turn_back(lt_gradient_batch *batch, lt_context *ctx) {
     }
     lt_backward_begin(ctx, false);
     lt_backward_seed(ctx, batch->stream, batch->stream_seed);
+    lt_seed_shared_keys(batch, ctx, batch->start_part);
     for (int c = 0; c < batch->cohorts.count; c++) {
         lt_cohort *cohort = &batch->cohorts.items[c];
         for (int i = 0; i < cohort->plan->inputs.count; i++)
@@ -208,6 +213,7 @@ static void finish_going_back(lt_gradient_batch *batch, lt_context *ctx) {
         ctx->tape = NULL;
     lt_batch_collect(batch, ctx);
     keep_seeds(batch);
+    lt_collect_shared_keys(batch, ctx);
     if (!last)
         return;
     end_tape(batch);

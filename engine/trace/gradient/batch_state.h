@@ -16,6 +16,11 @@ typedef struct {
     lt_mark *mark;
 } lt_input_state;
 
+// Of one block, as [rows, kv_heads, width] for the whole batch; see shared_keys.h.
+typedef struct {
+    lt_input_state keys, values;
+} lt_shared_keys;
+
 // The state of a gradient at an operand or a weight.
 typedef struct {
     lt_tensor copies; // of the operand, [passes, elements], since equal operands may share memory
@@ -50,6 +55,7 @@ typedef struct lt_gradient_batch {
     int64_t rows[LT_ZONES];
     lt_site_state *sites;
     int site_count;
+    lt_shared_keys *shared_keys; // by block
     bool done;
 
     lt_tape *tape;
@@ -70,6 +76,11 @@ static inline bool lt_batch_makes_late(const lt_gradient_batch *batch) {
 
 static inline int lt_site_of(const lt_read *read) {
     return lt_site(read->block, read->point);
+}
+
+// LT_NO_TENSOR stands for zeros.
+static inline lt_tensor lt_add_gradients(lt_context *ctx, lt_tensor a, lt_tensor b) {
+    return !lt_present(&a) ? b : !lt_present(&b) ? a : lt_binary(ctx, LT_FN_ADD, a, b);
 }
 
 // Replaces a retained tensor.

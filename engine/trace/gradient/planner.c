@@ -5,6 +5,7 @@
 #include "trace/gradient/batch_key.h"
 #include "trace/gradient/cost.h"
 #include "trace/gradient/reach.h"
+#include "trace/plan/history.h"
 
 #include <inttypes.h>
 
@@ -210,10 +211,9 @@ static void find_rows(const planner *p) {
     lt_gradient_plan *pass = p->pass;
     const lt_run_plan *run = pass->replayed;
     const int head = lt_stage(p->facts->blocks - 1, LT_STAGE_HEAD);
-    pass->zone_stages[LT_ZONE_TAIL] = pass->zone_stages[LT_ZONE_HEAD] = head;
-    for (int block = 0; block < p->facts->blocks && !pass->has_late; block++)
-        if (lt_stage(block, LT_STAGE_ATTEND) <= pass->last_stage)
-            pass->zone_stages[LT_ZONE_TAIL] = lt_stage(block, LT_STAGE_ATTEND);
+    const int history = lt_history_stage(p->plan->setting.model, 0, pass->last_stage + 1);
+    pass->zone_stages[LT_ZONE_TAIL] = history > 0 && !pass->has_late ? history : head;
+    pass->zone_stages[LT_ZONE_HEAD] = head;
     // Every zone has a row, however early the run stops.
     pass->first_rows[LT_ZONE_TAIL] = pass->first_rows[LT_ZONE_HEAD] = run->prompt - 1;
     pass->end_row = pass->has_late ? run->rows : 1;
@@ -272,7 +272,8 @@ static lt_code add_streams(planner *p) {
     read.rows.count = pass->replayed->rows; // The ids tell how many rows the run reached.
     LT_TRY(add_input(p, (lt_pass_input){.read = read, .stored = true}));
     for (int part = (int)lt_max(1, pass->first_part); part < pass->end_part; part++) {
-        read = replayed_rows(p, "layer_output", part - 1, LT_AT_LAYER_OUTPUT, p->facts->hidden);
+        read =
+            replayed_rows(p, "layer_output", part - 1, LT_AT_LAYER_OUTPUT, p->facts->stream_width);
         if (part == pass->first_part || !lt_pass_is_nested(pass))
             LT_TRY(add_input(p, (lt_pass_input){.read = read, .part = part, .stored = true}));
     }
@@ -283,11 +284,40 @@ static lt_code add_streams(planner *p) {
 static lt_code add_expert_choices(planner *p) {
     const lt_gradient_plan *pass = p->pass;
     for (int block = pass->first_part; block < lt_min(pass->end_part, p->facts->blocks); block++) {
+        const lt_mlp_spec *mlp = &lt_model_block(p->plan->setting.model, block)->mlp;
         const lt_read read =
-            replayed_rows(p, "expert_indices", block, LT_AT_EXPERT_INDICES, p->facts->top_k);
-        if (lt_model_block(p->plan->setting.model, block)->mlp.experts > 0 &&
-            lt_stage_of(&read) <= pass->last_stage)
+            replayed_rows(p, "expert_indices", block, LT_AT_EXPERT_INDICES, mlp->top_k);
+        if (mlp->experts > 0 && lt_stage_of(&read) <= pass->last_stage)
             LT_TRY(add_input(p, (lt_pass_input){.read = read, .part = block, .stored = true}));
+    }
+    return LT_OK;
+}
+
+static lt_code add_keys_of(planner *p, const lt_block_spec *block) {
+    const lt_read reads[] = {replayed_rows(p, "attention_keys", block->index, LT_AT_KEYS,
+                                           block->kv_heads * block->key_dim),
+                             replayed_rows(p, "attention_values", block->index, LT_AT_VALUES,
+                                           block->kv_heads * block->value_dim)};
+    for (int i = 0; i < LT_COUNT(reads); i++)
+        LT_TRY(
+            add_input(p, (lt_pass_input){.read = reads[i], .part = block->index, .stored = true}));
+    return LT_OK;
+}
+
+// The keys that a replayed block shares come from the steps, unless its own tape makes them.
+static lt_code add_shared_keys(planner *p) {
+    const lt_gradient_plan *pass = p->pass;
+    const lt_model *model = p->plan->setting.model;
+    bool added[LT_MAX_BLOCKS] = {0};
+    for (int block = pass->first_part;
+         block < p->facts->blocks && lt_stage(block, LT_STAGE_ATTEND) <= pass->last_stage;
+         block++) {
+        const int maker = lt_model_block(model, block)->keys_from;
+        if (maker == block || added[maker] ||
+            (lt_pass_is_nested(pass) && maker >= pass->first_part))
+            continue;
+        added[maker] = true;
+        LT_TRY(add_keys_of(p, lt_model_block(model, maker)));
     }
     return LT_OK;
 }
@@ -322,6 +352,7 @@ static lt_code add_inputs(planner *p) {
     const lt_gradient_plan *pass = p->pass;
     LT_TRY(add_streams(p));
     LT_TRY(add_expert_choices(p));
+    LT_TRY(add_shared_keys(p));
     for (int i = 0; i < pass->scalars.count; i++)
         LT_TRY(add_reads(p, &pass->scalars.items[i]->formula, pass->scalars.items[i]->run, NULL));
     for (int i = pass->first_edit; i < pass->end_edit; i++)

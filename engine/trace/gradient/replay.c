@@ -4,6 +4,7 @@
 #include "ops/patterns.h"
 #include "trace/gradient/cohorts.h"
 #include "trace/gradient/rows.h"
+#include "trace/gradient/shared_keys.h"
 
 #include <stdlib.h>
 
@@ -12,7 +13,7 @@ typedef struct {
     lt_gradient_batch *batch;
     int block;
     lt_zone zone; // whose rows the stream has
-    lt_tensor keys, values;
+    lt_keys_and_values attended;
     lt_tensor nudge; // zeros that stand for a change in each head's contribution
 } replay;
 
@@ -102,14 +103,18 @@ static void foresee(lt_forward_hooks *forward, int site) {
 static void store(lt_forward_hooks *forward, const lt_attention_layer *layer, lt_tensor queries,
                   lt_tensor keys, lt_tensor values) {
     replay *r = (replay *)forward;
-    r->keys = keys;
-    r->values = values;
-    if (!lt_present(&layer->frequencies))
+    const int maker = lt_model_block(r->batch->model, layer->block)->keys_from;
+    const bool rotates = lt_present(&layer->frequencies);
+    if (rotates)
+        lt_rotary(forward->ctx, queries, forward->positions, layer->frequencies,
+                  layer->rotary_scale, queries);
+    if (maker != layer->block)
         return;
-    lt_rotary(forward->ctx, queries, forward->positions, layer->frequencies, layer->rotary_scale,
-              queries);
-    r->keys = lt_rotary(forward->ctx, keys, forward->positions, layer->frequencies,
-                        layer->rotary_scale, LT_NO_TENSOR);
+    if (rotates)
+        keys = lt_rotary(forward->ctx, keys, forward->positions, layer->frequencies,
+                         layer->rotary_scale, LT_NO_TENSOR);
+    r->attended = (lt_keys_and_values){keys, values};
+    lt_offer_keys(r->batch, layer->block, r->attended);
 }
 
 static void tap_pattern(const replay *r, lt_point point, const lt_pattern *pattern) {
@@ -128,8 +133,8 @@ static void tap_pattern(const replay *r, lt_point point, const lt_pattern *patte
 static void attend_part(const replay *r, lt_sequence_attributes how, lt_sequence part,
                         lt_tensor queries, lt_tensor out) {
     lt_sequence_attention(r->forward.ctx, how, lt_slice(queries, 0, part.first_row, part.rows, 1),
-                          lt_slice(r->keys, 0, part.first_key, part.keys, 1),
-                          lt_slice(r->values, 0, part.first_key, part.keys, 1),
+                          lt_slice(r->attended.keys, 0, part.first_key, part.keys, 1),
+                          lt_slice(r->attended.values, 0, part.first_key, part.keys, 1),
                           lt_slice(out, 0, part.first_row, part.rows, 1));
 }
 
@@ -178,24 +183,37 @@ static lt_tensor attend_in_bands(const replay *r, lt_attention_form form, lt_ten
 
 static lt_tensor attend(lt_forward_hooks *forward, const lt_attention_layer *layer,
                         lt_tensor queries) {
-    const replay *r = (replay *)forward;
+    replay *r = (replay *)forward;
     lt_context *ctx = forward->ctx;
+    const int maker = lt_model_block(r->batch->model, layer->block)->keys_from;
+    if (maker != layer->block)
+        r->attended = lt_borrow_keys(r->batch, ctx, maker);
+    if (lt_failed(ctx))
+        return LT_NO_TENSOR;
     if (!forward->tapped[lt_site(r->block, LT_AT_SCORES)] &&
         !forward->tapped[lt_site(r->block, LT_AT_PROBABILITIES)])
         return attend_in_bands(r, layer->form, queries);
     // A pass that taps a pattern is alone.
-    lt_pattern pattern =
-        lt_pattern_scores(ctx, layer->form, queries, r->keys, r->batch->plan->replayed->rows);
+    lt_pattern pattern = lt_pattern_scores(ctx, layer->form, queries, r->attended.keys,
+                                           r->batch->plan->replayed->rows);
     tap_pattern(r, LT_AT_SCORES, &pattern);
     lt_pattern_normalise(ctx, &pattern);
     tap_pattern(r, LT_AT_PROBABILITIES, &pattern);
-    return lt_pattern_mix(ctx, &pattern, r->values);
+    return lt_pattern_mix(ctx, &pattern, r->attended.values);
 }
 
 // The part
 
 static lt_pick rows_of_zone(const lt_gradient_pass *pass, int zone) {
     return (lt_pick){pass->plan->first_rows[zone], 1, lt_pass_rows(pass, (lt_zone)zone)};
+}
+
+// A model whose rows carry more than the stream looks their tokens up in every block.
+static void label_rows(replay *r) {
+    const lt_model_facts *facts = lt_model_facts_of(r->batch->model);
+    lt_keep(&r->forward.positions, lt_batch_positions(r->batch, r->forward.ctx, r->zone));
+    if (r->batch->part == 0 || facts->stream_width > facts->hidden)
+        lt_keep(&r->forward.tokens, lt_batch_tokens(r->batch, r->forward.ctx, r->zone));
 }
 
 // Drops the rows that a zone does not have.
@@ -212,6 +230,8 @@ static bool enter(lt_forward_hooks *forward, int stage, lt_tensor *beside) {
         forward->stream = batch->stream;
         if (beside)
             *beside = lt_take_flat_rows(forward->ctx, *beside, &kept);
+        r->zone = zone;
+        label_rows(r);
     }
     r->zone = zone;
     return true;
@@ -250,14 +270,13 @@ void lt_replay_part(lt_gradient_batch *batch, lt_context *ctx) {
                 (int)lt_min(part, facts->blocks - 1),
                 part == 0 ? LT_ZONE_BODY
                           : lt_zone_at(batch->plan, lt_stage(part - 1, LT_STAGE_EXIT))};
-    r.forward.positions = lt_batch_positions(batch, ctx, r.zone);
-    if (part == 0)
-        r.forward.tokens =
-            lt_select(lt_batch_stored(batch, ctx, lt_site(0, LT_AT_INPUT_IDS)), 1, 0);
+    label_rows(&r);
     if (part == r.block && tapped[lt_site(r.block, LT_AT_HEAD_CONTRIBUTIONS)]) {
         const int64_t rows =
             batch->rows[lt_zone_at(batch->plan, lt_stage(r.block, LT_STAGE_ATTEND))];
-        r.nudge = lt_full(ctx, 0, LT_SHAPE(rows, (int64_t)facts->heads * facts->hidden));
+        r.nudge = lt_full(
+            ctx, 0,
+            LT_SHAPE(rows, (int64_t)lt_model_block(batch->model, part)->heads * facts->hidden));
         tapped[lt_site(r.block, LT_AT_O_OUTPUT)] |= LT_TAP_READS;
     }
     tapped[lt_site(r.block, LT_AT_EXPERT_INDICES)] |= LT_TAP_EDITS;
@@ -266,5 +285,7 @@ void lt_replay_part(lt_gradient_batch *batch, lt_context *ctx) {
         keep_inputs(&r, before, batch->stream);
     }
     lt_forward_part(batch->model, &r.forward, part);
+    lt_release(&r.forward.positions);
+    lt_release(&r.forward.tokens);
     free(tapped);
 }

@@ -25,6 +25,18 @@ lt_tensor lt_batch_positions(const lt_gradient_batch *batch, lt_context *ctx, lt
     return uploaded;
 }
 
+lt_tensor lt_batch_tokens(const lt_gradient_batch *batch, lt_context *ctx, lt_zone zone) {
+    const lt_tensor tokens = lt_empty(ctx, LT_I32, LT_SHAPE(batch->rows[zone]));
+    for (int i = 0; i < batch->count && !lt_failed(ctx); i++) {
+        const lt_gradient_pass *pass = batch->passes[i];
+        const int64_t rows = lt_pass_rows(pass, zone);
+        lt_copy(
+            ctx, lt_slice(tokens, 0, pass->starts[zone], rows, 1),
+            lt_slice(lt_select(pass->stored[0], 1, 0), 0, pass->plan->first_rows[zone], rows, 1));
+    }
+    return tokens;
+}
+
 // Taking and putting
 
 // The indices into a pick of those of its positions that a pass has in a zone.
@@ -120,8 +132,7 @@ lt_tensor lt_batch_stored(const lt_gradient_batch *batch, lt_context *ctx, int s
     const int64_t rows = batch->rows[lt_zone_at(batch->plan, lt_stage_of(read))];
     if (batch->count == 1)
         return lt_slice(batch->passes[0]->stored[input], 0, 0, rows, 1);
-    const lt_tensor flat =
-        lt_empty(ctx, lt_read_is_free(read) ? LT_I32 : LT_F32, LT_SHAPE(rows, read->width));
+    const lt_tensor flat = lt_empty(ctx, LT_F32, LT_SHAPE(rows, read->width));
     lt_batch_load(batch, ctx, site, flat);
     return flat;
 }
@@ -161,11 +172,6 @@ void lt_batch_watch(lt_gradient_batch *batch, lt_context *ctx, int site, lt_tens
     value = lt_slice(value, 0, rows.begin, rows.end - rows.begin, 1);
     state->mark =
         lt_tape_watch(ctx, lt_slice(value, 1, columns.begin, columns.end - columns.begin, 1));
-}
-
-// LT_NO_TENSOR stands for zeros.
-static lt_tensor sum_of(lt_context *ctx, lt_tensor a, lt_tensor b) {
-    return !lt_present(&a) ? b : !lt_present(&b) ? a : lt_binary(ctx, LT_FN_ADD, a, b);
 }
 
 // Whether a zero has a sign depends on whether the tape copied or added it, and so on the batch.
@@ -225,7 +231,7 @@ static void collect_cohort(const lt_gradient_batch *batch, lt_context *ctx, cons
             else if (target->kind == LT_TERM_OPERAND && lt_present(&found))
                 found = lt_reshape(ctx, lt_select(found, 0, j), target->shape.rank,
                                    target->shape.shape);
-            lt_keep(&pass->totals[i], sum_of(ctx, pass->totals[i], found));
+            lt_keep(&pass->totals[i], lt_add_gradients(ctx, pass->totals[i], found));
         }
     }
 }
@@ -234,8 +240,8 @@ void lt_batch_collect(lt_gradient_batch *batch, lt_context *ctx) {
     lt_tensor zero = LT_NO_TENSOR;
     for (lt_site_state *site = batch->sites; site < batch->sites + batch->site_count; site++)
         if (site->mark || site->first_mark || lt_present(&site->found))
-            site->found =
-                sum_of(ctx, found_by(batch, ctx, site->mark), lt_mark_gradient(site->first_mark));
+            site->found = lt_add_gradients(ctx, found_by(batch, ctx, site->mark),
+                                           lt_mark_gradient(site->first_mark));
     for (int i = 0; i < batch->cohorts.count; i++)
         collect_cohort(batch, ctx, &batch->cohorts.items[i], &zero);
 }

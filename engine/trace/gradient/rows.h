@@ -7,8 +7,9 @@
 // How many rows a pass has in a zone, and which of the flat rows a position is there.
 int64_t lt_pass_rows(const lt_gradient_pass *pass, lt_zone zone);
 int64_t lt_flat_row(const lt_gradient_pass *pass, lt_zone zone, int64_t position);
-// The positions of a zone's flat rows, as int32.
+// The positions and the tokens of a zone's flat rows, as int32.
 lt_tensor lt_batch_positions(const lt_gradient_batch *batch, lt_context *ctx, lt_zone zone);
+lt_tensor lt_batch_tokens(const lt_gradient_batch *batch, lt_context *ctx, lt_zone zone);
 
 // Some flat rows, rising.
 typedef struct {

@@ -23,7 +23,7 @@ bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position) {
 
 lt_store_id lt_entry_store_id(const lt_plan *plan, int stage) {
     return (lt_store_id){stage, LT_STAGE_ENTRY,
-                         .width = lt_model_facts_of(plan->setting.model)->hidden};
+                         .width = lt_model_facts_of(plan->setting.model)->stream_width};
 }
 
 lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit) {
@@ -33,6 +33,10 @@ lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, 
                       read->first,
                       read->width,
                       read->keys};
+    // A gradient pass reads all that a row carries out of a block, and no site has that.
+    if (read->point == LT_AT_LAYER_OUTPUT &&
+        read->width > lt_model_facts_of(plan->setting.model)->hidden)
+        return lt_entry_store_id(plan, id.stage + 1);
     // Such a value is the stream as its stage finds it, so that stage need not run.
     if (lt_point_opens_stage(read->point) && !lt_run_edits_site(&plan->runs[run], id.site))
         id.site = LT_STAGE_ENTRY;

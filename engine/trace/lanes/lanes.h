@@ -3,7 +3,8 @@
 // Rows that several runs would compute alike are computed once, in a *lane* that belongs to all of
 // them. Each run also has a lane of its own, maybe empty, for the rest. A lane's row can start at a
 // later stage from its *twin's* stream, and it stops after the last stage that anything needs. The
-// keys of the positions before a lane are its *parent's*.
+// keys of the positions before a lane are its *parent's*. Here "keys" are all that later positions
+// need of a row, and so also a recurrent block's records; see plan/history.h.
 //
 // What an expression reads of a lane's rows passes through a *store*.
 #ifndef LT_TRACE_LANES_LANES_H

@@ -3,6 +3,7 @@
 #include "base/map.h"
 #include "base/util.h"
 #include "trace/plan/gradient.h"
+#include "trace/plan/history.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -219,20 +220,12 @@ static void need_mixed_rows(const needs *n, lt_lane *lane, const lt_edit *edit) 
     }
 }
 
-// The stage up to which a row needs the keys of the positions before it, or 0.
-static int keys_needed(const lt_row *row, int blocks) {
-    if (row->leave <= LT_STAGE_ATTEND)
-        return 0;
-    int block = (int)lt_min(blocks - 1, (row->leave - 1 - LT_STAGE_ATTEND) / LT_BLOCK_STAGES);
-    int attends = lt_stage(block, LT_STAGE_ATTEND);
-    return attends >= row->join ? attends : 0;
-}
-
 static lt_code need_keys_and_twins(needs *n, lt_lane *lane) {
     int lends = 0;
     for (int p = lane->end - 1; p >= lane->first; p--) {
         lt_row *row = lt_lane_row(lane, p);
-        lends = (int)lt_max(lends, lt_max(row->lends, keys_needed(row, n->facts->blocks)));
+        const int history = lt_history_stage(n->plan->setting.model, row->join, row->leave);
+        lends = (int)lt_max(lends, lt_max(row->lends, history));
         if (lends > 0)
             need_stage(lt_lane_owner(lane, p, lends - 1), p, lends - 1);
         if (row->join == 0)

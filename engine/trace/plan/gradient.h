@@ -38,8 +38,9 @@ typedef struct {
 } lt_pass_input;
 
 // A pass leaves out the rows that its scalar does not depend on. Those after the last that it reads
-// never start. Others are needed only for their keys, so they leave before the last attention that
-// is replayed, or else before the head. A *zone* is a stretch of stages that has the same rows.
+// never start. Others are needed only for their keys, so they leave after the last that a replayed
+// block reads (history.h), or else before the head. A *zone* is a stretch of stages that has the
+// same rows.
 typedef enum { LT_ZONE_BODY, LT_ZONE_TAIL, LT_ZONE_HEAD, LT_ZONES } lt_zone;
 
 typedef struct lt_gradient_plan {
@@ -47,7 +48,7 @@ typedef struct lt_gradient_plan {
     LT_LIST(const lt_scalar *) scalars; // each after those that it reads; the last is the pass's
     LT_LIST(const lt_gradient *) gradients;
     // The tokens, then the stream that each replayed tape starts with, then each mixture's choice
-    // of experts, then the rest.
+    // of experts, then the keys that blocks share, then the rest.
     LT_LIST(lt_pass_input) inputs;
     lt_map indices; // see lt_find_gradient and the like
     int first_part, end_part;
