@@ -33,7 +33,25 @@ static lt_code tokenize(cli_study *study, const cli_prompt *given, cli_study_pro
     return LT_OK;
 }
 
-lt_code cli_study_begin(const cli_args *args, int prompt_count, cli_study *study, lt_error *err) {
+// If no block has the value, all stay, and the server will say why.
+static void keep_blocks_with(cli_study *study, const char *value) {
+    const layertap_description *model = study->session.model;
+    cli_integers having = {0};
+    for (size_t i = 0; i < model->node_count; i++) {
+        const layertap_node *node = model->nodes[i];
+        if (*node->unavailable || strncmp(node->path, "layers.", strlen("layers.")) != 0)
+            continue;
+        char *rest;
+        const long block = strtol(node->path + strlen("layers."), &rest, 10);
+        if (*rest == '.' && strcmp(rest + 1, value) == 0)
+            *CLI_APPEND(&having) = (int)block;
+    }
+    if (having.count > 0)
+        study->blocks.numbers = having;
+}
+
+lt_code cli_study_begin(const cli_args *args, int prompt_count, const char *value, cli_study *study,
+                        lt_error *err) {
     *study = (cli_study){args, .blocks = {"block"}, .heads = {"head"}, .positions = {"position"}};
     LT_TRY(cli_read_inputs(args, prompt_count, &study->inputs, err));
     LT_TRY(cli_check_destination(args, CLI_PICTURE_EXTENSIONS, err));
@@ -49,8 +67,11 @@ lt_code cli_study_begin(const cli_args *args, int prompt_count, cli_study *study
     LT_TRY(
         cli_flag_selection(args, CLI_FLAG_POSITIONS, last->count, &study->positions.numbers, err));
     LT_TRY(cli_flag_selection(args, CLI_FLAG_HEADS, (int)model->heads, &study->heads.numbers, err));
-    return cli_flag_selection(args, CLI_FLAG_LAYERS, (int)model->layers, &study->blocks.numbers,
-                              err);
+    LT_TRY(
+        cli_flag_selection(args, CLI_FLAG_LAYERS, (int)model->layers, &study->blocks.numbers, err));
+    if (!cli_given(args, CLI_FLAG_LAYERS))
+        keep_blocks_with(study, value);
+    return LT_OK;
 }
 
 lt_code cli_study_token(const cli_study *study, cli_flag flag, int32_t *id, lt_error *err) {

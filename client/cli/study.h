@@ -26,7 +26,9 @@ typedef struct {
     cli_picture picture;
 } cli_study;
 
-lt_code cli_study_begin(const cli_args *args, int prompt_count, cli_study *study, lt_error *err);
+// `value` follows "layers.N.". Without --layers, the blocks are those that have it.
+lt_code cli_study_begin(const cli_args *args, int prompt_count, const char *value, cli_study *study,
+                        lt_error *err);
 
 // The id of the single token that a flag gives, as text or as "#ID".
 lt_code cli_study_token(const cli_study *study, cli_flag flag, int32_t *id, lt_error *err);

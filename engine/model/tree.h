@@ -39,6 +39,8 @@ typedef struct {
     const lt_node *nodes; // values in forward order, then weights
     int count;
     lt_map by_name; // paths and aliases
+    // By each name of a block's module: why the block lacks it, or "" if it does not.
+    lt_map modules;
 } lt_tree;
 
 // By its path or an alias, or NULL.

@@ -22,7 +22,7 @@ static lt_code fill(cli_study *study, const layertap_run_result *run, lt_error *
 
 static lt_code attention(const cli_args *args, lt_error *err) {
     cli_study study;
-    LT_TRY(cli_study_begin(args, 1, &study, err));
+    LT_TRY(cli_study_begin(args, 1, "self_attn.attention_probabilities", &study, err));
     cli_picture *picture = &study.picture;
     picture->title = "Attention";
     picture->quantity = "attention of each row's token to each column's";

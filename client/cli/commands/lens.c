@@ -30,7 +30,7 @@ static lt_code fill(cli_study *study, const layertap_run_result *run, int32_t ta
 
 static lt_code lens(const cli_args *args, lt_error *err) {
     cli_study study;
-    LT_TRY(cli_study_begin(args, 1, &study, err));
+    LT_TRY(cli_study_begin(args, 1, "layer_output", &study, err));
     int32_t target = -1;
     if (cli_given(args, CLI_FLAG_TARGET))
         LT_TRY(cli_study_token(&study, CLI_FLAG_TARGET, &target, err));

@@ -207,7 +207,7 @@ static lt_code draw(const cli_args *args, bool estimated, lt_error *err) {
     sweep job = {.estimated = estimated};
     cli_study *study = &job.study;
     LT_TRY(check_flags(args, &job, err));
-    LT_TRY(cli_study_begin(args, PLAIN_RUNS, study, err));
+    LT_TRY(cli_study_begin(args, PLAIN_RUNS, job.over->path, study, err));
     LT_TRY(check_prompts(study->prompts, err));
     LT_TRY(choose_metric(&job, err));
 

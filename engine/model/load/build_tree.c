@@ -193,6 +193,33 @@ static lt_code add_values(builder *b, lt_section section) {
     return add_hooks(b);
 }
 
+// Absent modules
+
+static lt_code note_module_name(builder *b, const char *name, const char *why) {
+    void **slot = name ? lt_map_slot(&b->model->tree.modules, b->arena, name, strlen(name)) : NULL;
+    if (!slot)
+        return lt_fail_memory(b->err);
+    if (!*slot || !why) // Where modules share a name, it is absent only if they all are.
+        *slot = (void *)(why ? why : "");
+    return LT_OK;
+}
+
+static lt_code add_modules(builder *b, lt_section section) {
+    LT_EACH_MODULE(module) {
+        if (section != LT_IN_BLOCKS || !lt_in_block(module))
+            continue;
+        const char *why = lt_why_absent(b->block, module);
+        const lt_module_path native = lt_native_path(b->names, b->block->index, module);
+        LT_TRY(note_module_name(
+            b, in_list(b, "layers", lt_module_facts_of(b->block, module).name, ""), why));
+        if (!native.text[0])
+            continue;
+        LT_TRY(note_module_name(b, native.text, why));
+        LT_TRY(note_module_name(b, join(b, b->names->base, native.text, ""), why));
+    }
+    return LT_OK;
+}
+
 // Weights
 
 // Its name is the same for us and for transformers, so it has transformers' layout.
@@ -271,6 +298,7 @@ lt_code lt_build_tree(lt_model *model, lt_error *err) {
         return lt_fail_memory(err);
     LT_TRY(add_everywhere(&b, add_values));
     LT_TRY(add_everywhere(&b, add_weights));
+    LT_TRY(add_everywhere(&b, add_modules));
     if (model->facts.headless) { // so that asking for it gives the reason
         const lt_standard_value weight = {.point = LT_AT_LOGITS, .axes = {LT_AXIS_VOCAB}};
         LT_TRY(name_module_node(&b, new_value(&b, &weight), LT_LM_HEAD, "weight"));

@@ -61,6 +61,7 @@ static lt_code find_block(lt_binder *b, const lt_syntax *suffix, const char *pre
                             prefix, item->bounds.start, blocks - 1);
     LT_TRY(lt_resolve_item(b, item, "blocks", blocks, blocks, &found->blocks));
     found->wildcard = !found->blocks.dropped;
+    found->is_range = item->kind == LT_ITEM_SLICE;
     if (found->wildcard && b->formula && suffix->kind == LT_SYNTAX_INDEX)
         return lt_bind_fail(b, suffix->at,
                             "an expression reads one block at a time; %s.* is the block at hand",
@@ -69,10 +70,11 @@ static lt_code find_block(lt_binder *b, const lt_syntax *suffix, const char *pre
     return LT_OK;
 }
 
-lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found) {
+// Like lt_find_path, but it leaves the node NULL or unavailable where the block lacks it.
+static lt_code look_up_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found,
+                            char name[static PATH_BYTES]) {
     const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
-    char name[PATH_BYTES];
-    snprintf(name, sizeof name, "%s", path.head->text);
+    snprintf(name, PATH_BYTES, "%s", path.head->text);
     *found = (lt_found_path){.ref = {.block = -1, .source = b->frame->source}};
     for (int *used = &found->suffixes_used;; ++*used) {
         const lt_syntax *next = *used < path.count ? path.suffixes[*used] : NULL;
@@ -86,18 +88,39 @@ lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path
             LT_TRY(find_block(b, next, name, block, found));
             if (found->ref.block < 0)
                 return LT_OK;
-            snprintf(name + length, sizeof name - length, ".%d", found->ref.block);
+            snprintf(name + length, PATH_BYTES - length, ".%d", found->ref.block);
         } else if (next->kind == LT_SYNTAX_MEMBER) {
-            snprintf(name + length, sizeof name - length, ".%s", next->text);
+            snprintf(name + length, PATH_BYTES - length, ".%s", next->text);
         } else {
             break;
         }
     }
-    if (!found->ref.node)
+    return LT_OK;
+}
+
+// Why a module that the name starts with is absent, or NULL.
+static const char *why_module_is_absent(const lt_tree *tree, const char *name) {
+    for (size_t length = strlen(name); length > 0; length--) {
+        const char *why =
+            name[length] == '.' || !name[length] ? lt_map_get(&tree->modules, name, length) : NULL;
+        if (why)
+            return why[0] ? why : NULL;
+    }
+    return NULL;
+}
+
+lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found) {
+    const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
+    char name[PATH_BYTES];
+    LT_TRY(look_up_path(b, path, block, found, name));
+    if (found->wildcard && found->ref.block < 0)
+        return LT_OK;
+    const lt_node *node = found->ref.node;
+    const char *why = node ? node->unavailable : why_module_is_absent(tree, name);
+    if (why)
+        return lt_bind_fail(b, path.head->at, "%s is not available: %s", name, why);
+    if (!node)
         return fail_unknown(b, path.head, name);
-    if (found->ref.node->unavailable)
-        return lt_bind_fail(b, path.head->at, "%s is not available: %s", name,
-                            found->ref.node->unavailable);
     if (found->suffixes_used < path.count &&
         path.suffixes[found->suffixes_used]->kind == LT_SYNTAX_INDEX)
         found->ref.index = path.suffixes[found->suffixes_used++];
@@ -375,6 +398,22 @@ static lt_code add_ref(lt_compiler *compiler, lt_path_refs *refs, lt_path_ref re
     return LT_OK;
 }
 
+static bool block_has_path(lt_binder *b, lt_path_syntax path, int block) {
+    char name[PATH_BYTES];
+    lt_found_path found;
+    return look_up_path(b, path, block, &found, name) == LT_OK && found.ref.node &&
+           !found.ref.node->unavailable;
+}
+
+static lt_code add_path_in_block(lt_binder *b, lt_path_syntax path, int block, lt_path_refs *refs) {
+    lt_found_path found;
+    LT_TRY(lt_find_path(b, path, block, &found));
+    if (path.suffixes && found.suffixes_used < path.count)
+        return lt_bind_fail(b, path.suffixes[found.suffixes_used]->at,
+                            "a path ends with one index; the rest belongs in the expression");
+    return add_ref(b->compiler, refs, found.ref);
+}
+
 static lt_code expand_path(lt_binder *b, lt_path_refs *refs) {
     const lt_script *script;
     LT_TRY(lt_parse_once(b->compiler, b->frame->source, &script));
@@ -388,24 +427,23 @@ static lt_code expand_path(lt_binder *b, lt_path_refs *refs) {
         script->results.children.count || script->parameters.children.count)
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "this is not a path; a formula belongs in the expression");
-    lt_found_path first, found;
+    lt_found_path first;
     LT_TRY(lt_find_path(b, path, -1, &first));
     refs->wildcard = first.wildcard;
     if (first.wildcard && first.blocks.count == 0)
         return lt_fail(b->err, LT_INVALID_ARGUMENT, "it selects none of the %d blocks",
                        b->compiler->facts->blocks);
     for (int64_t i = 0; i < (first.wildcard ? first.blocks.count : 1); i++) {
-        LT_TRY(lt_find_path(b, path, (int)lt_pick_at(&first.blocks, i), &found));
-        if (path.suffixes && found.suffixes_used < path.count)
-            return lt_bind_fail(b, path.suffixes[found.suffixes_used]->at,
-                                "a path ends with one index; the rest belongs in the expression");
+        const int block = (int)lt_pick_at(&first.blocks, i);
         // Clients stack the results, and must not have two orders to choose from.
-        if (i > 0 && found.ref.block <= refs->list.items[i - 1].block)
+        if (i > 0 && block <= lt_pick_at(&first.blocks, i - 1))
             return lt_fail(b->err, LT_INVALID_ARGUMENT,
                            "list its blocks in rising order, and each once");
-        LT_TRY(add_ref(b->compiler, refs, found.ref));
+        if (!first.is_range || block_has_path(b, path, block))
+            LT_TRY(add_path_in_block(b, path, block, refs));
     }
-    return LT_OK;
+    // If no block of a range has it, the first says why.
+    return refs->list.count > 0 ? LT_OK : add_path_in_block(b, path, (int)first.blocks.start, refs);
 }
 
 lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs) {

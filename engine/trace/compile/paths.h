@@ -4,7 +4,8 @@
 
 #include "trace/compile/binder.h"
 
-// The values or weights that a tap's path stands for: several if it has a wildcard.
+// The values or weights that a tap's path stands for: several if it has a wildcard. A range of
+// blocks stands for those that have the value, and a list for exactly those that it names.
 lt_code lt_compile_path(lt_compiler *compiler, const char *path, const lt_path_refs **refs);
 
 // A name and what follows it.
@@ -18,7 +19,8 @@ typedef struct {
     lt_path_ref ref;
     int suffixes_used;
     bool wildcard;
-    lt_pick blocks; // that the wildcard stands for
+    bool is_range;  // the wildcard is `*` or a slice, and so leaves out blocks that lack the value
+    lt_pick blocks; // those that the wildcard covers
 } lt_found_path;
 
 // A wildcard is taken as `block`. Where that is -1, only `wildcard` and `blocks` are found.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -14,7 +13,7 @@ from ._expressions import has_wildcard
 from ._request import Request
 from ._results import Result, Token, Usage
 from ._runs import Capture, Edit
-from ._tensors import Array, Layout, NDArray, decode, layout_of
+from ._tensors import Array, Layout, NDArray, block_number, decode, layout_of
 from ._tokens import Tokens
 
 Taps = Mapping[str, Edit | Capture]
@@ -44,7 +43,8 @@ class _Values:
         """Frees the pieces. A wildcard's blocks become the first axis, in the model's order."""
         by_path = self.by_name.pop(name)
         stacked = len(by_path) > 1 or has_wildcard(tap_of(name, taps).path)
-        paths = sorted(by_path, key=_block_number)
+        paths = sorted(by_path, key=block_number)
+        _check_one_shape(name, taps, by_path)
         arrays: list[NDArray] = [
             decode(name, by_path[path].layout, by_path[path].pieces) for path in paths
         ]
@@ -57,14 +57,22 @@ class _Values:
         found = {}
         for name, by_path in self.by_name.items():
             blocks = (len(by_path),) if has_wildcard(tap_of(name, taps).path) else ()
+            _check_one_shape(name, taps, by_path)
             layout = next(iter(by_path.values())).layout
             found[name] = Layout(layout.dtype, blocks + layout.shape)
         return found
 
 
-def _block_number(path: str) -> int:
-    number = re.search(r"\.(\d+)", path)
-    return int(number[1]) if number else 0
+def _check_one_shape(name: str, taps: Taps, by_path: Mapping[str, _Value]) -> None:
+    blocks: dict[tuple[int, ...], list[int]] = {}
+    for path in sorted(by_path, key=block_number):
+        blocks.setdefault(by_path[path].layout.shape, []).append(block_number(path))
+    if len(blocks) > 1:
+        kinds = " and ".join(f"{shape} in layers[{numbers}]" for shape, numbers in blocks.items())
+        raise ValueError(
+            f"the blocks of {tap_of(name, taps).path!r} make no one array: the result is {kinds}; "
+            "capture each list on its own"
+        )
 
 
 def tap_of(result: str, taps: Taps) -> Edit | Capture:

@@ -17,7 +17,7 @@ from ._options import Options
 from ._pictures import Grid
 from ._results import Result
 from ._runs import Capture, Edit, Prompts, Run, as_captures, as_edits, as_runs
-from ._studies import chosen_numbers
+from ._studies import blocks_and_sizes, chosen_numbers
 
 if TYPE_CHECKING:
     from ._model import Model
@@ -145,12 +145,14 @@ def _axes(
     names = list(dict.fromkeys(_PLACEHOLDER.findall(path)))
     for name in over.keys() - names:
         raise ValueError(f"over has {name!r}, and the path has no {{{name}}}")
-    about = model.description
-    counts = {"layer": about.layers, "head": about.heads, "kv_head": about.kv_heads}
+    blocks, sizes = blocks_and_sizes(model, path, over.get("layer"), "layer")
+    counts = {"head": sizes["heads"], "kv_head": sizes["kv_heads"]}
     axes = {}
     for name in names:
         if name == "position":
             axes[name] = _positions(over.get(name), sorted(lengths))
+        elif name == "layer":
+            axes[name] = blocks
         elif name in counts:
             axes[name] = chosen_numbers(name, over.get(name), counts[name])
         else:

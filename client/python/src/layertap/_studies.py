@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -68,6 +69,28 @@ def chosen_numbers(axis: str, chosen: int | Iterable[int] | None, count: int) ->
     return [number % count for number in numbers]
 
 
+def blocks_and_sizes(
+    model: Model, path: str, layers: int | Iterable[int] | None, label: str = "layers"
+) -> tuple[list[int], dict[str, int]]:
+    """The blocks to fill a path's `{layer}` with, by default those that have the value, and the
+    sizes of its axes there."""
+    about = model.description
+    name = re.sub(r"\[([^]]*)\]\.", r".\1.", path).partition("[")[0].strip()
+    nodes = {
+        each: node
+        for node in about.nodes
+        if not node.unavailable
+        for each in (node.path, *node.aliases)
+    }
+    numbers = chosen_numbers(label, layers, about.layers)
+    found = {n: node for n in numbers if (node := nodes.get(name.replace("{layer}", str(n))))}
+    sizes = {"heads": about.heads, "kv_heads": about.kv_heads}
+    for node in list(found.values())[:1]:
+        sizes |= zip(node.axes, node.shape, strict=True)
+    # Where a block that was asked for lacks the value, the server will say why.
+    return list(found) if found and layers is None else numbers, sizes
+
+
 def attention(
     model: Model,
     prompt: Prompt,
@@ -75,9 +98,10 @@ def attention(
     heads: int | Iterable[int] | None,
     options: Options,
 ) -> Patterns:
-    layers = chosen_numbers("layers", layers, model.description.layers)
-    heads = chosen_numbers("heads", heads, model.description.heads)
-    paths = [f"layers.{layer}.self_attn.attention_probabilities[:, {heads}]" for layer in layers]
+    pattern = "layers.{layer}.self_attn.attention_probabilities"
+    layers, sizes = blocks_and_sizes(model, pattern, layers)
+    heads = chosen_numbers("heads", heads, sizes["heads"])
+    paths = [f"{pattern.format(layer=layer)}[:, {heads}]" for layer in layers]
     result = _result_of(model, "attention", prompt, [*map(Capture, dict.fromkeys(paths))], options)
     values = np.stack([result[path] for path in paths]).transpose(0, 2, 1, 3)
     return Patterns._of(

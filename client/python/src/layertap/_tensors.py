@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
+import re
 import struct
 import sys
 from dataclasses import dataclass, field
@@ -39,6 +40,12 @@ class Layout:
         return math.prod(self.shape) * np.dtype(_STORED_AS[self.dtype]).itemsize
 
 
+def block_number(path: str) -> int:
+    """The block of a path as the server names it, or -1 outside the blocks."""
+    number = re.search(r"\.(\d+)", path)
+    return int(number[1]) if number else -1
+
+
 class Array(np.ndarray):  # type: ignore[type-arg]
     """A NumPy array that also has `tokens`: those of its run, or a list of each run's.
 
@@ -56,6 +63,11 @@ class Array(np.ndarray):  # type: ignore[type-arg]
         array = np.asarray(values).view(cls)
         vars(array).update(labels)
         return array
+
+    @property
+    def blocks(self) -> list[int]:
+        """The number of each block in `paths`. A wildcard leaves out those that lack its value."""
+        return [number for number in map(block_number, self.paths) if number >= 0]
 
     def torch(self) -> Any:
         """A PyTorch tensor that shares this array's memory."""
