@@ -98,9 +98,9 @@ struct lt_job {
 
     uint64_t admitted_as; // the moment at which it got in line; 0 until it is admitted
     bool ending;
-    bool hungry, fed; // for more rows of the step at hand; with some
-    bool backlog;     // its captures have more to do with the rows there are
-    bool stepped;     // it had rows in the step that was just committed
+    bool wants_rows, got_rows;
+    bool backlog; // its captures have more to do with the rows there are
+    bool stepped; // it had rows in the step that was just committed
     enum {
         LT_SERVE_AFTER_COMMIT,
         LT_SERVE_AFTER_LAUNCH,

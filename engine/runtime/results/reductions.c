@@ -5,25 +5,25 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-// What some consecutive runs of a reduction come to. It is kept at the place of the first of them.
+// What some consecutive runs of a reduction come to. It is kept at the index of the first of them.
 typedef struct {
     // Absent until there is a row. A sum is [1, elements]. Hits are [elements, LT_HIT_PARTS, n],
     // with equal values in the order of their runs and positions.
     lt_tensor total;
     int64_t count; // as in lt_value_event
-    int64_t span;  // the places that it stands for, a power of two; 0 while its run is open
+    int64_t span;  // the runs that it stands for, a power of two; 0 while its run is open
 } partial;
 
 typedef struct lt_reduction_state {
-    partial **partials; // by place
+    partial **partials; // by the index of a run among the reduction's
 } lt_reduction_state;
 
 lt_code lt_reductions_prepare(lt_job *job, lt_error *err) {
     if (!(job->reductions = LT_NEW(&job->arena, lt_reduction_state, job->plan.reductions.count)))
         return lt_fail_memory(err);
     for (int i = 0; i < job->plan.reductions.count; i++) {
-        int places = job->plan.reductions.items[i]->runs.count;
-        if (!(job->reductions[i].partials = LT_NEW(&job->arena, partial *, places)))
+        int runs = job->plan.reductions.items[i]->runs.count;
+        if (!(job->reductions[i].partials = LT_NEW(&job->arena, partial *, runs)))
             return lt_fail_memory(err);
     }
     return LT_OK;
@@ -168,19 +168,20 @@ static void absorb(lt_job *job, const lt_reduction_plan *reduction, partial *ear
 }
 
 // Takes a finished run up the tree, until it meets a part that is not finished.
-static void climb(lt_job *job, const lt_reduction_plan *reduction, partial *part, int64_t place) {
+static void climb(lt_job *job, const lt_reduction_plan *reduction, partial *part,
+                  int64_t run_index) {
     partial **partials = job->reductions[reduction->index].partials;
     for (part->span = 1; part->span < reduction->runs.count; part->span *= 2) {
-        int64_t other = place ^ part->span;
+        int64_t other = run_index ^ part->span;
         if (other >= reduction->runs.count)
             continue;
         partial *sibling = partials[other];
         if (!sibling || sibling->span != part->span)
             return;
-        partial *later = other < place ? part : sibling;
-        part = other < place ? sibling : part;
-        partials[lt_max(place, other)] = NULL;
-        place = lt_min(place, other);
+        partial *later = other < run_index ? part : sibling;
+        part = other < run_index ? sibling : part;
+        partials[lt_max(run_index, other)] = NULL;
+        run_index = lt_min(run_index, other);
         absorb(job, reduction, part, later);
     }
 }
@@ -291,6 +292,6 @@ void lt_reductions_send(lt_job *job) {
 
 void lt_reductions_close(lt_job *job) {
     for (int i = 0; i < job->plan.reductions.count; i++)
-        for (int place = 0; place < job->plan.reductions.items[i]->runs.count; place++)
-            drop_partial(job, &job->reductions[i].partials[place]);
+        for (int run_index = 0; run_index < job->plan.reductions.items[i]->runs.count; run_index++)
+            drop_partial(job, &job->reductions[i].partials[run_index]);
 }

@@ -1,7 +1,7 @@
 // Combines captures over a job's runs, in the back end's memory. For the engine's thread.
 //
 // A run folds its rows in order. Runs are then joined in pairs, the pairs in pairs, and so on, by
-// their places in the request. That tree fixes every rounding and tie whichever run ends first, a
+// their order in the request. That tree fixes every rounding and tie whichever run ends first, a
 // slow run holds up only the few joins above it, and a sum's error grows with the tree's depth.
 #ifndef LT_RUNTIME_REDUCTIONS_H
 #define LT_RUNTIME_REDUCTIONS_H

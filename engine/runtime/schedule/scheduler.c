@@ -106,7 +106,7 @@ static void take_rows(turn *t, lt_lane_state *lane, int end, bool whatever_it_ta
         t->step->rows_taken++;
         t->bytes -= (int64_t)row->bytes;
         t->job->caller->effort_left -= row->effort;
-        t->job->fed = true;
+        t->job->got_rows = true;
         lt_job_plan_to_hold(t->job, (int64_t)row->bytes);
     }
 }
@@ -178,40 +178,41 @@ static void take_turn(turn *t, lt_job *job) {
     }
 }
 
-static bool wants_rows(const lt_job *job) {
+static bool can_use_rows(const lt_job *job) {
     return job->admitted_as && !job->backlog && !job->request->dry_run &&
            job->failure.code == LT_OK && !lt_job_is_paused(job) &&
            job->operands_ready == job->plan.operands.count;
 }
 
-static int count_hungry_jobs(const lt_caller *caller) {
+static int jobs_wanting_rows(const lt_caller *caller) {
     int count = 0;
     for (const lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller))
-        count += job->hungry;
+        count += job->wants_rows;
     return count;
 }
 
-static int count_hungry_callers(const lt_engine *engine) {
+static int callers_wanting_rows(const lt_engine *engine) {
     int count = 0;
     for (const lt_caller *at = TAILQ_FIRST(&engine->callers); at; at = TAILQ_NEXT(at, link))
-        count += count_hungry_jobs(at) > 0;
+        count += jobs_wanting_rows(at) > 0;
     return count;
 }
 
-// Shares out the rows up to `end` among a caller's jobs. One that uses all of its part stays
-// hungry.
-static void feed_caller(schedule *s, lt_caller *caller, int end) {
+// Shares out the rows up to `end` among a caller's jobs. One that uses all of its part still
+// wants rows.
+static void share_among_jobs(schedule *s, lt_caller *caller, int end) {
     const int64_t most_bytes = lt_step_bytes(s->engine);
-    for (int round = 1, hungry; round <= ROUNDS && (hungry = count_hungry_jobs(caller)); round++) {
-        int share = (int)lt_max(1, (end - s->rows_taken) / (round < ROUNDS ? hungry : 1));
+    for (int round = 1, wanting; round <= ROUNDS && (wanting = jobs_wanting_rows(caller));
+         round++) {
+        int share = (int)lt_max(1, (end - s->rows_taken) / (round < ROUNDS ? wanting : 1));
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {
             if (s->rows_taken >= end)
                 return;
-            if (!job->hungry)
+            if (!job->wants_rows)
                 continue;
             turn t = {s, job, (int)lt_min(share, end - s->rows_taken), most_bytes};
             take_turn(&t, job);
-            job->hungry = t.rows <= 0 && job->failure.code == LT_OK;
+            job->wants_rows = t.rows <= 0 && job->failure.code == LT_OK;
         }
     }
 }
@@ -227,9 +228,9 @@ static void rotate(lt_engine *engine) {
          caller = TAILQ_NEXT(caller, link)) {
         for (lt_job *job = TAILQ_FIRST(&caller->jobs), *next; job; job = next) {
             next = TAILQ_NEXT(job, in_caller);
-            if (job->fed)
+            if (job->got_rows)
                 lt_job_go_last(job);
-            job->fed = false;
+            job->got_rows = false;
         }
     }
 }
@@ -241,15 +242,15 @@ bool lt_schedule(lt_engine *engine) {
         job->bytes_planned = 0;
     lt_admit_jobs(engine);
     for (lt_job *job = engine->jobs; job; job = job->next)
-        job->hungry = wants_rows(job);
-    int hungry = count_hungry_callers(engine);
+        job->wants_rows = can_use_rows(job);
+    int wanting = callers_wanting_rows(engine);
     for (lt_caller *at = TAILQ_FIRST(&engine->callers); at; at = TAILQ_NEXT(at, link))
-        at->effort_left = (double)engine->info.limits.max_burst_work / (double)lt_max(1, hungry);
-    for (int round = 1; round <= ROUNDS && hungry > 0 && s.rows_taken < most_rows; round++) {
-        int share = (int)lt_max(1, (most_rows - s.rows_taken) / (round < ROUNDS ? hungry : 1));
+        at->effort_left = (double)engine->info.limits.max_burst_work / (double)lt_max(1, wanting);
+    for (int round = 1; round <= ROUNDS && wanting > 0 && s.rows_taken < most_rows; round++) {
+        int share = (int)lt_max(1, (most_rows - s.rows_taken) / (round < ROUNDS ? wanting : 1));
         for (lt_caller *at = TAILQ_FIRST(&engine->callers); at; at = TAILQ_NEXT(at, link))
-            feed_caller(&s, at, (int)lt_min(s.rows_taken + share, most_rows));
-        hungry = count_hungry_callers(engine);
+            share_among_jobs(&s, at, (int)lt_min(s.rows_taken + share, most_rows));
+        wanting = callers_wanting_rows(engine);
     }
     rotate(engine);
     return s.changed;

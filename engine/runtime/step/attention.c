@@ -22,11 +22,11 @@ static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer
     };
 }
 
-void lt_attention_store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
+void lt_attention_store(lt_forward_hooks *hooks, const lt_attention_layer *layer, lt_tensor queries,
                         lt_tensor keys, lt_tensor values) {
-    lt_step *step = (lt_step *)pass;
+    lt_step *step = (lt_step *)hooks;
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
-    lt_cache_write(pass->ctx, &at, keys, values, layer->frequencies,
+    lt_cache_write(hooks->ctx, &at, keys, values, layer->frequencies,
                    lt_present(&layer->frequencies) ? queries : LT_NO_TENSOR);
 }
 
@@ -44,9 +44,9 @@ static void recompute(lt_step *step, const lt_attention_layer *layer, lt_tensor 
                       const lt_task *save, bool probabilities) {
     lt_context *ctx = &step->engine->ctx;
     const lt_store_id *id = &save->store->id;
-    lt_attending at = rows_at(step, layer, save->places[0], save->count);
+    lt_attending at = rows_at(step, layer, save->row_indices[0], save->count);
     at.how.first_head = id->first / id->keys;
-    queries = lt_slice(queries, 0, save->places[0], save->count, 1);
+    queries = lt_slice(queries, 0, save->row_indices[0], save->count, 1);
     queries = lt_slice(queries, 1, at.how.first_head, id->width / id->keys, 1);
     lt_scope scope = lt_scope_open(ctx);
     lt_tensor pattern = lt_attention_scores(ctx, &at, queries, id->keys);
@@ -71,7 +71,7 @@ static void mix_edited_rows(lt_step *step, const lt_attention_layer *layer, lt_t
         for (const lt_task *task = of->tasks[part]; task < of->tasks[part] + of->counts[part];
              task++)
             for (int i = 0; task->edit && i < task->count; i++)
-                edited[task->places[i] - first] = true;
+                edited[task->row_indices[i] - first] = true;
     for (int start = 0, row = 0; row <= count; row++) {
         if (edited[row])
             continue;
@@ -93,8 +93,8 @@ static void edit_pattern(lt_step *step, const lt_attention_layer *layer, lt_tens
     for (int part = 0; part < 2; part++) {
         for (int i = 0; i < of->counts[part]; i++) {
             const lt_task *task = &of->tasks[part][i];
-            first = (int)lt_min(first, task->places[0]);
-            end = (int)lt_max(end, task->places[task->count - 1] + 1);
+            first = (int)lt_min(first, task->row_indices[0]);
+            end = (int)lt_max(end, task->row_indices[task->count - 1] + 1);
         }
     }
     lt_attending at = rows_at(step, layer, first, end - first);
@@ -134,15 +134,15 @@ static void serve_pattern(lt_step *step, const lt_attention_layer *layer, lt_ten
             recompute(step, layer, queries, &of->tasks[part][i], part == 1);
 }
 
-lt_tensor lt_attention_attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
+lt_tensor lt_attention_attend(lt_forward_hooks *hooks, const lt_attention_layer *layer,
                               lt_tensor queries) {
-    lt_step *step = (lt_step *)pass;
+    lt_step *step = (lt_step *)hooks;
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
-    lt_tensor out = lt_attention(pass->ctx, &at, queries, layer->out);
+    lt_tensor out = lt_attention(hooks->ctx, &at, queries, layer->out);
     const lt_site_layout *sites = &step->sites[lt_site(layer->block, LT_AT_SCORES)];
     int done[2] = {0};
     for (int segment = 0;
-         !lt_failed(pass->ctx) && (done[0] < sites[0].task_count || done[1] < sites[1].task_count);
+         !lt_failed(hooks->ctx) && (done[0] < sites[0].task_count || done[1] < sites[1].task_count);
          segment++) {
         pattern_tasks of = {0};
         for (int part = 0; part < 2; part++) {

@@ -64,7 +64,7 @@ static float *row_of(lt_tensor tensor, int64_t row) {
 static void add_ops(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t begin) {
     lt_step *step = edit->step;
     const lt_row_recipe *recipe = edit->plan->formula->recipe;
-    const int32_t *places = edit->task->places + (begin - edit->task->begin);
+    const int32_t *row_indices = edit->task->row_indices + (begin - edit->task->begin);
     lt_row_op op = op_on(target_of(edit));
     lt_tensor sums = LT_NO_TENSOR; // each op's but the last, as [rows, i, j]
     if (recipe->op_count > 1)
@@ -87,7 +87,7 @@ static void add_ops(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t 
             op.inputs =
                 lt_step_add_extra(step, inputs, (how->program.inputs - 1U) * sizeof *inputs);
             op.memory = how->kind == LT_ROW_EDIT ? NULL : row_of(lt_select(sums, 0, i), row);
-            lt_step_add_op(step, places[row], edit->task->turn, op);
+            lt_step_add_op(step, row_indices[row], edit->task->turn, op);
         }
     }
     edit->rows_done += (int)rows;
@@ -180,31 +180,32 @@ void lt_edits_add_ops(lt_step *step, const lt_task *tasks, int count) {
 }
 
 // The task's rows: a view if they are evenly spaced, and otherwise a copy.
-static lt_tensor take_rows(lt_context *ctx, const lt_task *task, lt_tensor value, int first_place,
+static lt_tensor take_rows(lt_context *ctx, const lt_task *task, lt_tensor value, int first_index,
                            lt_tensor *indices) {
-    lt_pick places = lt_pick_list(task->places, task->count);
+    lt_pick row_indices = lt_pick_list(task->row_indices, task->count);
     *indices = LT_NO_TENSOR;
-    if (!places.list)
-        return lt_slice(value, 0, places.start - first_place, places.count, places.step);
-    *indices = lt_upload(ctx, task->places, LT_I32, LT_SHAPE(task->count));
+    if (!row_indices.list)
+        return lt_slice(value, 0, row_indices.start - first_index, row_indices.count,
+                        row_indices.step);
+    *indices = lt_upload(ctx, task->row_indices, LT_I32, LT_SHAPE(task->count));
     *indices = lt_contiguous(
-        ctx, lt_with_number(ctx, LT_FN_SUBTRACT, *indices, (float)first_place, LT_NO_TENSOR),
+        ctx, lt_with_number(ctx, LT_FN_SUBTRACT, *indices, (float)first_index, LT_NO_TENSOR),
         LT_I32);
     return lt_index_select(ctx, value, 0, *indices);
 }
 
 // x, as [rows, inner, inner].
-static lt_tensor select_x(lt_context *ctx, const lt_task *task, lt_tensor value, int first_place) {
+static lt_tensor select_x(lt_context *ctx, const lt_task *task, lt_tensor value, int first_index) {
     lt_edit_state *edit = task->edit;
     const lt_target *target = target_of(edit);
-    edit->rows = take_rows(ctx, task, value, first_place, &edit->row_indices);
+    edit->rows = take_rows(ctx, task, value, first_index, &edit->row_indices);
     if (lt_failed(ctx))
         return LT_NO_TENSOR;
     return lt_target_select(ctx, target, edit->rows, &edit->selection);
 }
 
 void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor value,
-                  int first_place) {
+                  int first_index) {
     lt_context *ctx = &step->engine->ctx;
     lt_evaluation **begun = LT_NEW(&step->arena, lt_evaluation *, count);
     int edits = 0;
@@ -214,11 +215,11 @@ void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor valu
         if (!begun) {
             lt_job_fail_memory(job);
         } else if (task->edit) {
-            lt_tensor x = select_x(ctx, task, value, first_place);
+            lt_tensor x = select_x(ctx, task, value, first_index);
             if (!lt_failed(ctx))
                 begun[edits++] = begin_task(step, task, &as_task, x);
         } else {
-            lt_tensor rows = lt_slice(value, 0, task->places[0] - first_place, task->count, 1);
+            lt_tensor rows = lt_slice(value, 0, task->row_indices[0] - first_index, task->count, 1);
             lt_copy(ctx, task->chunk,
                     lt_slice(rows, 1, task->store->id.first, task->store->id.width, 1));
         }

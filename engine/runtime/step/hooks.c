@@ -10,29 +10,29 @@ static void run_ops(lt_step *step, lt_tensor value, int64_t starts) {
                lt_step_table(step, step->ops_at, LT_BYTE, room * (int64_t)sizeof(lt_row_op)));
 }
 
-static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
-    lt_step *step = (lt_step *)pass;
+static bool enter(lt_forward_hooks *hooks, int stage, lt_tensor *beside) {
+    lt_step *step = (lt_step *)hooks;
     const lt_stage_layout *layout = &step->stages[stage];
     step->stage = stage;
-    run_ops(step, pass->stream, layout->saves);
+    run_ops(step, hooks->stream, layout->saves);
     if (layout->kept == LT_NOWHERE)
         return layout->rows > 0;
-    pass->stream = lt_slice(step->streams[layout->stream], 0, 0, layout->rows, 1);
-    pass->tokens = lt_step_table(step, layout->tokens, LT_I32, layout->rows);
-    pass->positions = lt_step_table(step, layout->positions, LT_I32, layout->rows);
+    hooks->stream = lt_slice(step->streams[layout->stream], 0, 0, layout->rows, 1);
+    hooks->tokens = lt_step_table(step, layout->tokens, LT_I32, layout->rows);
+    hooks->positions = lt_step_table(step, layout->positions, LT_I32, layout->rows);
     if (layout->overflows != LT_NOWHERE) {
         const lt_tensor flags = lt_step_table(step, layout->overflows, LT_I32, layout->rows);
         step->ctx.overflowed_rows = lt_data(&flags);
     }
-    run_ops(step, pass->stream, layout->loads);
+    run_ops(step, hooks->stream, layout->loads);
     if (beside && layout->rows > 0)
         *beside = lt_index_select(&step->ctx, *beside, 0,
                                   lt_step_table(step, layout->kept, LT_I32, layout->rows));
     return layout->rows > 0;
 }
 
-static void tap(lt_forward_hooks *pass, int site, lt_tensor value) {
-    lt_step *step = (lt_step *)pass;
+static void tap(lt_forward_hooks *hooks, int site, lt_tensor value) {
+    lt_step *step = (lt_step *)hooks;
     const lt_site_layout *layout = &step->sites[site];
     for (int i = 0, count; i < layout->task_count && !lt_failed(&step->ctx); i += count) {
         const lt_task *round = &step->tasks.items[layout->first_task + i];
@@ -45,14 +45,14 @@ static void tap(lt_forward_hooks *pass, int site, lt_tensor value) {
     run_ops(step, value, layout->ops);
 }
 
-static bool has_lenders(lt_forward_hooks *pass, int block) {
-    const lt_stage_layout *stages = ((lt_step *)pass)->stages;
+static bool has_lenders(lt_forward_hooks *hooks, int block) {
+    const lt_stage_layout *stages = ((lt_step *)hooks)->stages;
     return stages[lt_stage(block, LT_STAGE_ATTEND)].rows <
            stages[lt_stage(block, LT_STAGE_KEYS)].rows;
 }
 
-static bool keeps_rows(lt_forward_hooks *pass, int stage) {
-    return ((lt_step *)pass)->stages[stage].kept == LT_NOWHERE;
+static bool keeps_rows(lt_forward_hooks *hooks, int stage) {
+    return ((lt_step *)hooks)->stages[stage].kept == LT_NOWHERE;
 }
 
 // A product scales the rows that it rounds to float16 itself, which keeps the bits of the smallest
@@ -64,17 +64,17 @@ static lt_dtype narrow_type(const lt_backend *backend) {
 
 void lt_step_forward(lt_step *step) {
     lt_context *ctx = &step->ctx;
-    step->pass = (lt_forward_hooks){ctx,
-                                    step->tapped,
-                                    .enter = enter,
-                                    .tap = tap,
-                                    .store = lt_attention_store,
-                                    .attend = lt_attention_attend,
-                                    .has_lenders = has_lenders,
-                                    .keeps_rows = keeps_rows,
-                                    .narrow = narrow_type(ctx->backend)};
+    step->hooks = (lt_forward_hooks){ctx,
+                                     step->tapped,
+                                     .enter = enter,
+                                     .tap = tap,
+                                     .store = lt_attention_store,
+                                     .attend = lt_attention_attend,
+                                     .has_lenders = has_lenders,
+                                     .keeps_rows = keeps_rows,
+                                     .narrow = narrow_type(ctx->backend)};
     lt_scope scope = lt_scope_open(ctx);
-    lt_tensor logits = lt_forward(step->engine->model, &step->pass);
+    lt_tensor logits = lt_forward(step->engine->model, &step->hooks);
     if (step->sampling != LT_NOWHERE && !lt_failed(ctx)) {
         int64_t rows = logits.shape[0];
         lt_tensor tokens = lt_slice(step->sampled, 0, 0, rows, 1);

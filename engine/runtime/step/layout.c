@@ -7,9 +7,9 @@
 
 typedef struct {
     lt_tap_turn turn;
-    int number, place;
+    int number, row_index;
     lt_row_op op;
-} placed_op;
+} pending_op;
 
 // Room at the end of a list, whose offset is given in `at`. NULL if memory runs out.
 static void *extend(lt_step *step, lt_bytes_list *list, int64_t bytes, int64_t *at) {
@@ -41,23 +41,23 @@ const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes) {
     return (const void *)(uintptr_t)at; // NOLINT(performance-no-int-to-ptr): see `relocate`.
 }
 
-void lt_step_add_op(lt_step *step, int place, lt_tap_turn turn, lt_row_op op) {
-    int number = (int)(step->unsorted.used / (int64_t)sizeof(placed_op));
-    placed_op *added = extend(step, &step->unsorted, sizeof *added, NULL);
+void lt_step_add_op(lt_step *step, int row_index, lt_tap_turn turn, lt_row_op op) {
+    int number = (int)(step->unsorted.used / (int64_t)sizeof(pending_op));
+    pending_op *added = extend(step, &step->unsorted, sizeof *added, NULL);
     if (added)
-        *added = (placed_op){turn, number, place, op};
+        *added = (pending_op){turn, number, row_index, op};
 }
 
 static int compare_turns(const void *left, const void *right) {
-    const placed_op *a = left, *b = right;
+    const pending_op *a = left, *b = right;
     return a->turn.round != b->turn.round   ? a->turn.round - b->turn.round
            : a->turn.order != b->turn.order ? a->turn.order - b->turn.order
                                             : a->number - b->number;
 }
 
 // Takes the ops that have been added, by their turns. They last until another is added.
-static const placed_op *take_ops(lt_step *step, int *count) {
-    placed_op *ops = (placed_op *)(void *)step->unsorted.bytes;
+static const pending_op *take_ops(lt_step *step, int *count) {
+    pending_op *ops = (pending_op *)(void *)step->unsorted.bytes;
     *count = (int)(step->unsorted.used / (int64_t)sizeof *ops);
     step->unsorted.used = 0;
     for (int i = 1; i < *count; i++) {
@@ -70,7 +70,7 @@ static const placed_op *take_ops(lt_step *step, int *count) {
 }
 
 // Files ops by row, keeping each row's in order. Gives their starts.
-static int64_t file_ops(lt_step *step, const placed_op *unsorted, int count, int rows) {
+static int64_t file_ops(lt_step *step, const pending_op *unsorted, int count, int rows) {
     int64_t at = LT_NOWHERE, first = step->ops.used / (int64_t)sizeof(lt_row_op);
     if (count == 0 && !step->replayable)
         return LT_NOWHERE;
@@ -78,12 +78,12 @@ static int64_t file_ops(lt_step *step, const placed_op *unsorted, int count, int
     if (!starts || !extend(step, &step->ops, count * (int64_t)sizeof(lt_row_op), NULL))
         return LT_NOWHERE;
     for (int i = 0; i < count; i++)
-        starts[unsorted[i].place]++;
+        starts[unsorted[i].row_index]++;
     for (int row = 0; row <= rows; row++) // Each row's end, for now.
         starts[row] += row ? starts[row - 1] : (int32_t)first;
     lt_row_op *ops = (lt_row_op *)(void *)step->ops.bytes;
     for (int i = count - 1; i >= 0; i--)
-        ops[--starts[unsorted[i].place]] = unsorted[i].op;
+        ops[--starts[unsorted[i].row_index]] = unsorted[i].op;
     return at;
 }
 
@@ -191,7 +191,7 @@ typedef struct {
 // A task for `count` of the segment's rows, given by their indices in `rows`, which it then owns.
 static lt_task make_task(tapping *t, int32_t *rows, int count) {
     for (int i = 0; i < count; i++)
-        rows[i] = rows_of(t->step, t->segment)[rows[i]].place;
+        rows[i] = rows_of(t->step, t->segment)[rows[i]].row_index;
     return (lt_task){(int)(t->segment - t->step->segments.items), t->turn, count, rows};
 }
 
@@ -233,7 +233,7 @@ static void save_stretch(tapping *t, const lt_store *store, int first, int count
     if (!lt_present(&chunk))
         return;
     for (int i = 0; !as_task && i < count; i++)
-        lt_step_add_op(t->step, rows[i].place, t->turn,
+        lt_step_add_op(t->step, rows[i].row_index, t->turn,
                        copy_op(LT_ROW_SAVE, store->id.first, store->id.width,
                                (float *)lt_data(&chunk) + (ptrdiff_t)i * store->id.width));
     t->turn.order++;
@@ -335,7 +335,7 @@ static lt_site_layout lay_out_site(lt_step *step, int stage, int site, int rows)
         qsort(step->tasks.items + layout.first_task, (size_t)layout.task_count, sizeof(lt_task),
               compare_rounds);
     int left;
-    const placed_op *ops = take_ops(step, &left);
+    const pending_op *ops = take_ops(step, &left);
     for (int i = layout.first_task; i < step->tasks.count; i++) {
         lt_task *task = &step->tasks.items[i];
         int count = 0;
@@ -375,35 +375,35 @@ static void regroup(lt_step *step, int stage, lt_stage_layout *layout) {
     int32_t *tokens = (int32_t *)(void *)(step->fixed.bytes + layout->tokens);
     int32_t *positions = (int32_t *)(void *)(step->fixed.bytes + layout->positions);
     int32_t *kept = (int32_t *)(void *)(step->fixed.bytes + layout->kept);
-    for (int i = 0, place = 0; i < step->rows.count; i++) {
+    for (int i = 0, row_index = 0; i < step->rows.count; i++) {
         lt_step_row *row = &step->rows.items[i];
         const lt_lane_state *lane = step->segments.items[row->segment].lane;
-        int was = row->place;
-        row->place = row->join <= stage && stage < row->leave ? place++ : -1;
-        if (row->place < 0)
+        int was = row->row_index;
+        row->row_index = row->join <= stage && stage < row->leave ? row_index++ : -1;
+        if (row->row_index < 0)
             continue;
-        tokens[row->place] = lane->job->runs[lane->plan->run].tokens[row->position];
-        positions[row->place] = row->position;
-        kept[row->place] = was;
+        tokens[row->row_index] = lane->job->runs[lane->plan->run].tokens[row->position];
+        positions[row->row_index] = row->position;
+        kept[row->row_index] = was;
         float *from = stage == 0 ? NULL
                       : was >= 0 ? before + (ptrdiff_t)was * hidden
                                  : joining_row(lane, row);
         if (from)
-            lt_step_add_op(step, row->place, (lt_tap_turn){0},
+            lt_step_add_op(step, row->row_index, (lt_tap_turn){0},
                            copy_op(LT_ROW_LOAD, 0, hidden, from));
     }
-    const placed_op *loads = take_ops(step, &count);
+    const pending_op *loads = take_ops(step, &count);
     layout->loads = stage == 0 ? LT_NOWHERE : file_ops(step, loads, count, layout->rows);
 }
 
 static void list_key_rows(lt_step *step, int block, lt_stage_layout *layout) {
     lt_key_row *listed = ADD_FIXED(step, lt_key_row, layout->rows, &layout->key_rows);
-    for (int place = 0; listed && place < layout->rows; place++)
-        listed[place].position = -1;
+    for (int row_index = 0; listed && row_index < layout->rows; row_index++)
+        listed[row_index].position = -1;
     for (int i = 0; listed && i < step->rows.count; i++) {
         const lt_step_row *row = &step->rows.items[i];
-        if (row->place >= 0)
-            listed[row->place] = (lt_key_row){
+        if (row->row_index >= 0)
+            listed[row->row_index] = (lt_key_row){
                 lt_lane_slots(step->segments.items[row->segment].lane, block), row->position};
     }
 }
@@ -411,14 +411,15 @@ static void list_key_rows(lt_step *step, int block, lt_stage_layout *layout) {
 static void list_sampling(lt_step *step, int rows) {
     lt_sampling *listed = ADD_FIXED(step, lt_sampling, rows, &step->sampling);
     bool any = step->replayable;
-    for (int place = 0; listed && place < rows; place++)
-        listed[place].skip = 1;
+    for (int row_index = 0; listed && row_index < rows; row_index++)
+        listed[row_index].skip = 1;
     for (int i = 0; listed && i < step->rows.count; i++) {
         const lt_step_row *row = &step->rows.items[i];
         const lt_lane_state *lane = step->segments.items[row->segment].lane;
-        if (row->place >= 0 && lane->plan->users == 1) {
-            listed[row->place] = lt_run_sampling(&lane->job->runs[lane->plan->run], row->position);
-            any |= !listed[row->place].skip;
+        if (row->row_index >= 0 && lane->plan->users == 1) {
+            listed[row->row_index] =
+                lt_run_sampling(&lane->job->runs[lane->plan->run], row->position);
+            any |= !listed[row->row_index].skip;
         }
     }
     step->sampling = any ? step->sampling : LT_NOWHERE;

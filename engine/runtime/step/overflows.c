@@ -31,9 +31,9 @@ void lt_step_check_overflows(lt_step *step) {
                                  "with --dtype bfloat16 or float32"};
     for (int stage = 0; step->rows.count > 0 && stage < step->stage_count; stage++) {
         const lt_stage_layout *layout = &step->stages[stage];
-        for (int i = 0, place = 0; has_own_flags(layout) && i < step->rows.count; i++) {
+        for (int i = 0, row_index = 0; has_own_flags(layout) && i < step->rows.count; i++) {
             const lt_step_row *row = &step->rows.items[i];
-            if (row->join <= stage && stage < row->leave && layout->overflowed[place++])
+            if (row->join <= stage && stage < row->leave && layout->overflowed[row_index++])
                 lt_lane_note_failure(step->segments.items[row->segment].lane, &why);
         }
     }

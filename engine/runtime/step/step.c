@@ -157,9 +157,9 @@ static bool take_tokens(const lt_step *step, const lt_segment *segment) {
         if (row->position < run->prompt - 1)
             continue;
         float logprob;
-        memcpy(&logprob, &step->tokens[step->stages[step->stage_count - 1].rows + row->place],
+        memcpy(&logprob, &step->tokens[step->stages[step->stage_count - 1].rows + row->row_index],
                sizeof logprob);
-        if (!lt_run_take_token(lane, row->position, step->tokens[row->place], logprob))
+        if (!lt_run_take_token(lane, row->position, step->tokens[row->row_index], logprob))
             return false;
     }
     return true;

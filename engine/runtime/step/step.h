@@ -19,12 +19,12 @@ typedef struct {
 typedef struct {
     int segment;
     int position, join, leave;
-    int place; // among the rows of the stage at hand, or -1
+    int row_index; // among the rows of the stage at hand, or -1
 } lt_step_row;
 
 enum { LT_NOWHERE = -1 };
 
-// Places in the table are byte offsets, or LT_NOWHERE.
+// Locations in the table are byte offsets, or LT_NOWHERE.
 typedef struct {
     int rows;
     int stream;           // which of the two has them
@@ -52,7 +52,7 @@ typedef struct {
     int segment;
     lt_tap_turn turn;
     int count;
-    const int32_t *places; // of its rows
+    const int32_t *row_indices; // of its rows
     struct lt_edit_state *edit;
     int64_t begin; // the index of its first row among the edit's
     const lt_store *store;
@@ -72,7 +72,7 @@ typedef struct {
 } lt_bytes_list;
 
 typedef struct lt_step {
-    lt_forward_hooks pass;
+    lt_forward_hooks hooks;
     lt_engine *engine;
     lt_context ctx; // has the workspace, or for a step that needs more, a temporary one
     lt_tensor workspace;
@@ -137,9 +137,9 @@ void lt_step_fit(lt_step *step);
 void lt_step_survey(lt_step *step);
 // The streams must be there. Fills the table.
 void lt_step_lay_out(lt_step *step);
-// Has `op` run on the row at `place` of the site at hand. Its program and inputs are offsets that
-// lt_step_add_extra gave.
-void lt_step_add_op(lt_step *step, int place, lt_tap_turn turn, lt_row_op op);
+// Has `op` run on the row at `row_index` of the site at hand. Its program and inputs are offsets
+// that lt_step_add_extra gave.
+void lt_step_add_op(lt_step *step, int row_index, lt_tap_turn turn, lt_row_op op);
 const void *lt_step_add_extra(lt_step *step, const void *data, size_t bytes);
 // A view of the table in the back end's memory.
 lt_tensor lt_step_table(const lt_step *step, int64_t at, lt_dtype dtype, int64_t count);
@@ -151,9 +151,9 @@ void lt_step_forward(lt_step *step);
 
 // attention.c
 
-void lt_attention_store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
+void lt_attention_store(lt_forward_hooks *hooks, const lt_attention_layer *layer, lt_tensor queries,
                         lt_tensor keys, lt_tensor values);
-lt_tensor lt_attention_attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
+lt_tensor lt_attention_attend(lt_forward_hooks *hooks, const lt_attention_layer *layer,
                               lt_tensor queries);
 
 // edits.c
@@ -162,8 +162,8 @@ lt_tensor lt_attention_attend(lt_forward_hooks *pass, const lt_attention_layer *
 struct lt_edit_state *lt_edit_state_of(lt_lane_state *lane, int index);
 // Adds row ops that do what the tasks would. No two are of one edit's state.
 void lt_edits_add_ops(lt_step *step, const lt_task *tasks, int count);
-// Runs tasks of one round on `value`, whose row 0 is the one at `first_place`.
-void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor value, int first_place);
+// Runs tasks of one round on `value`, whose row 0 is the one at `first_index`.
+void lt_tasks_run(lt_step *step, const lt_task *tasks, int count, lt_tensor value, int first_index);
 // After the pass, and then after waiting for it: finds the faults in a lane's edits.
 void lt_edits_fetch_faults(lt_lane_state *lane);
 void lt_edits_check_faults(lt_lane_state *lane);
