@@ -130,6 +130,8 @@ static bool serve_job(lt_job *job, bool in_time) {
         job->backlog = true;
     else if (job->open)
         busy = lt_job_serve(job);
+    if (busy) // Only a run that has just finished can have asked its lane to stop.
+        lt_lanes_end_stopped(job);
     lt_reductions_send(job);
     job->backlog &= job->open != NULL;
     return busy || (job->backlog && !lt_job_is_paused(job));

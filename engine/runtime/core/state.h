@@ -268,6 +268,8 @@ const int32_t *lt_lane_slots(const lt_lane_state *lane, int block);
 void lt_lane_note_failure(lt_lane_state *lane, const lt_error *failure);
 // Ends a running lane, as failed if it has a failure, and releases what nothing else needs.
 void lt_lane_end(lt_lane_state *lane);
+void lt_lane_ask_to_stop(lt_lane_state *lane, char *failure);
+void lt_lanes_end_stopped(lt_job *job);
 // For a job that is ending.
 void lt_lane_abandon(lt_lane_state *lane);
 

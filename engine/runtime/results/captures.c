@@ -169,11 +169,8 @@ static bool review_run(lt_job *job, lt_run_state *run) {
         done &= !capture->open;
     }
     // What has been sampled so far still goes out, but only other runs can want more.
-    if (run->error && lane->status == LT_LANE_RUNNING && !run->plan->is_read) {
-        lane->stops = true;
-        if (lane->planned == lane->next)
-            lt_lane_end(lane);
-    }
+    if (run->error && lane->status == LT_LANE_RUNNING && !run->plan->is_read)
+        lt_lane_ask_to_stop(lane, NULL);
     return done || run->error;
 }
 
@@ -212,10 +209,9 @@ bool lt_job_serve(lt_job *job) {
         job->runs_open--;
         close_run(run);
         lt_lane_state *lane = lt_state_of(job, run->plan->lane);
-        if (lane->status == LT_LANE_RUNNING && lt_run_awaits_gradients(run)) {
-            lane->failure = run->error; // It cannot go on for the runs that read it.
-            lt_lane_end(lane);
-        }
+        // Without its gradients, the lane cannot go on even for the runs that read it.
+        if (lane->status == LT_LANE_RUNNING && !lane->stops && lt_run_awaits_gradients(run))
+            lt_lane_ask_to_stop(lane, run->error);
         lt_reductions_end_run(job, run);
         lt_stores_unclaim(job, &run->plan->lane->capture_claims);
         send_finish(job, run);

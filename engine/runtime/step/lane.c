@@ -210,3 +210,16 @@ void lt_lane_abandon(lt_lane_state *lane) {
     stop_running(lane);
     give_back_pages(lane);
 }
+
+void lt_lane_ask_to_stop(lt_lane_state *lane, char *failure) {
+    lane->stops = true;
+    if (failure)
+        lane->failure = failure;
+}
+
+void lt_lanes_end_stopped(lt_job *job) {
+    for (lt_lane_state *lane = job->running; lane; lane = lane->next_running)
+        if (lane->stops && lane->status == LT_LANE_RUNNING && lane->planned == lane->next)
+            lt_lane_end(lane);
+    lt_job_tidy(job, false);
+}
