@@ -7,6 +7,7 @@
 #define LT_SERVER_OPERANDS_H
 
 #include "base/map.h"
+#include "runtime/engine.h"
 #include "runtime/operands/operands.h"
 #include "server/rpc.h"
 #include "wire/digest.h"

@@ -40,6 +40,25 @@ static inline int lt_stage(int block, lt_stage_kind kind) {
     return block * LT_BLOCK_STAGES + (int)kind;
 }
 
+// The inverses of those two, in a model of so many blocks.
+static inline int lt_site_block(int site, int blocks) {
+    const int block = site < LT_AT_LAYER_INPUT ? 0 : (site - LT_AT_LAYER_INPUT) / LT_BLOCK_POINTS;
+    return block < blocks ? block : blocks - 1;
+}
+
+static inline lt_point lt_site_point(int site, int blocks) {
+    return (lt_point)(site - LT_BLOCK_POINTS * lt_site_block(site, blocks));
+}
+
+static inline int lt_stage_block(int stage, int blocks) {
+    const int block = stage < LT_STAGE_KEYS ? 0 : (stage - LT_STAGE_KEYS) / LT_BLOCK_STAGES;
+    return block < blocks ? block : blocks - 1;
+}
+
+static inline lt_stage_kind lt_stage_kind_of(int stage, int blocks) {
+    return (lt_stage_kind)(stage - LT_BLOCK_STAGES * lt_stage_block(stage, blocks));
+}
+
 typedef struct {
     lt_stage_kind stage;
     lt_point joined; // of a fused projection's output or a part's; otherwise 0

@@ -1,5 +1,5 @@
 // Opening and closing the engine.
-#include "runtime/step/step.h"
+#include "runtime/engine.h"
 
 #include "base/machine.h"
 #include "base/util.h"
@@ -8,7 +8,11 @@
 #include "cuda/loader.h"
 #include "model/load/identity.h"
 #include "runtime/core/budget.h"
-#include "runtime/operands/operand_store.h"
+#include "runtime/core/handoff.h"
+#include "runtime/loop.h"
+#include "runtime/operands/operands.h"
+#include "runtime/operands/preload.h"
+#include "runtime/step/step.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -99,7 +103,7 @@ static int64_t or_else(int64_t given, int64_t otherwise) {
     return given ? given : otherwise;
 }
 
-// The weights and the preloaded operands have taken theirs.
+// Sets the limits on the host's memory, once the weights and the preloaded operands are loaded.
 static void divide_host_memory(lt_engine *engine) {
     const lt_engine_options *options = &engine->options;
     lt_engine_info *info = &engine->info;
@@ -135,7 +139,7 @@ static void divide_host_memory(lt_engine *engine) {
     limits->max_expression_memory = parts.expression;
 }
 
-// The step's buffers have taken theirs too.
+// Sets the limits on a card's memory, once the step's workspace is allocated too.
 static void divide_card_memory(lt_engine *engine) {
     const lt_engine_options *options = &engine->options;
     lt_engine_info *info = &engine->info;
@@ -181,7 +185,6 @@ static lt_code open_cache(lt_engine *engine, lt_error *err) {
                          : INT64_MAX;
     engine->info.max_tokens = (int)lt_min(model->max_tokens, pages * LT_PAGE_SLOTS);
     engine->info.cache_bytes = pages * page_bytes;
-    engine->stats.pages = pages;
     int64_t kept = options->no_sharing ? 0 : lt_min(pages, lt_max(0, kept_bytes) / page_bytes);
     return lt_pages_open(&engine->pages, (int)pages, (int)kept, err);
 }
@@ -210,7 +213,7 @@ static int64_t default_burst_work(const lt_engine_info *info) {
     return lt_max(LEAST_BURST_WORK, lt_times(2 * weights, info->max_step_rows));
 }
 
-// `before` is that of the small files before any of them was read.
+// `before` is the fingerprint of the small files before any of them was read.
 static lt_code identify(lt_engine *engine, lt_fingerprint before, lt_error *err) {
     const lt_fingerprint files = lt_identify_small_files(engine->options.folder);
     if (files.low != before.low || files.high != before.high)
@@ -249,6 +252,8 @@ static lt_code open_parts(lt_engine *engine, lt_error *err) {
     options->max_unsent_bytes =
         options->max_unsent_bytes ? options->max_unsent_bytes : UNSENT_BYTES;
     LT_TRY(lt_operand_store_open(engine, err));
+    if (options->operands)
+        LT_TRY(lt_preload_operands(engine, options->operands, err));
     divide_host_memory(engine);
     LT_TRY(lt_step_open(engine, err));
     if (!engine->backend->host_memory)
@@ -265,8 +270,7 @@ lt_code lt_engine_open(const lt_engine_options *options, lt_engine **engine, lt_
         return lt_fail_memory(err);
     made->options = *options;
     TAILQ_INIT(&made->callers);
-    pthread_mutex_init(&made->lock, NULL);
-    pthread_cond_init(&made->changed, NULL);
+    lt_handoff_open(made);
     lt_code code = open_parts(made, err);
     if (code != LT_OK)
         lt_engine_close(made);
@@ -278,15 +282,13 @@ void lt_engine_close(lt_engine *engine) {
     if (!engine)
         return;
     if (engine->has_thread) {
-        pthread_mutex_lock(&engine->lock);
-        engine->closing = true;
-        pthread_mutex_unlock(&engine->lock);
-        lt_engine_signal(engine);
+        lt_handoff_ask_to_close(engine);
         pthread_join(engine->thread, NULL);
     }
     lt_step_close(engine->step);
     lt_pages_close(&engine->pages);
     lt_operand_store_close(engine);
+    lt_preloaded_free(engine);
     lt_context_free(&engine->ctx);
     if (engine->model)
         lt_model_close(engine->model);
@@ -294,8 +296,7 @@ void lt_engine_close(lt_engine *engine) {
         lt_tokenizer_close(engine->tokenizer);
     if (engine->backend)
         engine->backend->close(engine->backend);
-    pthread_cond_destroy(&engine->changed);
-    pthread_mutex_destroy(&engine->lock);
+    lt_handoff_close(engine);
     free(engine);
 }
 
@@ -304,9 +305,8 @@ const lt_engine_info *lt_engine_describe(const lt_engine *engine) {
 }
 
 lt_engine_stats lt_engine_read_stats(lt_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
-    lt_engine_stats stats = engine->stats;
-    pthread_mutex_unlock(&engine->lock);
+    lt_engine_stats stats = lt_handoff_read_stats(engine);
+    stats.pages = engine->pages.count;
     stats.operand_bytes = lt_operand_store_bytes(engine);
     return stats;
 }

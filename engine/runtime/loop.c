@@ -1,44 +1,38 @@
-// The engine's thread: schedule, launch, commit, serve the captures, and again. A card runs a step
-// while the host goes on, so there a job's captures wait until the next step has been launched.
-#include "runtime/step/step.h"
+#include "runtime/loop.h"
 
 #include "base/util.h"
-#include "runtime/operands/operand_store.h"
+#include "runtime/core/callers.h"
+#include "runtime/core/failure.h"
+#include "runtime/core/handoff.h"
+#include "runtime/core/outbox.h"
+#include "runtime/core/reservations.h"
+#include "runtime/operands/job_operands.h"
+#include "runtime/operands/operands.h"
+#include "runtime/results/captures.h"
+#include "runtime/results/generation.h"
 #include "runtime/results/reductions.h"
+#include "runtime/results/stores.h"
+#include "runtime/schedule/scheduler.h"
+#include "runtime/step/lane.h"
+#include "runtime/step/step.h"
 
-void lt_engine_signal(lt_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
-    engine->signalled = true;
-    pthread_cond_signal(&engine->changed);
-    pthread_mutex_unlock(&engine->lock);
-}
-
-// The caller has the lock.
-static void publish_stats(lt_engine *engine) {
-    lt_engine_stats *stats = &engine->stats;
-    stats->steps = engine->step->count;
-    stats->step_rows = engine->step->row_count;
-    stats->graph_steps = engine->step->replays;
-    memcpy(stats->slow_paths, engine->backend->slow_paths, sizeof stats->slow_paths);
-    stats->pages_in_use = engine->pages.in_use;
-    stats->pages_cached = engine->pages.kept;
-    stats->held_bytes = 0;
+static void publish_stats(lt_engine *engine, int jobs_ended) {
+    lt_engine_stats stats = {.steps = engine->step->count,
+                             .step_rows = engine->step->row_count,
+                             .graph_steps = engine->step->replays,
+                             .pages_in_use = engine->pages.in_use,
+                             .pages_cached = engine->pages.kept};
+    memcpy(stats.slow_paths, engine->backend->slow_paths, sizeof stats.slow_paths);
     for (const lt_job *job = engine->jobs; job; job = job->next)
-        stats->held_bytes += job->memory.held;
+        stats.held_bytes += job->memory.held;
+    lt_handoff_publish(engine, stats, jobs_ended);
 }
 
 // Takes the new jobs, after sleeping if there is nothing to do. False when the engine is closing.
 static bool take_news(lt_engine *engine, bool idle) {
-    pthread_mutex_lock(&engine->lock);
-    publish_stats(engine);
-    while (idle && !engine->signalled)
-        pthread_cond_wait(&engine->changed, &engine->lock);
-    engine->signalled = false;
-    lt_job *incoming = engine->incoming, **end = &engine->jobs;
-    engine->incoming = NULL;
-    bool closing = engine->closing;
-    pthread_mutex_unlock(&engine->lock);
-
+    publish_stats(engine, 0);
+    lt_job *incoming, **end = &engine->jobs;
+    const bool stays_open = lt_handoff_take_jobs(engine, idle, &incoming);
     while (*end)
         end = &(*end)->next;
     for (lt_job *next; incoming; incoming = next) { // They came newest first.
@@ -48,12 +42,7 @@ static bool take_news(lt_engine *engine, bool idle) {
     }
     for (lt_job *job = *end; job; job = job->next)
         lt_caller_join(job);
-    return !closing;
-}
-
-static void note_lost(lt_engine *engine, const lt_error *why) {
-    if (engine->fatal.code == LT_OK)
-        lt_error_set(&engine->fatal, LT_INTERNAL, "%s", why->message);
+    return stays_open;
 }
 
 // Marks the downloads of every event that is in an outbox now. 0 if there is no such event.
@@ -61,15 +50,16 @@ static uint64_t fence_outboxes(lt_engine *engine) {
     uint64_t fence = 0;
     lt_error err;
     for (const lt_job *job = engine->jobs; job && !fence; job = job->next)
-        if (job->outbox.first && engine->backend->fence(engine->backend, &fence, &err) != LT_OK)
-            note_lost(engine, &err);
+        if (job->outbox.pending.first &&
+            engine->backend->fence(engine->backend, &fence, &err) != LT_OK)
+            lt_engine_note_lost(engine, &err);
     return fence;
 }
 
 static void deliver(lt_engine *engine, uint64_t fence) {
     lt_error err;
     if (fence && engine->backend->wait(engine->backend, fence, &err) != LT_OK)
-        note_lost(engine, &err);
+        lt_engine_note_lost(engine, &err);
     for (lt_job *job = engine->jobs; job && engine->fatal.code == LT_OK; job = job->next)
         if (job->failure.code == LT_OK)
             lt_outbox_deliver(job);
@@ -80,61 +70,59 @@ static bool is_over(lt_job *job) {
         lt_job_fail(job, &(lt_error){LT_CANCELLED, "the request was cancelled"});
     if (job->engine->fatal.code != LT_OK)
         lt_job_fail(job, &job->engine->fatal);
-    return job->failure.code != LT_OK || (job->runs_finished == job->plan.run_count &&
-                                          job->reductions_sent == job->plan.reductions.count);
+    return job->failure.code != LT_OK || (job->captures.runs_finished == job->plan.run_count &&
+                                          job->reductions.sent == job->plan.reductions.count);
 }
 
 static void release_job(lt_job *job) {
-    lt_event_list_free(&job->outbox);
     lt_job_close_runs(job);
+    lt_generation_close(job);
     lt_reductions_close(job);
-    for (int i = 0; i < job->lanes_started; i++)
-        lt_lane_abandon(&job->lanes[i]);
-    lt_job_tidy(job, true);
+    lt_lanes_close(job);
+    lt_stores_close(job);
+    lt_job_operands_close(job);
     lt_job_give_up_reservation(job);
     lt_caller_leave(job);
 }
 
-// Returns whether it ended any.
+// Ends the jobs that are over, and returns whether there were any.
 static bool end_jobs(lt_engine *engine) {
     bool any = false;
     for (lt_job *job = engine->jobs; job; job = job->next)
-        any |= job->ending = is_over(job);
+        any |= job->loop.ending = is_over(job);
     if (!any)
         return false;
     deliver(engine, fence_outboxes(engine));
     for (lt_job **link = &engine->jobs; *link;) {
         lt_job *job = *link;
-        if (!job->ending || !is_over(job)) {
+        if (!job->loop.ending || !is_over(job)) {
             link = &job->next;
             continue;
         }
         *link = job->next;
         release_job(job);
-        pthread_mutex_lock(&engine->lock);
-        publish_stats(engine);
-        pthread_mutex_unlock(&engine->lock);
+        publish_stats(engine, 1);
         lt_outbox_end(job);
     }
     return true;
 }
 
-// With `in_time` false, its captures wait for the next turn.
+// With `in_time` false, the job's captures wait for the next turn. Returns whether it has more to
+// do.
 static bool serve_job(lt_job *job, bool in_time) {
     bool busy = false;
     if (job->failure.code != LT_OK)
         return false;
     if (job->request->dry_run)
         lt_job_describe(job);
-    else if (job->open && (!in_time || lt_job_is_paused(job)))
-        job->backlog = true;
-    else if (job->open)
+    else if (job->captures.open && (!in_time || lt_job_is_paused(job)))
+        lt_job_defer(job);
+    else if (job->captures.open)
         busy = lt_job_serve(job);
     if (busy) // Only a run that has just finished can have asked its lane to stop.
         lt_lanes_end_stopped(job);
     lt_reductions_send(job);
-    job->backlog &= job->open != NULL;
-    return busy || (job->backlog && !lt_job_is_paused(job));
+    return busy || (job->captures.backlog && !lt_job_is_paused(job));
 }
 
 // Each caller gets one slice of time, and the job that uses it up goes last in the next.
@@ -145,11 +133,11 @@ static bool serve_jobs(lt_engine *engine, bool after_launch) {
         double slice_ends = lt_now() + LT_SLICE_SECONDS;
         lt_job *last_served = NULL;
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {
-            if (job->serving != (after_launch ? LT_SERVE_AFTER_LAUNCH : LT_SERVE_AFTER_COMMIT))
+            if (job->loop.serving != (after_launch ? LT_SERVE_AFTER_LAUNCH : LT_SERVE_AFTER_COMMIT))
                 continue;
             busy |= serve_job(job, !last_served);
-            job->serving =
-                after_launch && job->backlog ? LT_SERVED_THIS_TURN : LT_SERVE_AFTER_COMMIT;
+            job->loop.serving =
+                after_launch && job->captures.backlog ? LT_SERVED_THIS_TURN : LT_SERVE_AFTER_COMMIT;
             if (!last_served && lt_now() > slice_ends)
                 last_served = job;
         }
@@ -163,10 +151,11 @@ static bool serve_jobs(lt_engine *engine, bool after_launch) {
 // next, when its caller waits for them alone; if it has gradients, which wait for the card anyway;
 // or if the rows of two steps might pass its limit on memory.
 static bool can_be_served_late(const lt_job *job) {
-    bool goes_on = job->lanes_started < job->plan.lanes.count;
-    for (const lt_lane_state *lane = job->running; lane && !goes_on; lane = lane->next_running)
+    bool goes_on = job->running.started < job->plan.lanes.count;
+    for (const lt_lane_state *lane = job->running.first; lane && !goes_on;
+         lane = lane->next_running)
         goes_on = lane->status == LT_LANE_RUNNING;
-    for (const lt_run_state *run = job->open; run && goes_on; run = run->next_open)
+    for (const lt_run_state *run = job->captures.open; run && goes_on; run = run->next_open)
         goes_on = run->plan->passes.count == 0;
     return goes_on && job->memory.held + job->plan.usual_held + 2 * lt_step_bytes(job->engine) <=
                           job->engine->info.limits.max_held_memory;
@@ -174,13 +163,14 @@ static bool can_be_served_late(const lt_job *job) {
 
 static bool serve_after_commit(lt_engine *engine) {
     for (lt_job *job = engine->jobs; job && !engine->backend->host_memory; job = job->next)
-        if (job->stepped && job->serving == LT_SERVE_AFTER_COMMIT && can_be_served_late(job))
-            job->serving = LT_SERVE_AFTER_LAUNCH;
+        if (job->loop.stepped && job->loop.serving == LT_SERVE_AFTER_COMMIT &&
+            can_be_served_late(job))
+            job->loop.serving = LT_SERVE_AFTER_LAUNCH;
     const bool busy = serve_jobs(engine, false);
     for (lt_job *job = engine->jobs; job; job = job->next) {
-        job->stepped = false;
-        if (job->serving == LT_SERVED_THIS_TURN)
-            job->serving = LT_SERVE_AFTER_COMMIT;
+        job->loop.stepped = false;
+        if (job->loop.serving == LT_SERVED_THIS_TURN)
+            job->loop.serving = LT_SERVE_AFTER_COMMIT;
     }
     return busy;
 }
@@ -190,8 +180,10 @@ static bool turn(lt_engine *engine) {
     bool busy = end_jobs(engine);
     bool had_backlog = false;
     for (const lt_job *job = engine->jobs; job; job = job->next)
-        had_backlog |= job->backlog && !lt_job_is_paused(job);
+        had_backlog |= job->captures.backlog && !lt_job_is_paused(job);
     busy |= lt_operand_store_work(engine);
+    for (lt_job *job = engine->jobs; job; job = job->next)
+        lt_job_operands_review(job);
     busy |= lt_schedule(engine);
     // The last step's results leave the device while this one runs.
     uint64_t fence = fence_outboxes(engine);
@@ -203,11 +195,13 @@ static bool turn(lt_engine *engine) {
     busy |= serve_jobs(engine, true);
     if (launched && !engine->backend->host_memory)
         fence_outboxes(engine); // which queues their downloads now, and not between two steps
+    for (int i = 0; i < engine->step->segments.count; i++)
+        engine->step->segments.items[i].lane->job->loop.stepped = true;
     if (launched)
         lt_step_commit(engine->step);
     busy |= serve_after_commit(engine) || launched || had_backlog;
     for (lt_job *job = engine->jobs; job; job = job->next)
-        busy |= job->outbox.first || is_over(job);
+        busy |= job->outbox.pending.first || is_over(job);
     return busy;
 }
 

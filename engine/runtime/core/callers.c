@@ -1,15 +1,15 @@
-// Groups jobs by their caller, who gets one share of the engine however many there are.
-#include "runtime/core/state.h"
+#include "runtime/core/callers.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-lt_caller *lt_caller_new(const char *name) {
+lt_code lt_caller_prepare(lt_job *job, lt_error *err) {
+    const char *name = job->request->caller;
     size_t bytes = name ? strlen(name) : 0;
-    lt_caller *caller = calloc(1, sizeof *caller + bytes + 1);
+    lt_caller *caller = job->caller = calloc(1, sizeof *caller + bytes + 1);
     if (caller && name)
         memcpy(caller->name, name, bytes + 1);
-    return caller;
+    return caller ? LT_OK : lt_fail_memory(err);
 }
 
 void lt_caller_join(lt_job *job) {
@@ -40,4 +40,9 @@ void lt_caller_leave(lt_job *job) {
 void lt_job_go_last(lt_job *job) {
     TAILQ_REMOVE(&job->caller->jobs, job, in_caller);
     TAILQ_INSERT_TAIL(&job->caller->jobs, job, in_caller);
+}
+
+void lt_caller_go_last(lt_engine *engine, lt_caller *caller) {
+    TAILQ_REMOVE(&engine->callers, caller, link);
+    TAILQ_INSERT_TAIL(&engine->callers, caller, link);
 }

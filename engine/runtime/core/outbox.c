@@ -1,5 +1,7 @@
-// Events, on their way from the engine's thread to a job's user.
-#include "runtime/core/state.h"
+#include "runtime/core/outbox.h"
+
+#include "runtime/core/failure.h"
+#include "runtime/core/handoff.h"
 
 #include <stdalign.h>
 #include <stdlib.h>
@@ -17,12 +19,44 @@ static void append(lt_event_list *list, lt_event *event) {
     list->end = &event->next;
 }
 
-void lt_event_list_free(lt_event_list *list) {
-    for (lt_event *event = list->first, *next; event; event = next) {
-        next = event->next;
-        free(event);
-    }
-    *list = (lt_event_list){NULL, &list->first};
+// Once all undropped events cost this much, only jobs that have none go on. Once they cost
+// max_admitted_memory, no job does.
+static int64_t crowded_at(const lt_engine *engine) {
+    return engine->info.max_admitted_memory / 4 * 3;
+}
+
+bool lt_job_is_paused(const lt_job *job) {
+    const lt_engine *engine = job->engine;
+    const int64_t own = job->outbox.unsent_bytes, all = engine->unsent_bytes;
+    return own > engine->options.max_unsent_bytes ||
+           all > (own > 0 ? crowded_at(engine) : engine->info.max_admitted_memory);
+}
+
+// The job's undropped events cost so much more, or less. For any thread.
+static void count_unsent(lt_job *job, int64_t change) {
+    lt_engine *engine = job->engine;
+    const int64_t own = atomic_fetch_add(&job->outbox.unsent_bytes, change),
+                  all = atomic_fetch_add(&engine->unsent_bytes, change),
+                  most = engine->options.max_unsent_bytes;
+    if (change < 0 && ((own > most && own + change <= most) || all > crowded_at(engine)))
+        lt_handoff_signal(engine);
+}
+
+lt_code lt_outbox_prepare(lt_job *job, lt_error *err) {
+    job->outbox.pending.end = &job->outbox.pending.first;
+    job->outbox.ready.end = &job->outbox.ready.first;
+    job->outbox.end = calloc(1, sizeof *job->outbox.end);
+    return job->outbox.end ? LT_OK : lt_fail_memory(err);
+}
+
+void lt_outbox_connect(lt_job *job, void (*wake)(void *user), void *user) {
+    job->outbox.wake = wake;
+    job->outbox.user = user;
+}
+
+void lt_outbox_free(lt_job *job) {
+    count_unsent(job, -job->outbox.unsent_bytes); // of events that a failure withheld
+    free(job->outbox.end);
 }
 
 lt_event *lt_outbox_add(lt_job *job, lt_event_kind kind, const lt_run_state *run, size_t bytes,
@@ -33,8 +67,8 @@ lt_event *lt_outbox_add(lt_job *job, lt_event_kind kind, const lt_run_state *run
         return NULL;
     }
     *made = (guarded_event){{.cost = sizeof *made + bytes, kind, (uint32_t)(run - job->runs)}};
-    lt_job_count_unsent(job, (int64_t)made->event.cost);
-    append(&job->outbox, &made->event);
+    count_unsent(job, (int64_t)made->event.cost);
+    append(&job->outbox.pending, &made->event);
     if (room)
         *room = made->room;
     return &made->event;
@@ -67,8 +101,7 @@ static bool passes(lt_job *job, lt_event *event) {
         lt_error why;
         lt_error_set(&why, LT_OUT_OF_RANGE, "result \"%.100s\": %s", event->value.name,
                      lt_fault_text(faults));
-        run->faulted = true;
-        run->error = lt_job_keep_failure(job, &why);
+        lt_run_note_fault(job, run, &why);
     }
     if (event->kind == LT_EVENT_FINISH && run->faulted) {
         event->finish.reason = LT_FINISH_ERROR;
@@ -78,50 +111,56 @@ static bool passes(lt_job *job, lt_event *event) {
 }
 
 static void hand_over(lt_job *job, const lt_event_list *events) {
-    pthread_mutex_lock(&job->engine->lock);
-    *job->ready.end = events->first;
-    job->ready.end = events->end;
-    job->engine->stats.jobs -= events->first->kind == LT_EVENT_END;
-    job->wake(job->user);
-    pthread_mutex_unlock(&job->engine->lock);
+    pthread_mutex_lock(&job->engine->handoff.lock);
+    *job->outbox.ready.end = events->first;
+    job->outbox.ready.end = events->end;
+    job->outbox.wake(job->outbox.user);
+    pthread_mutex_unlock(&job->engine->handoff.lock);
 }
 
 void lt_outbox_deliver(lt_job *job) {
     lt_event_list passed = {NULL, &passed.first};
-    for (lt_event *event = job->outbox.first, *next; event; event = next) {
+    for (lt_event *event = job->outbox.pending.first, *next; event; event = next) {
         next = event->next;
         if (passes(job, event))
             append(&passed, event);
         else
-            lt_job_drop(job, event);
+            lt_outbox_drop(job, event);
     }
-    job->outbox = (lt_event_list){NULL, &job->outbox.first};
+    job->outbox.pending = (lt_event_list){NULL, &job->outbox.pending.first};
     if (passed.first)
         hand_over(job, &passed);
 }
 
 void lt_outbox_end(lt_job *job) {
-    lt_event *end = job->end_event;
-    job->end_event = NULL;
-    job->end.code = job->failure.code;
-    job->end.message = job->failure.code == LT_OK ? "" : job->failure.message;
-    *end = (lt_event){.kind = LT_EVENT_END, .end = job->end};
+    lt_event *end = job->outbox.end;
+    job->outbox.end = NULL;
+    for (lt_event *event = job->outbox.pending.first, *next; event; event = next) {
+        next = event->next;
+        free(event);
+    }
+    *end = (lt_event){.kind = LT_EVENT_END,
+                      .end = {.code = job->failure.code,
+                              .message = job->failure.code == LT_OK ? "" : job->failure.message,
+                              .block_rows = job->usage.block_rows,
+                              .queue_seconds = job->usage.queue_seconds,
+                              .compute_seconds = job->usage.compute_seconds}};
     hand_over(job, &(lt_event_list){end, &end->next});
 }
 
-lt_event *lt_job_next(lt_job *job) {
-    pthread_mutex_lock(&job->engine->lock);
-    lt_event *event = job->ready.first;
-    if (event && !(job->ready.first = event->next))
-        job->ready.end = &job->ready.first;
-    pthread_mutex_unlock(&job->engine->lock);
+lt_event *lt_outbox_next(lt_job *job) {
+    pthread_mutex_lock(&job->engine->handoff.lock);
+    lt_event *event = job->outbox.ready.first;
+    if (event && !(job->outbox.ready.first = event->next))
+        job->outbox.ready.end = &job->outbox.ready.first;
+    pthread_mutex_unlock(&job->engine->handoff.lock);
     if (event)
         event->next = NULL;
     return event;
 }
 
-void lt_job_drop(lt_job *job, lt_event *event) {
+void lt_outbox_drop(lt_job *job, lt_event *event) {
     const int64_t cost = (int64_t)event->cost;
     free(event);
-    lt_job_count_unsent(job, -cost);
+    count_unsent(job, -cost);
 }

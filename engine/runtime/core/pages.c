@@ -10,7 +10,7 @@ struct lt_prefix {
     lt_prefix *shorter, *next_in_bucket;
     lt_prefix *older, *newer; // while it has a page
     int32_t tokens[LT_PAGE_SLOTS];
-    lt_page_of_keys keys;
+    lt_cached_page keys;
     int longer; // prefixes that extend it
 };
 
@@ -48,7 +48,7 @@ static void list_as_newest(lt_pages *pages, lt_prefix *prefix) {
 static void drop_page(lt_pages *pages, lt_prefix *prefix) {
     int32_t page = prefix->keys.page;
     unlist(pages, prefix);
-    prefix->keys = (lt_page_of_keys){.page = -1};
+    prefix->keys = (lt_cached_page){.page = -1};
     pages->keeper[page] = NULL;
     pages->kept--;
     if (pages->users[page] == 0)
@@ -170,7 +170,7 @@ static lt_prefix *add_caller(lt_pages *pages, const char *caller) {
 }
 
 void lt_prefix_keep(lt_pages *pages, const char *caller, const int32_t *tokens, int first,
-                    int count, const lt_page_of_keys *keys) {
+                    int count, const lt_cached_page *keys) {
     lt_prefix *prefix = add_caller(pages, caller);
     for (int i = 0; prefix && i < first + lt_min(count, pages->most_kept); i++) {
         lt_prefix *longer = extend(pages, prefix, tokens + (ptrdiff_t)i * LT_PAGE_SLOTS);

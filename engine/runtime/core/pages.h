@@ -44,10 +44,10 @@ int32_t lt_prefix_take(lt_pages *pages, lt_prefix *prefix, int stage);
 typedef struct {
     int32_t page;
     int stage;
-} lt_page_of_keys;
+} lt_cached_page;
 
 // Keeps what it has room for of `count` pages, which are those of `tokens` from page `first` on.
 void lt_prefix_keep(lt_pages *pages, const char *caller, const int32_t *tokens, int first,
-                    int count, const lt_page_of_keys *keys);
+                    int count, const lt_cached_page *keys);
 
 #endif

@@ -2,7 +2,8 @@
 #ifndef LT_RUNTIME_KEPT_OPERAND_H
 #define LT_RUNTIME_KEPT_OPERAND_H
 
-#include "runtime/operands/operand_store.h"
+#include "ops/functions.h"
+#include "runtime/operands/operands.h"
 
 #include <sys/queue.h>
 

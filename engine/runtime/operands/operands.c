@@ -1,7 +1,8 @@
-#include "runtime/operands/operand_store.h"
+#include "runtime/operands/operands.h"
 
 #include "base/util.h"
 #include "ops/scaled.h"
+#include "runtime/core/handoff.h"
 #include "runtime/operands/kept_operand.h"
 #include "trace/plan/inputs.h"
 
@@ -68,7 +69,7 @@ static void free_operand(lt_kept_operand *kept) {
     free(kept);
 }
 
-// The cache. All of these need its lock.
+// The cache. All of these functions need the store's lock.
 
 static void unlist(lt_operand_store *store, lt_kept_operand *kept) {
     if (!kept->listed)
@@ -141,7 +142,7 @@ lt_code lt_operand_keep(lt_engine *engine, const uint8_t *key, const lt_operand_
     if (known)
         free_operand(made);
     else
-        lt_engine_signal(engine);
+        lt_handoff_signal(engine);
     *kept = known ? known : made;
     return LT_OK;
 }
@@ -158,7 +159,7 @@ void lt_operand_unpin(lt_engine *engine, lt_kept_operand *kept) {
     }
     pthread_mutex_unlock(&store->lock);
     if (gone)
-        lt_engine_signal(engine);
+        lt_handoff_signal(engine);
 }
 
 lt_code lt_operand_bind(const lt_kept_operand *kept, lt_operand_spec *spec, lt_error *err) {
@@ -221,19 +222,6 @@ static void advance(lt_engine *engine, lt_kept_operand *kept) {
     pthread_mutex_unlock(&store->lock);
 }
 
-static void review_job(lt_job *job) {
-    for (; job->operands_ready < job->plan.operands.count; job->operands_ready++) {
-        const lt_operand_spec *spec = job->plan.operands.items[job->operands_ready];
-        if (spec->kept && spec->kept->failure.code != LT_OK) {
-            lt_error why = spec->kept->failure;
-            lt_error_context(&why, "operand \"%.80s\"", spec->name);
-            lt_job_fail(job, &why);
-        }
-        if (spec->kept && !spec->kept->ready)
-            return;
-    }
-}
-
 bool lt_operand_store_work(lt_engine *engine) {
     lt_operand_store *store = engine->operands;
     lt_kept_operand *next = tidy(store);
@@ -244,13 +232,7 @@ bool lt_operand_store_work(lt_engine *engine) {
             advance(engine, next);
     }
     store->paused_at = next ? lt_now() : 0;
-    for (lt_job *job = engine->jobs; job; job = job->next)
-        review_job(job);
     return next != NULL;
-}
-
-lt_tensor lt_operand_tensor(const lt_kept_operand *kept) {
-    return kept->tensor;
 }
 
 int64_t lt_operand_store_bytes(lt_engine *engine) {
@@ -281,8 +263,7 @@ lt_code lt_operand_store_open(lt_engine *engine, lt_error *err) {
     TAILQ_INIT(&store->gone);
     TAILQ_INIT(&store->coming);
     TAILQ_INIT(&store->preloaded);
-    return engine->options.operands ? lt_preload_operands(engine, engine->options.operands, err)
-                                    : LT_OK;
+    return LT_OK;
 }
 
 void lt_operand_store_close(lt_engine *engine) {
@@ -293,7 +274,6 @@ void lt_operand_store_close(lt_engine *engine) {
         continue;
     TAILQ_CONCAT(&store->gone, &store->preloaded, link);
     tidy(store);
-    lt_arena_free(&engine->preloaded_arena);
     pthread_mutex_destroy(&store->lock);
     free(store);
 }

@@ -8,12 +8,12 @@
 //     ...
 //     lt_operand_unpin(engine, kept); // after lt_job_free
 //
-// Any thread may call these. The engine's own moves the data, a little between each two steps, and
+// Any thread may call those. The engine's own moves the data, a little between each two steps, and
 // a job that needs it waits meanwhile.
 #ifndef LT_RUNTIME_OPERANDS_H
 #define LT_RUNTIME_OPERANDS_H
 
-#include "runtime/engine.h"
+#include "runtime/core/engine_types.h"
 
 enum { LT_OPERAND_KEY_BYTES = 32 };
 
@@ -34,5 +34,21 @@ void lt_operand_unpin(lt_engine *engine, lt_kept_operand *kept);
 lt_code lt_operand_bind(const lt_kept_operand *kept, lt_operand_spec *spec, lt_error *err);
 // The memory that it takes outside the cache's bound: none, if it found room there.
 int64_t lt_operand_uncached_bytes(const lt_kept_operand *kept);
+
+// The rest is the runtime's own: for the engine's thread, or the one that opens or closes it.
+
+// Needs the model.
+lt_code lt_operand_store_open(lt_engine *engine, lt_error *err);
+void lt_operand_store_close(lt_engine *engine);
+// Frees the operands that were forgotten, and moves some of the new ones to the device. Returns
+// whether there is more to move.
+bool lt_operand_store_work(lt_engine *engine);
+// The bytes that the cache holds. For any thread.
+int64_t lt_operand_store_bytes(lt_engine *engine);
+
+// Puts an operand on the device at once, for as long as the engine is open. Takes `data` as
+// lt_operand_keep does, and binds `spec`.
+lt_code lt_operand_store_preload(lt_engine *engine, lt_operand_spec *spec, void *data,
+                                 lt_error *err);
 
 #endif

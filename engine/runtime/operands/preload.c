@@ -1,6 +1,7 @@
-// The operands that the server's operator gives to every request.
+#include "runtime/operands/preload.h"
+
 #include "files/tensor_file.h"
-#include "runtime/operands/operand_store.h"
+#include "runtime/operands/operands.h"
 
 #include <stdlib.h>
 
@@ -76,4 +77,8 @@ lt_code lt_preload_operands(lt_engine *engine, const char *path, lt_error *err) 
     engine->info.operands = engine->preloaded.specs = specs;
     engine->info.operand_count = engine->preloaded.count;
     return code;
+}
+
+void lt_preloaded_free(lt_engine *engine) {
+    lt_arena_free(&engine->preloaded_arena);
 }

@@ -1,8 +1,12 @@
-// A run's results. Captures are evaluated between steps, all of a job's together, so that those
-// which multiply by one matrix read it once.
-#include "runtime/results/reductions.h"
+#include "runtime/results/captures.h"
 
 #include "base/util.h"
+#include "runtime/core/failure.h"
+#include "runtime/core/outbox.h"
+#include "runtime/results/gradients.h"
+#include "runtime/results/readers.h"
+#include "runtime/results/reductions.h"
+#include "runtime/results/stores.h"
 
 #include <stdlib.h>
 
@@ -13,7 +17,8 @@ typedef struct lt_capture_state {
     bool open;
 } lt_capture_state;
 
-// Blocks run along the last axis. One across tokens would depend on how the steps cut them.
+// A scaled type's blocks run along the last axis. A block across tokens would depend on how the
+// steps cut the rows, so such a result is not scaled.
 static lt_format format_of(const lt_capture *capture, const lt_term *result) {
     const bool has_rows = result->shape.rank > (result->token_axis != LT_ABSENT_AXIS);
     return has_rows && result->shape.dtype != LT_I32 ? capture->format : LT_UNSCALED;
@@ -88,11 +93,12 @@ static void send_result(lt_evaluation *evaluation, lt_context *ctx, int result, 
 
 static bool should_pause(lt_evaluation *evaluation) {
     lt_job *job = ((const lt_reader *)evaluation)->job;
-    bool awaited = job->outbox.first || job->engine->jobs->next;
-    job->backlog = job->backlog || lt_job_is_paused(job) || job->failure.code != LT_OK ||
-                   job->cancelled ||
-                   lt_now() > job->slice_ends + (awaited ? 0 : 4 * LT_SLICE_SECONDS);
-    return job->backlog;
+    bool awaited = job->outbox.pending.first || job->engine->jobs->next;
+    job->captures.backlog =
+        job->captures.backlog || lt_job_is_paused(job) || job->failure.code != LT_OK ||
+        job->cancelled ||
+        lt_now() > job->captures.slice_ends + (awaited ? 0 : 4 * LT_SLICE_SECONDS);
+    return job->captures.backlog;
 }
 
 static const lt_evaluation_host host = {
@@ -115,14 +121,18 @@ static void send_finish(lt_job *job, lt_run_state *run) {
         event->finish = (lt_finish_event){run->error ? LT_FINISH_ERROR : run->reason,
                                           run->error ? run->error : "", run->seed};
     run->finished = true;
-    job->runs_finished++;
+    job->captures.runs_finished++;
+}
+
+void lt_captures_prepare(lt_job *job) {
+    job->captures.open_end = &job->captures.open;
 }
 
 void lt_run_open(lt_job *job, lt_run_state *run) {
     const lt_run_plan *plan = run->plan;
-    *job->open_end = run;
-    job->open_end = &run->next_open;
-    job->runs_open++;
+    *job->captures.open_end = run;
+    job->captures.open_end = &run->next_open;
+    job->captures.runs_open++;
     send_prompt(job, run);
     run->captures = calloc((size_t)plan->captures.count + 1, sizeof *run->captures);
     bool opened = run->captures && lt_run_open_passes(job, run);
@@ -154,21 +164,20 @@ static void close_run(lt_run_state *run) {
 static bool review_run(lt_job *job, lt_run_state *run) {
     lt_lane_state *lane = lt_state_of(job, run->plan->lane);
     bool done = lane->status != LT_LANE_RUNNING;
-    if (!run->error && lane->status == LT_LANE_FAILED)
-        run->error = lane->failure;
+    lt_run_take_lane_failure(job, run);
     for (int i = 0; i < run->plan->captures.count; i++) {
         lt_capture_state *capture = &run->captures[i];
         const lt_evaluation *evaluation = &capture->reader.evaluation;
         if (capture->open && evaluation->failure && !run->error) {
             lt_error why = *evaluation->failure;
             lt_error_context(&why, "capture \"%.100s\"", capture->plan->name);
-            run->error = lt_job_keep_failure(job, &why);
+            lt_run_note_failure(job, run, &why);
         }
         if (evaluation->done)
             close_capture(capture);
         done &= !capture->open;
     }
-    // What has been sampled so far still goes out, but only other runs can want more.
+    // A failed run's tokens so far still go out, but only other runs can want more of its rows.
     if (run->error && lane->status == LT_LANE_RUNNING && !run->plan->is_read)
         lt_lane_ask_to_stop(lane, NULL);
     return done || run->error;
@@ -176,13 +185,13 @@ static bool review_run(lt_job *job, lt_run_state *run) {
 
 static bool evaluate_open_captures(lt_job *job) {
     int count = 0;
-    for (const lt_run_state *run = job->open; run; run = run->next_open)
+    for (const lt_run_state *run = job->captures.open; run; run = run->next_open)
         count += run->plan->captures.count;
     lt_evaluation **open = (lt_evaluation **)malloc(((size_t)count + 1) * sizeof(lt_evaluation *));
     if (!open)
         return false;
     count = 0;
-    for (const lt_run_state *run = job->open; run; run = run->next_open)
+    for (const lt_run_state *run = job->captures.open; run; run = run->next_open)
         for (int i = 0; !run->error && i < run->plan->captures.count; i++)
             if (run->captures[i].open)
                 open[count++] = &run->captures[i].reader.evaluation;
@@ -192,21 +201,22 @@ static bool evaluate_open_captures(lt_job *job) {
 }
 
 bool lt_job_serve(lt_job *job) {
-    int finished_before = job->runs_finished;
+    int finished_before = job->captures.runs_finished;
     double began = lt_now();
-    job->slice_ends = began + LT_SLICE_SECONDS;
-    job->backlog = false;
+    job->captures.slice_ends = began + LT_SLICE_SECONDS;
+    job->captures.backlog = false;
     if (!evaluate_open_captures(job))
         lt_job_fail_memory(job);
-    lt_job_differentiate(job);
-    for (job->open_end = &job->open; *job->open_end;) {
-        lt_run_state *run = *job->open_end;
+    if (!job->captures.backlog)
+        job->captures.backlog = lt_job_differentiate(job, job->captures.slice_ends);
+    for (job->captures.open_end = &job->captures.open; *job->captures.open_end;) {
+        lt_run_state *run = *job->captures.open_end;
         if (!review_run(job, run)) {
-            job->open_end = &run->next_open;
+            job->captures.open_end = &run->next_open;
             continue;
         }
-        *job->open_end = run->next_open;
-        job->runs_open--;
+        *job->captures.open_end = run->next_open;
+        job->captures.runs_open--;
         close_run(run);
         lt_lane_state *lane = lt_state_of(job, run->plan->lane);
         // Without its gradients, the lane cannot go on even for the runs that read it.
@@ -216,22 +226,25 @@ bool lt_job_serve(lt_job *job) {
         lt_stores_unclaim(job, &run->plan->lane->capture_claims);
         send_finish(job, run);
     }
-    lt_job_tidy(job, false);
-    job->end.compute_seconds += lt_now() - began;
-    return job->runs_finished > finished_before || job->batch_waits;
+    job->captures.backlog &= job->captures.open != NULL;
+    lt_stores_tidy(job);
+    job->usage.compute_seconds += lt_now() - began;
+    return job->captures.runs_finished > finished_before || job->gradients.batch_waits;
+}
+
+void lt_job_defer(lt_job *job) {
+    job->captures.backlog = true;
 }
 
 void lt_job_close_runs(lt_job *job) {
-    for (int i = 0; i < job->plan.run_count; i++) {
+    for (int i = 0; i < job->plan.run_count; i++)
         close_run(&job->runs[i]);
-        free(job->runs[i].text);
-    }
 }
 
 void lt_job_describe(lt_job *job) {
-    while (job->runs_finished < job->plan.run_count && !lt_job_is_paused(job) &&
+    while (job->captures.runs_finished < job->plan.run_count && !lt_job_is_paused(job) &&
            job->failure.code == LT_OK) {
-        lt_run_state *run = &job->runs[job->runs_finished];
+        lt_run_state *run = &job->runs[job->captures.runs_finished];
         send_prompt(job, run);
         for (int i = 0; i < run->plan->captures.count; i++) {
             const lt_capture *capture = &run->plan->captures.items[i];

@@ -1,9 +1,34 @@
-// What becomes of a sampled token.
-#include "runtime/core/state.h"
+#include "runtime/results/generation.h"
 
 #include "base/util.h"
+#include "runtime/core/failure.h"
+#include "runtime/core/outbox.h"
 
 #include <stdlib.h>
+#include <sys/random.h>
+
+lt_code lt_generation_prepare(lt_job *job, lt_error *err) {
+    uint64_t fresh_seed;
+    if (getrandom(&fresh_seed, sizeof fresh_seed, 0) != sizeof fresh_seed)
+        return lt_fail(err, LT_UNAVAILABLE, "the system has no random numbers for a seed");
+    for (int i = 0; i < job->plan.run_count; i++) {
+        const lt_run_plan *plan = &job->plan.runs[i];
+        lt_run_state *run = &job->runs[i];
+        *run = (lt_run_state){.plan = plan,
+                              .tokens = plan->tokens,
+                              .known = (int)lt_min(plan->rows, plan->prompt + plan->forced),
+                              .reason = LT_FINISH_PROMPT};
+        if (plan->new_tokens == 0)
+            continue;
+        const lt_generation_spec *generation = plan->spec->generation;
+        // A fresh seed stays below 2^53, so that it survives a trip through JSON.
+        run->seed = generation->seeded ? generation->seed : lt_mix(fresh_seed + (uint64_t)i) >> 11;
+        if (!(run->tokens = LT_NEW(&job->arena, int32_t, plan->prompt + plan->new_tokens)))
+            return lt_fail_memory(err);
+        memcpy(run->tokens, plan->tokens, (size_t)(plan->prompt + plan->forced) * sizeof(int32_t));
+    }
+    return LT_OK;
+}
 
 lt_sampling lt_run_sampling(const lt_run_state *run, int position) {
     const lt_run_plan *plan = run->plan;
@@ -90,4 +115,9 @@ bool lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float l
     if (!last && !stop)
         run->known = (int)lt_max(run->known, position + 2);
     return !last && !stop;
+}
+
+void lt_generation_close(lt_job *job) {
+    for (int i = 0; i < job->plan.run_count; i++)
+        free(job->runs[i].text);
 }

@@ -1,11 +1,11 @@
-// A job's gradient passes. It works on one batch of them at a time, between steps and for a slice
-// of time, so that it holds one tape, and other requests go on. What a slice leaves undone waits in
-// a queue.
-#include "runtime/core/state.h"
+#include "runtime/results/gradients.h"
 
 #include "base/util.h"
 #include "ops/queue.h"
 #include "ops/tape.h"
+#include "runtime/core/failure.h"
+#include "runtime/core/reservations.h"
+#include "runtime/results/stores.h"
 #include "trace/gradient/batch.h"
 
 #include <inttypes.h>
@@ -20,17 +20,17 @@ typedef struct lt_pass_state {
     lt_run_state *run;
     int inputs_ready;
     bool started;
-    int member; // of the job's batch, while `in_batch`
+    int member; // its index in the job's batch, while `in_batch`
     bool in_batch;
     lt_gradient_pass *result; // once it has finished
-    int64_t bytes;            // of that
+    int64_t bytes;            // of the result
 } lt_pass_state;
 
 typedef struct lt_batch_state {
     lt_reader operands;
     lt_arena arena;
     LT_LIST(lt_pass_state *) owners; // NULL for one whose run has closed
-    lt_gradient_pass **passes;       // likewise by member; it owns them until it has finished
+    lt_gradient_pass **passes;       // by member; the batch owns them until it has finished
     int owners_left;
     lt_gradient_batch *batch;
     lt_queue queue;
@@ -42,7 +42,7 @@ typedef struct lt_batch_state {
 static const lt_evaluation_host host = {.operand = lt_reader_operand};
 
 static void close_batch(lt_job *job) {
-    lt_batch_state *state = job->batch;
+    lt_batch_state *state = job->gradients.batch;
     lt_queue_clear(&state->queue);
     lt_gradient_batch_free(state->batch);
     for (int i = 0; state->passes && i < state->owners.count; i++) {
@@ -53,7 +53,7 @@ static void close_batch(lt_job *job) {
     lt_ledger_add(&job->memory, -state->bytes);
     lt_arena_free(&state->arena);
     free(state);
-    job->batch = NULL;
+    job->gradients.batch = NULL;
 }
 
 bool lt_run_open_passes(lt_job *job, lt_run_state *run) {
@@ -74,8 +74,8 @@ void lt_run_close_passes(lt_run_state *run) {
         lt_gradient_pass_free(state->result);
         if (!state->in_batch)
             continue;
-        job->batch->owners.items[state->member] = NULL;
-        if (--job->batch->owners_left == 0)
+        job->gradients.batch->owners.items[state->member] = NULL;
+        if (--job->gradients.batch->owners_left == 0)
             close_batch(job);
     }
     free(run->passes);
@@ -91,7 +91,7 @@ bool lt_run_awaits_gradients(const lt_run_state *run) {
     return false;
 }
 
-// NULL until it has finished.
+// The pass that a read needs, or NULL until that pass has finished.
 static const lt_gradient_pass *pass_for(const lt_reader *reader, const lt_read *read) {
     const lt_run_state *run = &reader->job->runs[reader->lane->run];
     return run->passes[lt_find_pass(run->plan, read->gradient->scalar)].result;
@@ -112,8 +112,7 @@ lt_tensor lt_reader_gradient(const lt_reader *reader, lt_context *ctx, const lt_
 
 static void fail_run(lt_job *job, lt_run_state *run, lt_error why) {
     lt_error_context(&why, "grad");
-    char *kept = lt_job_keep_failure(job, &why);
-    run->error = run->error ? run->error : kept;
+    lt_run_note_failure(job, run, &why);
 }
 
 // The rows of an input that there will ever be, or -1 if that is not yet known.
@@ -126,7 +125,7 @@ static int64_t final_rows(lt_pass_state *state, lt_context *ctx, const lt_read *
     return -1;
 }
 
-// Whether all that it works from is there. If that will never be, its run fails.
+// Whether all of a pass's inputs are there. If one will never be, its run fails.
 static bool is_ready(lt_pass_state *state, lt_context *ctx) {
     for (; state->inputs_ready < state->plan->inputs.count; state->inputs_ready++) {
         const lt_pass_input *input = &state->plan->inputs.items[state->inputs_ready];
@@ -135,7 +134,7 @@ static bool is_ready(lt_pass_state *state, lt_context *ctx) {
     }
     if (lt_failed(ctx)) {
         fail_run(state->reader.job, state->run, ctx->error);
-        state->reader.job->backlog = true;
+        state->reader.job->gradients.made_work = true;
         ctx->error.code = LT_OK;
         return false;
     }
@@ -149,7 +148,8 @@ static int64_t room_for_batch(const lt_job *job) {
                   limits->max_expression_memory);
 }
 
-// In company, a pass's stored rows are copied before they are used, and its marks are wider.
+// In a batch with others, a pass's stored rows are copied before they are used, and its marks are
+// wider.
 static int64_t bytes_in_batch(const lt_gradient_plan *plan) {
     return plan->bytes + plan->bytes / 2;
 }
@@ -175,7 +175,7 @@ static void try_to_join(lt_job *job, lt_batch_state *batch, lt_pass_state *state
     batch->bytes += bytes_in_batch(plan);
 }
 
-// The first pass that is ready, and as many others of its company as fit.
+// Chooses the first pass that is ready, and as many others with its batch key as fit.
 static void choose_members(lt_job *job, lt_batch_state *batch, lt_run_state **from) {
     const int64_t room = room_for_batch(job);
     bool all_started = true;
@@ -203,13 +203,13 @@ static void choose_members(lt_job *job, lt_batch_state *batch, lt_run_state **fr
 // A step holds fewer rows than a batch can, the more that is stored of each. So while every step
 // starts further lanes, a batch waits for theirs.
 static bool should_wait(const lt_job *job, const lt_batch_state *batch, bool lanes_have_started) {
-    const bool more_to_come = job->lanes_started < job->plan.lanes.count ||
-                              job->lanes[job->lanes_started - 1].status == LT_LANE_RUNNING;
+    const bool more_to_come = job->running.started < job->plan.lanes.count ||
+                              job->lanes[job->running.started - 1].status == LT_LANE_RUNNING;
     return !batch->is_full && lanes_have_started && more_to_come &&
            job->memory.held < job->engine->info.limits.max_held_memory / WAITS_BELOW;
 }
 
-// Running one
+// Running a batch
 
 static void hold(lt_job *job, lt_context *ctx, int64_t bytes) {
     const int64_t limit = job->engine->info.limits.max_held_memory;
@@ -225,7 +225,7 @@ static lt_gradient_pass *take_inputs(lt_pass_state *state, lt_context *ctx) {
     const lt_gradient_plan *plan = state->plan;
     lt_gradient_pass *pass = lt_gradient_pass_new(plan);
     if (!pass)
-        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        lt_context_fail_memory(ctx);
     for (int i = 0; pass && i < plan->inputs.count && !lt_failed(ctx); i++) {
         const lt_read *read = &plan->inputs.items[i].read;
         const int64_t rows = plan->inputs.items[i].stored ? final_rows(state, ctx, read) : 0;
@@ -240,7 +240,7 @@ static lt_gradient_pass *take_inputs(lt_pass_state *state, lt_context *ctx) {
 
 static void start(lt_job *job, lt_batch_state *state, lt_context *ctx) {
     const int count = state->owners_left = state->owners.count;
-    job->batch = state;
+    job->gradients.batch = state;
     state->operands = (lt_reader){{.host = &host}, job};
     state->passes = LT_NEW(&state->arena, lt_gradient_pass *, count);
     for (int i = 0; state->passes && i < count; i++) {
@@ -253,8 +253,8 @@ static void start(lt_job *job, lt_batch_state *state, lt_context *ctx) {
         state->batch = lt_gradient_batch_new(job->engine->model, state->passes, count,
                                              &state->operands.evaluation);
     if (!state->batch)
-        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
-    lt_job_tidy(job, false); // The rows that it took are now among its own bytes.
+        lt_context_fail_memory(ctx);
+    lt_stores_tidy(job); // The batch's bytes count the rows that it took.
     if (count > 1)
         lt_job_plan_to_hold(job, state->bytes);
     hold(job, ctx, state->bytes);
@@ -262,12 +262,13 @@ static void start(lt_job *job, lt_batch_state *state, lt_context *ctx) {
 
 // After the slice's first batch, the captures go next unless there is memory to spare.
 static bool start_next(lt_job *job, lt_run_state **from, bool is_first) {
-    const bool lanes_have_started = job->lanes_started > job->lanes_at_last_batch;
+    const bool lanes_have_started = job->running.started > job->gradients.lanes_at_last_batch;
     lt_batch_state chosen = {0}, *state = NULL;
-    job->lanes_at_last_batch = job->lanes_started;
+    job->gradients.lanes_at_last_batch = job->running.started;
     choose_members(job, &chosen, from);
-    job->batch_waits = chosen.owners.count > 0 && should_wait(job, &chosen, lanes_have_started);
-    if (chosen.owners.count > 0 && !job->batch_waits &&
+    job->gradients.batch_waits =
+        chosen.owners.count > 0 && should_wait(job, &chosen, lanes_have_started);
+    if (chosen.owners.count > 0 && !job->gradients.batch_waits &&
         (is_first || chosen.bytes <= room_for_batch(job)) && !(state = malloc(sizeof *state)))
         lt_job_fail_memory(job);
     if (!state) {
@@ -280,7 +281,7 @@ static bool start_next(lt_job *job, lt_run_state **from, bool is_first) {
 }
 
 static void finish(lt_job *job, lt_context *ctx) {
-    lt_batch_state *state = job->batch;
+    lt_batch_state *state = job->gradients.batch;
     for (int i = 0; i < state->owners.count; i++) {
         lt_pass_state *owner = state->owners.items[i];
         if (owner && (lt_failed(ctx) || state->passes[i]->failure))
@@ -296,7 +297,7 @@ static void finish(lt_job *job, lt_context *ctx) {
         state->passes[i] = NULL;
         for (int j = 0; j < owner->plan->gradients.count; j++)
             owner->bytes += lt_bytes(&owner->result->totals[j]);
-        lt_ledger_add(&job->memory, owner->bytes); // They were among the batch's.
+        lt_ledger_add(&job->memory, owner->bytes); // Until now, the batch's bytes counted them.
     }
     ctx->error.code = LT_OK;
     close_batch(job);
@@ -316,18 +317,18 @@ static bool work_until(lt_batch_state *state, lt_context *ctx, double deadline) 
     return is_over(state, ctx);
 }
 
-void lt_job_differentiate(lt_job *job) {
+bool lt_job_differentiate(lt_job *job, double slice_ends) {
     lt_context *ctx = &job->engine->ctx;
-    const double deadline = job->engine->options.short_slices ? 0 : job->slice_ends;
-    lt_run_state *from = job->open; // No earlier run has a pass that has yet to start.
-    if (job->backlog)
-        return;
+    const double deadline = job->engine->options.short_slices ? 0 : slice_ends;
+    lt_run_state *from = job->captures.open; // No earlier run has a pass that has yet to start.
+    job->gradients.made_work = false;
     for (bool first = true; (first || lt_now() <= deadline) && job->failure.code == LT_OK &&
-                            (job->batch || start_next(job, &from, first));
+                            (job->gradients.batch || start_next(job, &from, first));
          first = false) {
-        job->backlog = true; // Either it goes on, or the captures can.
-        if (!work_until(job->batch, ctx, deadline))
-            return;
+        job->gradients.made_work = true;
+        if (!work_until(job->gradients.batch, ctx, deadline))
+            break;
         finish(job, ctx);
     }
+    return job->gradients.made_work;
 }

@@ -1,6 +1,8 @@
 #include "runtime/results/reductions.h"
 
 #include "base/util.h"
+#include "runtime/core/failure.h"
+#include "runtime/core/outbox.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -19,11 +21,12 @@ typedef struct lt_reduction_state {
 } lt_reduction_state;
 
 lt_code lt_reductions_prepare(lt_job *job, lt_error *err) {
-    if (!(job->reductions = LT_NEW(&job->arena, lt_reduction_state, job->plan.reductions.count)))
+    if (!(job->reductions.states =
+              LT_NEW(&job->arena, lt_reduction_state, job->plan.reductions.count)))
         return lt_fail_memory(err);
     for (int i = 0; i < job->plan.reductions.count; i++) {
         int runs = job->plan.reductions.items[i]->runs.count;
-        if (!(job->reductions[i].partials = LT_NEW(&job->arena, partial *, runs)))
+        if (!(job->reductions.states[i].partials = LT_NEW(&job->arena, partial *, runs)))
             return lt_fail_memory(err);
     }
     return LT_OK;
@@ -51,11 +54,11 @@ static void drop_partial(lt_job *job, partial **part) {
     *part = NULL;
 }
 
-// NULL is a failure, in the context.
+// If it gives NULL, there is a failure in the engine's context.
 static partial *partial_of(lt_job *job, const lt_contribution *of) {
-    partial **part = &job->reductions[of->reduction->index].partials[of->run_index];
+    partial **part = &job->reductions.states[of->reduction->index].partials[of->run_index];
     if (!*part && !(*part = calloc(1, sizeof **part)))
-        lt_context_fail(&job->engine->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        lt_context_fail_memory(&job->engine->ctx);
     return *part;
 }
 
@@ -71,7 +74,7 @@ static lt_tensor upload_positions(lt_context *ctx, const lt_pick *pick, int64_t 
                                   int64_t count) {
     float *positions = malloc((size_t)count * sizeof *positions);
     if (!positions)
-        return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        return lt_context_fail_memory(ctx);
     for (int64_t i = 0; i < count; i++)
         positions[i] = pick ? (float)lt_pick_at(pick, begin + i) : -1;
     lt_tensor uploaded = lt_upload(ctx, positions, LT_F32, LT_SHAPE(count));
@@ -103,7 +106,7 @@ static lt_tensor hits_of_rows(lt_context *ctx, const lt_contribution *of, lt_ten
 
 // Folding
 
-// Either may be absent.
+// Joins two totals, either of which may be absent.
 static lt_tensor join(lt_context *ctx, const lt_reduction_plan *reduction, lt_tensor earlier,
                       lt_tensor later) {
     if (!lt_present(&earlier) || !lt_present(&later))
@@ -114,7 +117,7 @@ static lt_tensor join(lt_context *ctx, const lt_reduction_plan *reduction, lt_te
     return both.shape[2] > reduction->how.k ? best_hits(ctx, both, reduction->how.k) : both;
 }
 
-// [rows, elements]
+// The value as [rows, elements].
 static lt_tensor flatten(lt_context *ctx, const lt_reduction_plan *reduction, lt_tensor value,
                          int token_axis) {
     lt_tensor row = lt_row_shape(&value, token_axis);
@@ -154,7 +157,7 @@ void lt_reductions_add(lt_job *job, const lt_contribution *to, int token_axis, l
     lt_scope_close(ctx, scope);
 }
 
-// Frees `later`.
+// Joins `later` into `earlier`, and frees it.
 static void absorb(lt_job *job, const lt_reduction_plan *reduction, partial *earlier,
                    partial *later) {
     lt_context *ctx = &job->engine->ctx;
@@ -170,7 +173,7 @@ static void absorb(lt_job *job, const lt_reduction_plan *reduction, partial *ear
 // Takes a finished run up the tree, until it meets a part that is not finished.
 static void climb(lt_job *job, const lt_reduction_plan *reduction, partial *part,
                   int64_t run_index) {
-    partial **partials = job->reductions[reduction->index].partials;
+    partial **partials = job->reductions.states[reduction->index].partials;
     for (part->span = 1; part->span < reduction->runs.count; part->span *= 2) {
         int64_t other = run_index ^ part->span;
         if (other >= reduction->runs.count)
@@ -269,13 +272,13 @@ static bool has_failed_run(const lt_job *job, const lt_reduction_plan *reduction
 
 void lt_reductions_send(lt_job *job) {
     // A kernel's fault is known only once its run's events have left the outbox.
-    if (job->runs_finished < job->plan.run_count || job->outbox.first)
+    if (job->captures.runs_finished < job->plan.run_count || job->outbox.pending.first)
         return;
     lt_context *ctx = &job->engine->ctx;
-    while (job->reductions_sent < job->plan.reductions.count && job->failure.code == LT_OK &&
+    while (job->reductions.sent < job->plan.reductions.count && job->failure.code == LT_OK &&
            !lt_job_is_paused(job)) {
-        const lt_reduction_plan *reduction = job->plan.reductions.items[job->reductions_sent++];
-        partial **root = &job->reductions[reduction->index].partials[0];
+        const lt_reduction_plan *reduction = job->plan.reductions.items[job->reductions.sent++];
+        partial **root = &job->reductions.states[reduction->index].partials[0];
         lt_scope scope = lt_scope_open(ctx);
         if (job->request->dry_run)
             send_reduction(job, reduction, LT_NO_TENSOR,
@@ -293,5 +296,5 @@ void lt_reductions_send(lt_job *job) {
 void lt_reductions_close(lt_job *job) {
     for (int i = 0; i < job->plan.reductions.count; i++)
         for (int run_index = 0; run_index < job->plan.reductions.items[i]->runs.count; run_index++)
-            drop_partial(job, &job->reductions[i].partials[run_index]);
+            drop_partial(job, &job->reductions.states[i].partials[run_index]);
 }

@@ -6,7 +6,7 @@
 #ifndef LT_RUNTIME_REDUCTIONS_H
 #define LT_RUNTIME_REDUCTIONS_H
 
-#include "runtime/core/state.h"
+#include "runtime/core/job_state.h"
 #include "trace/plan/reductions.h"
 
 // For the thread that prepares the job.

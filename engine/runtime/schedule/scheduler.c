@@ -1,15 +1,18 @@
-// Chooses a step's rows. It touches no tensor.
-//
-// Callers get equal shares of a step, and a caller's jobs equal shares of that. What one cannot use
-// goes to the others. A job's lanes start in their order and take all their pages then, so the
-// oldest can always finish, and nothing is ever preempted.
-#include "runtime/step/step.h"
+#include "runtime/schedule/scheduler.h"
 
 #include "base/util.h"
+#include "runtime/core/callers.h"
+#include "runtime/core/failure.h"
+#include "runtime/core/outbox.h"
+#include "runtime/core/reservations.h"
+#include "runtime/results/gradients.h"
+#include "runtime/step/lane.h"
+#include "runtime/step/lane_pages.h"
+#include "runtime/step/step_state.h"
 
 // A card needs many more rows than a CPU to be busy.
 enum { CPU_STEP_BYTES = 128 << 20, CUDA_STEP_BYTES = 1 << 30 };
-// Times that the rows which are left are shared out. The last time, those in front take them all.
+// How often the rows that are left are shared out. In the last round, whoever is first takes all.
 enum { ROUNDS = 4 };
 
 typedef struct {
@@ -23,7 +26,7 @@ typedef struct {
     schedule *step;
     lt_job *job;
     int rows;      // that it may still take
-    int64_t bytes; // likewise
+    int64_t bytes; // that its rows may still have it hold
     int blocked;   // rows of its running lanes that wait for other lanes
 } turn;
 
@@ -76,7 +79,7 @@ static int reach(const lt_lane_state *lane, int end) {
     return end;
 }
 
-// The step will work out those of the edits' constants that no earlier lane has left it.
+// Charges the caller for the edits' constants that the step must compute, each of them once.
 static void count_constants(const turn *t, const lt_run_plan *run) {
     uint64_t step = t->step->engine->step->count + 1;
     for (int i = 0; i < run->edits.count; i++) {
@@ -93,7 +96,7 @@ static void count_constants(const turn *t, const lt_run_plan *run) {
 }
 
 static void take_rows(turn *t, lt_lane_state *lane, int end, bool whatever_it_takes) {
-    for (bool edited = false; lane->planned < end; lane->planned++) {
+    for (bool edited = false; lane->planned < end; lt_lane_plan_up_to(lane, lane->planned + 1)) {
         if (lt_lane_skips(lane, lane->planned))
             continue;
         if (!whatever_it_takes && !(has_room(t) && lt_job_memory_left(t->job) > 0))
@@ -106,7 +109,7 @@ static void take_rows(turn *t, lt_lane_state *lane, int end, bool whatever_it_ta
         t->step->rows_taken++;
         t->bytes -= (int64_t)row->bytes;
         t->job->caller->effort_left -= row->effort;
-        t->job->got_rows = true;
+        t->job->schedule.got_rows = true;
         lt_job_plan_to_hold(t->job, (int64_t)row->bytes);
     }
 }
@@ -131,40 +134,30 @@ static void extend(turn *t, lt_lane_state *lane) {
 
 static bool may_start_a_lane(const turn *t, const lt_job *job, int started) {
     int most_rows = job->engine->info.max_step_rows;
-    if (job->lanes_started == job->plan.lanes.count || job->failure.code != LT_OK || !has_room(t) ||
-        lt_job_memory_left(job) <= 0 || t->blocked >= most_rows || started >= 2 * most_rows)
+    if (job->running.started == job->plan.lanes.count || job->failure.code != LT_OK ||
+        !has_room(t) || lt_job_memory_left(job) <= 0 || t->blocked >= most_rows ||
+        started >= 2 * most_rows)
         return false;
     // Runs that wait to read later ones must not keep those from starting.
-    if (job->runs_open >= 4 * most_rows && job->running)
+    if (job->captures.runs_open >= 4 * most_rows && job->running.first)
         return false;
-    return lt_job_has_pages_for(job, job->plan.lanes.items[job->lanes_started]->pages);
-}
-
-static void forget_ended_lanes(lt_job *job) {
-    for (job->running_end = &job->running; *job->running_end;) {
-        lt_lane_state *lane = *job->running_end;
-        if (lane->status == LT_LANE_RUNNING)
-            job->running_end = &lane->next_running;
-        else
-            *job->running_end = lane->next_running;
-    }
+    return lt_job_has_pages_for(job, job->plan.lanes.items[job->running.started]->pages);
 }
 
 static void take_turn(turn *t, lt_job *job) {
-    forget_ended_lanes(job);
-    for (lt_lane_state *lane = job->running; lane; lane = lane->next_running)
+    lt_lanes_forget_ended(job);
+    for (lt_lane_state *lane = job->running.first; lane; lane = lane->next_running)
         for (int p = lane->next; p < lane->planned; p++)
             t->bytes -= (int64_t)lt_lane_row(lane->plan, p)->bytes;
-    lt_lane_state *lane = job->running;
+    lt_lane_state *lane = job->running.first;
     for (int started = 0;; lane = lane->next_running) {
         bool starts = !lane;
         if (starts && !may_start_a_lane(t, job, started++))
             return;
         if (starts) {
-            if (job->lanes_started == 0)
-                job->end.queue_seconds = lt_now() - job->started_at;
-            lane = &job->lanes[job->lanes_started++];
-            lt_lane_start(lane);
+            if (job->running.started == 0)
+                job->usage.queue_seconds = lt_now() - job->started_at;
+            lane = lt_lane_start_next(job);
             t->step->changed = true;
         }
         if (job->failure.code != LT_OK)
@@ -179,15 +172,15 @@ static void take_turn(turn *t, lt_job *job) {
 }
 
 static bool can_use_rows(const lt_job *job) {
-    return job->admitted_as && !job->backlog && !job->request->dry_run &&
+    return job->reservation.admitted_as && !job->captures.backlog && !job->request->dry_run &&
            job->failure.code == LT_OK && !lt_job_is_paused(job) &&
-           job->operands_ready == job->plan.operands.count;
+           job->operands.ready == job->plan.operands.count;
 }
 
 static int jobs_wanting_rows(const lt_caller *caller) {
     int count = 0;
     for (const lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller))
-        count += job->wants_rows;
+        count += job->schedule.wants_rows;
     return count;
 }
 
@@ -208,11 +201,11 @@ static void share_among_jobs(schedule *s, lt_caller *caller, int end) {
         for (lt_job *job = TAILQ_FIRST(&caller->jobs); job; job = TAILQ_NEXT(job, in_caller)) {
             if (s->rows_taken >= end)
                 return;
-            if (!job->wants_rows)
+            if (!job->schedule.wants_rows)
                 continue;
             turn t = {s, job, (int)lt_min(share, end - s->rows_taken), most_bytes};
             take_turn(&t, job);
-            job->wants_rows = t.rows <= 0 && job->failure.code == LT_OK;
+            job->schedule.wants_rows = t.rows <= 0 && job->failure.code == LT_OK;
         }
     }
 }
@@ -222,15 +215,14 @@ static void rotate(lt_engine *engine) {
     lt_caller *first = TAILQ_FIRST(&engine->callers);
     if (!first)
         return;
-    TAILQ_REMOVE(&engine->callers, first, link);
-    TAILQ_INSERT_TAIL(&engine->callers, first, link);
+    lt_caller_go_last(engine, first);
     for (lt_caller *caller = TAILQ_FIRST(&engine->callers); caller;
          caller = TAILQ_NEXT(caller, link)) {
         for (lt_job *job = TAILQ_FIRST(&caller->jobs), *next; job; job = next) {
             next = TAILQ_NEXT(job, in_caller);
-            if (job->got_rows)
+            if (job->schedule.got_rows)
                 lt_job_go_last(job);
-            job->got_rows = false;
+            job->schedule.got_rows = false;
         }
     }
 }
@@ -238,11 +230,9 @@ static void rotate(lt_engine *engine) {
 bool lt_schedule(lt_engine *engine) {
     schedule s = {engine};
     int most_rows = engine->info.max_step_rows;
-    for (lt_job *job = engine->jobs; job; job = job->next)
-        job->bytes_planned = 0;
     lt_admit_jobs(engine);
     for (lt_job *job = engine->jobs; job; job = job->next)
-        job->wants_rows = can_use_rows(job);
+        job->schedule.wants_rows = can_use_rows(job);
     int wanting = callers_wanting_rows(engine);
     for (lt_caller *at = TAILQ_FIRST(&engine->callers); at; at = TAILQ_NEXT(at, link))
         at->effort_left = (double)engine->info.limits.max_burst_work / (double)lt_max(1, wanting);

@@ -1,8 +1,8 @@
-// The mounted attention layers. Every row takes the fused kernel. A pattern that is read is worked
-// out again beside it; one that is edited then replaces what that kernel gave for its rows.
-#include "runtime/step/step.h"
+#include "runtime/step/attention.h"
 
 #include "base/util.h"
+#include "runtime/core/failure.h"
+#include "runtime/step/edits.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,9 +11,9 @@
 static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer, int first,
                             int count) {
     int64_t at = step->stages[step->stage].key_rows + first * (int64_t)sizeof(lt_key_row);
-    const lt_key_row *on_host = (const lt_key_row *)(const void *)(step->fixed.bytes + at);
+    const lt_key_row *on_host = lt_table_on_host(&step->table, at);
     return (lt_attending){
-        .rows = lt_step_table(step, at, LT_BYTE, count * (int64_t)sizeof(lt_key_row)),
+        .rows = lt_table_view(&step->table, at, LT_BYTE, count * (int64_t)sizeof(lt_key_row)),
         .cache = lt_select(step->engine->caches, 0, layer->block),
         .how = {.form = layer->form,
                 .heads = step->engine->info.model->heads,
@@ -64,7 +64,7 @@ static void mix_edited_rows(lt_step *step, const lt_attention_layer *layer, lt_t
     const int count = (int)out.shape[0];
     bool *edited = calloc((size_t)count + 1, sizeof *edited);
     if (!edited) {
-        lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "out of memory");
+        lt_context_fail_memory(ctx);
         return;
     }
     for (int part = 0; part < 2; part++)

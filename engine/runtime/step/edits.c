@@ -1,6 +1,7 @@
-// Applies edits to a step's rows: as row ops where it can, and otherwise op by op, as tasks.
-#include "runtime/step/step.h"
+#include "runtime/step/edits.h"
 
+#include "runtime/core/failure.h"
+#include "runtime/results/readers.h"
 #include "trace/expr/row_recipe.h"
 #include "trace/expr/target.h"
 
@@ -12,13 +13,14 @@ typedef struct lt_edit_state {
     lt_lane_state *lane;
     int32_t faults;
 
-    // Of the task at hand.
+    // These belong to the task at hand.
     lt_step *step;
     const lt_task *task;
     int rows_done;
     lt_tensor rows, row_indices; // the indices are present if `rows` is a copy
     lt_selection selection;
-    lt_tensor *loans; // by its recipe's, as [rows, inner, inner]; the step keeps them
+    lt_tensor
+        *loans; // one for each loan of its recipe, as [rows, inner, inner]; the step keeps them
 } lt_edit_state;
 
 static const lt_target *target_of(const lt_edit_state *edit) {
@@ -37,7 +39,7 @@ static void write_back(lt_evaluation *evaluation, lt_context *ctx, int result, l
 static lt_tensor keep_for_step(lt_step *step, lt_context *ctx, lt_tensor tensor) {
     lt_tensor *kept = lt_failed(ctx) ? NULL : LT_PUSH(&step->arena, &step->kept);
     if (!kept)
-        return lt_context_fail(ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        return lt_context_fail_memory(ctx);
     return *kept = lt_retain(tensor);
 }
 
@@ -66,7 +68,7 @@ static void add_ops(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t 
     const lt_row_recipe *recipe = edit->plan->formula->recipe;
     const int32_t *row_indices = edit->task->row_indices + (begin - edit->task->begin);
     lt_row_op op = op_on(target_of(edit));
-    lt_tensor sums = LT_NO_TENSOR; // each op's but the last, as [rows, i, j]
+    lt_tensor sums = LT_NO_TENSOR; // of each op but the last, as [rows, i, j]
     if (recipe->op_count > 1)
         sums = keep_for_step(
             step, ctx, lt_empty(ctx, LT_F32, LT_SHAPE(recipe->op_count - 1, rows, op.shape[0], 1)));
@@ -74,7 +76,7 @@ static void add_ops(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t 
     for (int i = 0; i < recipe->op_count && !lt_failed(ctx); i++) {
         const lt_recipe_op *how = &recipe->ops[i];
         op.kind = (int32_t)how->kind;
-        op.program = lt_step_add_extra(step, &how->program, sizeof how->program);
+        op.program = lt_table_add_extra(&step->table, &how->program, sizeof how->program);
         for (int64_t row = 0; row < rows; row++) {
             lt_row_input inputs[LT_PROGRAM_INPUTS - 1];
             for (int n = 0; n < how->program.inputs - 1; n++) {
@@ -84,10 +86,10 @@ static void add_ops(lt_edit_state *edit, lt_context *ctx, int64_t rows, int64_t 
                 inputs[n] = (lt_row_input){row_of(input, row),
                                            {(int32_t)input.strides[1], (int32_t)input.strides[2]}};
             }
-            op.inputs =
-                lt_step_add_extra(step, inputs, (how->program.inputs - 1U) * sizeof *inputs);
+            op.inputs = lt_table_add_extra(&step->table, inputs,
+                                           (how->program.inputs - 1U) * sizeof *inputs);
             op.memory = how->kind == LT_ROW_EDIT ? NULL : row_of(lt_select(sums, 0, i), row);
-            lt_step_add_op(step, row_indices[row], edit->task->turn, op);
+            lt_table_add_op(&step->table, row_indices[row], edit->task->turn, op);
         }
     }
     edit->rows_done += (int)rows;

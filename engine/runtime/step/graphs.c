@@ -1,8 +1,9 @@
-// Recorded steps, by shape. A shape runs eagerly the first time, which lets the back end get what
-// it needs for it, and is recorded the second.
-#include "runtime/step/step.h"
+#include "runtime/step/graphs.h"
+
+#include "runtime/step/hooks.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_GRAPHS = 64 };
 
@@ -16,6 +17,7 @@ typedef struct {
 struct lt_graph_cache {
     entry entries[MOST_GRAPHS];
     uint64_t clock;
+    uint64_t table_moves; // the graphs have the table's address as it was after so many
 };
 
 static void clear(lt_backend *backend, entry *e) {
@@ -70,8 +72,10 @@ static void record(lt_step *step, entry *e) {
 
 void lt_step_replay(lt_step *step) {
     lt_backend *backend = step->engine->backend;
-    if (!step->graphs)
-        step->graphs = calloc(1, sizeof *step->graphs);
+    if (step->graphs && step->graphs->table_moves != step->table.moves)
+        lt_step_drop_graphs(step);
+    if (!step->graphs && (step->graphs = calloc(1, sizeof *step->graphs)))
+        step->graphs->table_moves = step->table.moves;
     entry *e = step->graphs ? find(step) : NULL;
     if (e && e->last_used && !e->graph && !e->unrecordable)
         record(step, e);

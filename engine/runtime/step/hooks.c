@@ -1,33 +1,28 @@
-// The forward pass's callbacks, which do what the step's table says.
-#include "runtime/step/step.h"
+#include "runtime/step/hooks.h"
 
-static void run_ops(lt_step *step, lt_tensor value, int64_t starts) {
-    if (starts == LT_NOWHERE || lt_failed(&step->ctx))
-        return;
-    // Up to the table's end, so that the view is the same however many ops there are.
-    int64_t room = (step->table.shape[0] - step->ops_at) / (int64_t)sizeof(lt_row_op);
-    lt_row_ops(&step->ctx, value, lt_step_table(step, starts, LT_I32, value.shape[0] + 1),
-               lt_step_table(step, step->ops_at, LT_BYTE, room * (int64_t)sizeof(lt_row_op)));
-}
+#include "model/forward/forward.h"
+#include "runtime/step/attention.h"
+#include "runtime/step/edits.h"
 
 static bool enter(lt_forward_hooks *hooks, int stage, lt_tensor *beside) {
     lt_step *step = (lt_step *)hooks;
     const lt_stage_layout *layout = &step->stages[stage];
     step->stage = stage;
-    run_ops(step, hooks->stream, layout->saves);
+    lt_table_run_ops(&step->table, &step->ctx, hooks->stream, layout->saves);
     if (layout->kept == LT_NOWHERE)
         return layout->rows > 0;
     hooks->stream = lt_slice(step->streams[layout->stream], 0, 0, layout->rows, 1);
-    hooks->tokens = lt_step_table(step, layout->tokens, LT_I32, layout->rows);
-    hooks->positions = lt_step_table(step, layout->positions, LT_I32, layout->rows);
+    hooks->tokens = lt_table_view(&step->table, layout->tokens, LT_I32, layout->rows);
+    hooks->positions = lt_table_view(&step->table, layout->positions, LT_I32, layout->rows);
     if (layout->overflows != LT_NOWHERE) {
-        const lt_tensor flags = lt_step_table(step, layout->overflows, LT_I32, layout->rows);
+        const lt_tensor flags =
+            lt_table_view(&step->table, layout->overflows, LT_I32, layout->rows);
         step->ctx.overflowed_rows = lt_data(&flags);
     }
-    run_ops(step, hooks->stream, layout->loads);
+    lt_table_run_ops(&step->table, &step->ctx, hooks->stream, layout->loads);
     if (beside && layout->rows > 0)
         *beside = lt_index_select(&step->ctx, *beside, 0,
-                                  lt_step_table(step, layout->kept, LT_I32, layout->rows));
+                                  lt_table_view(&step->table, layout->kept, LT_I32, layout->rows));
     return layout->rows > 0;
 }
 
@@ -39,10 +34,10 @@ static void tap(lt_forward_hooks *hooks, int site, lt_tensor value) {
         for (count = 1;
              i + count < layout->task_count && round[count].turn.round == round->turn.round;)
             count++;
-        run_ops(step, value, round->ops);
+        lt_table_run_ops(&step->table, &step->ctx, value, round->ops);
         lt_tasks_run(step, round, count, value, 0);
     }
-    run_ops(step, value, layout->ops);
+    lt_table_run_ops(&step->table, &step->ctx, value, layout->ops);
 }
 
 static bool has_lenders(lt_forward_hooks *hooks, int block) {
@@ -81,7 +76,8 @@ void lt_step_forward(lt_step *step) {
         lt_tensor logprobs = lt_slice(step->sampled, 0, rows, rows, 1);
         logprobs.dtype = LT_F32;
         lt_sample(ctx, logits,
-                  lt_step_table(step, step->sampling, LT_BYTE, rows * (int64_t)sizeof(lt_sampling)),
+                  lt_table_view(&step->table, step->sampling, LT_BYTE,
+                                rows * (int64_t)sizeof(lt_sampling)),
                   tokens, logprobs);
     }
     lt_scope_close(ctx, scope);

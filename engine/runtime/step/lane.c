@@ -1,192 +1,59 @@
-// A lane's life: its pages and slot tables, from its start until nothing borrows from it.
-#include "runtime/core/state.h"
+#include "runtime/step/lane.h"
 
-#include "base/util.h"
-#include "runtime/step/step.h"
+#include "runtime/core/failure.h"
+#include "runtime/results/captures.h"
+#include "runtime/results/stores.h"
+#include "runtime/step/edits.h"
+#include "runtime/step/lane_pages.h"
 
-#include <limits.h>
-#include <stdlib.h>
-
-static int first_page(const lt_lane *lane) {
-    return lane->first / LT_PAGE_SLOTS;
-}
-
-static int page_count(const lt_lane *lane) {
-    return (int)lt_div_up(lane->end, LT_PAGE_SLOTS) - first_page(lane);
-}
-
-static lt_page_of_keys *page_of(const lt_lane_state *lane, int position) {
-    return &lane->pages[position / LT_PAGE_SLOTS - first_page(lane->plan)];
-}
-
-static void hold_pages(lt_job *job, int change) {
-    lt_engine *engine = job->engine;
-    engine->pages_reserved -= lt_max(job->pages_held, job->plan.least_pages);
-    job->pages_held += change;
-    engine->pages_reserved += lt_max(job->pages_held, job->plan.least_pages);
-}
-
-// What the prefix cache needs to know of one page of a lane's positions.
-typedef struct {
-    bool plain; // the lane has every row of it, from the embedding on, and no edit reaches any
-    bool read;
-    int lowest_leave, highest_leave;
-} page_summary;
-
-static int first_edited_position(const lt_run_plan *run) {
-    int64_t first = INT_MAX;
-    for (int i = 0; i < run->edits.count; i++) {
-        const lt_pick *rows = &run->edits.items[i].formula->target.rows;
-        first = rows->count ? lt_min(first, lt_pick_at(rows, 0)) : first;
+lt_code lt_lanes_prepare(lt_job *job, lt_error *err) {
+    if (!(job->lanes = LT_NEW(&job->arena, lt_lane_state, job->plan.lanes.count)))
+        return lt_fail_memory(err);
+    for (int i = 0; i < job->plan.lanes.count; i++) {
+        const lt_lane *lane = job->plan.lanes.items[i];
+        job->lanes[i] = (lt_lane_state){.plan = lane,
+                                        .job = job,
+                                        .status = LT_LANE_WAITING,
+                                        .next = lane->first,
+                                        .planned = lane->first,
+                                        .borrowers_left = lane->borrowers};
     }
-    return (int)first;
+    job->running.end = &job->running.first;
+    return LT_OK;
 }
 
-static page_summary summarise(const lt_lane *lane, int page, int end, int first_edited) {
-    int first = page * LT_PAGE_SLOTS;
-    page_summary summary = {first >= lane->first && first + LT_PAGE_SLOTS <= end, false, INT_MAX};
-    for (int p = first; summary.plain && p < first + LT_PAGE_SLOTS; p++) {
-        const lt_row *row = lt_lane_row(lane, p);
-        summary.plain = row->join == 0 && (row->edited == 0 || p < first_edited);
-        summary.read |= row->read;
-        summary.lowest_leave = (int)lt_min(summary.lowest_leave, row->leave);
-        summary.highest_leave = (int)lt_max(summary.highest_leave, row->leave);
-    }
-    return summary;
-}
-
-static void take_cached_pages(lt_lane_state *lane) {
-    lt_pages *pages = &lane->job->engine->pages;
-    const lt_run_state *run = &lane->job->runs[lane->plan->run];
-    int end = (int)lt_min(lane->plan->end, run->known),
-        first_edited = first_edited_position(run->plan);
-    lt_prefix *prefix = lt_prefix_of_caller(pages, lane->job->caller->name);
-    for (int page = 0; prefix && page < end / LT_PAGE_SLOTS; page++) {
-        if (!(prefix =
-                  lt_prefix_find(pages, prefix, run->tokens + (ptrdiff_t)page * LT_PAGE_SLOTS)))
-            return;
-        page_summary summary = summarise(lane->plan, page, end, first_edited);
-        if (!summary.plain || summary.read || summary.highest_leave <= LT_STAGE_KEYS)
-            continue;
-        int32_t cached = lt_prefix_take(pages, prefix, summary.highest_leave);
-        if (cached >= 0)
-            *page_of(lane, page * LT_PAGE_SLOTS) = (lt_page_of_keys){cached, summary.highest_leave};
-    }
-}
-
-static void offer_pages(lt_lane_state *lane) {
-    const lt_run_state *run = &lane->job->runs[lane->plan->run];
-    int first = first_page(lane->plan), first_edited = first_edited_position(run->plan), count = 0;
-    for (int i = 0; i < page_count(lane->plan); i++) {
-        page_summary summary = summarise(lane->plan, first + i, lane->next, first_edited);
-        lane->pages[i].stage = summary.plain && lane->pages[i].page >= 0 ? summary.lowest_leave : 0;
-        count = lane->pages[i].stage ? i + 1 : count;
-    }
-    if (count > 0)
-        lt_prefix_keep(&lane->job->engine->pages, lane->job->caller->name, run->tokens, first,
-                       count, lane->pages);
-}
-
-bool lt_lane_skips(const lt_lane_state *lane, int position) {
-    const lt_row *row = lt_lane_row(lane->plan, position);
-    return row->leave <= row->join || (lane->pages && page_of(lane, position)->stage > 0);
-}
-
-static bool take_pages(lt_lane_state *lane) {
-    const lt_lane *plan = lane->plan;
-    lt_engine *engine = lane->job->engine;
-    if (!(lane->pages = calloc((size_t)page_count(plan), sizeof *lane->pages)))
-        return false;
-    for (int i = 0; i < page_count(plan); i++)
-        lane->pages[i].page = -1;
-    hold_pages(lane->job, plan->pages);
-    if (engine->pages.kept > 0)
-        take_cached_pages(lane);
-    for (int p = plan->first; p < plan->end; p++)
-        if (page_of(lane, p)->page < 0 &&
-            lt_row_writes_keys(lt_lane_row(plan, p), engine->info.model->blocks))
-            page_of(lane, p)->page = lt_page_take(&engine->pages);
-    return true;
-}
-
-static void fill_table(const lt_lane_state *lane, int block, int32_t *slots) {
-    for (int p = 0; p < lane->plan->end; p++) {
-        const lt_lane_state *owner =
-            lt_state_of(lane->job, lt_lane_owner(lane->plan, p, lt_stage(block, LT_STAGE_KEYS)));
-        int32_t page = owner->pages ? page_of(owner, p)->page : -1; // none if no row sees it
-        slots[p] = (int32_t)lt_max(page, 0) * LT_PAGE_SLOTS + p % LT_PAGE_SLOTS;
-    }
-}
-
-static bool make_tables(lt_lane_state *lane) {
-    lt_context *ctx = &lane->job->engine->ctx;
-    int blocks = lane->job->engine->info.model->blocks, tables = 0, length = lane->plan->end;
-    if (!(lane->table_of_block = malloc((size_t)blocks * sizeof *lane->table_of_block)))
-        return false;
-    for (int block = 0; block < blocks; block++) {
-        tables += block == 0 || (lane->plan->new_table >> block % 64 & 1);
-        lane->table_of_block[block] = tables - 1;
-    }
-    int32_t *slots = malloc((size_t)lt_max(1, lt_times(tables, length)) * sizeof *slots);
-    if (!slots)
-        return false;
-    for (int block = 0; block < blocks; block++)
-        if (block == 0 || lane->table_of_block[block] != lane->table_of_block[block - 1])
-            fill_table(lane, block, slots + (ptrdiff_t)lane->table_of_block[block] * length);
-    lt_scope scope = lt_scope_open(ctx);
-    lane->tables = lt_retain(lt_upload(ctx, slots, LT_I32, LT_SHAPE(tables, length)));
-    lt_scope_close(ctx, scope);
-    free(slots);
-    return lt_job_check(lane->job);
-}
-
-const int32_t *lt_lane_slots(const lt_lane_state *lane, int block) {
-    return (const int32_t *)lt_data(&lane->tables) +
-           (ptrdiff_t)lane->table_of_block[block] * lane->plan->end;
-}
-
-void lt_lane_start(lt_lane_state *lane) {
-    lt_job *job = lane->job;
+lt_lane_state *lt_lane_start_next(lt_job *job) {
+    lt_lane_state *lane = &job->lanes[job->running.started++];
     lane->status = LT_LANE_RUNNING;
-    *job->running_end = lane;
-    job->running_end = &lane->next_running;
-    if (lane->plan->pages > 0 && !(take_pages(lane) && make_tables(lane)))
+    *job->running.end = lane;
+    job->running.end = &lane->next_running;
+    if (!lt_lane_take_pages(lane))
         lt_job_fail_memory(job);
     if (lane->plan->users == 1)
         lt_run_open(job, &job->runs[lane->plan->run]);
     if (lane->plan->first == lane->plan->end)
         lt_lane_end(lane);
+    return lane;
 }
 
-void lt_lane_note_failure(lt_lane_state *lane, const lt_error *failure) {
-    if (!lane->failure)
-        lane->failure = lt_job_keep_failure(lane->job, failure);
+void lt_lane_plan_up_to(lt_lane_state *lane, int position) {
+    lane->planned = position;
 }
 
-static void give_back_pages(lt_lane_state *lane) {
-    if (!lane->pages)
-        return;
-    for (int i = 0; i < page_count(lane->plan); i++)
-        if (lane->pages[i].page >= 0)
-            lt_page_give_back(&lane->job->engine->pages, lane->pages[i].page);
-    hold_pages(lane->job, -lane->plan->pages);
-    free(lane->pages);
-    lane->pages = NULL;
+void lt_lane_advance(lt_lane_state *lane) {
+    lane->next = lane->planned;
 }
 
 static void stop_running(lt_lane_state *lane) {
     lt_edits_close(lane);
-    lt_release(&lane->tables);
-    free(lane->table_of_block);
-    lane->table_of_block = NULL;
+    lt_lane_free_tables(lane);
 }
 
-// Then its lenders may be free to go too, and theirs.
+// Releases a lane that nothing borrows from, and then each ended lender that it was the last to
+// need.
 static void release(lt_lane_state *lane) {
     for (lane->next_released = NULL; lane; lane = lane->next_released) {
-        if (lane->pages && lane->status == LT_LANE_FINISHED && lane->job->engine->pages.most_kept)
-            offer_pages(lane);
-        give_back_pages(lane);
+        lt_lane_give_back_pages(lane, lane->status == LT_LANE_FINISHED);
         for (int i = 0; i < lane->plan->lenders.count; i++) {
             lt_lane_state *lender = lt_state_of(lane->job, lane->plan->lenders.items[i]);
             if (--lender->borrowers_left == 0 && lender->status != LT_LANE_RUNNING) {
@@ -206,20 +73,26 @@ void lt_lane_end(lt_lane_state *lane) {
         release(lane);
 }
 
-void lt_lane_abandon(lt_lane_state *lane) {
-    stop_running(lane);
-    give_back_pages(lane);
-}
-
-void lt_lane_ask_to_stop(lt_lane_state *lane, char *failure) {
-    lane->stops = true;
-    if (failure)
-        lane->failure = failure;
-}
-
 void lt_lanes_end_stopped(lt_job *job) {
-    for (lt_lane_state *lane = job->running; lane; lane = lane->next_running)
+    for (lt_lane_state *lane = job->running.first; lane; lane = lane->next_running)
         if (lane->stops && lane->status == LT_LANE_RUNNING && lane->planned == lane->next)
             lt_lane_end(lane);
-    lt_job_tidy(job, false);
+    lt_stores_tidy(job);
+}
+
+void lt_lanes_forget_ended(lt_job *job) {
+    for (job->running.end = &job->running.first; *job->running.end;) {
+        lt_lane_state *lane = *job->running.end;
+        if (lane->status == LT_LANE_RUNNING)
+            job->running.end = &lane->next_running;
+        else
+            *job->running.end = lane->next_running;
+    }
+}
+
+void lt_lanes_close(lt_job *job) {
+    for (int i = 0; i < job->running.started; i++) {
+        stop_running(&job->lanes[i]);
+        lt_lane_give_back_pages(&job->lanes[i], false);
+    }
 }

@@ -1,8 +1,7 @@
-// In float16, an activation, a key or a value can be too large. Kernels flag its row in the step's
-// table, so that it fails that row's run and no other.
-#include "runtime/step/step.h"
+#include "runtime/step/overflows.h"
 
 #include "base/util.h"
+#include "runtime/core/failure.h"
 
 // Stages share their flags until the rows change.
 static bool has_own_flags(const lt_stage_layout *layout) {
@@ -11,17 +10,22 @@ static bool has_own_flags(const lt_stage_layout *layout) {
 
 void lt_step_fetch_overflows(lt_step *step) {
     lt_backend *backend = step->engine->backend;
+    if (!(step->overflowed = LT_NEW(&step->arena, int32_t *, step->stage_count))) {
+        lt_context_fail_memory(&step->ctx);
+        return;
+    }
     for (int stage = 0; stage < step->stage_count && !lt_failed(&step->ctx); stage++) {
-        lt_stage_layout *layout = &step->stages[stage];
+        const lt_stage_layout *layout = &step->stages[stage];
         if (!has_own_flags(layout))
             continue;
-        const lt_tensor flags = lt_step_table(step, layout->overflows, LT_I32, layout->rows);
-        layout->overflowed = LT_NEW(&step->arena, int32_t, layout->rows);
-        if (layout->overflowed)
-            backend->download(backend, layout->overflowed, lt_data(&flags), lt_bytes(&flags),
+        const lt_tensor flags =
+            lt_table_view(&step->table, layout->overflows, LT_I32, layout->rows);
+        step->overflowed[stage] = LT_NEW(&step->arena, int32_t, layout->rows);
+        if (step->overflowed[stage])
+            backend->download(backend, step->overflowed[stage], lt_data(&flags), lt_bytes(&flags),
                               &step->ctx.error);
         else
-            lt_context_fail(&step->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+            lt_context_fail_memory(&step->ctx);
     }
 }
 
@@ -33,7 +37,7 @@ void lt_step_check_overflows(lt_step *step) {
         const lt_stage_layout *layout = &step->stages[stage];
         for (int i = 0, row_index = 0; has_own_flags(layout) && i < step->rows.count; i++) {
             const lt_step_row *row = &step->rows.items[i];
-            if (row->join <= stage && stage < row->leave && layout->overflowed[row_index++])
+            if (row->join <= stage && stage < row->leave && step->overflowed[stage][row_index++])
                 lt_lane_note_failure(step->segments.items[row->segment].lane, &why);
         }
     }

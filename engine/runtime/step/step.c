@@ -1,6 +1,17 @@
 #include "runtime/step/step.h"
 
 #include "base/util.h"
+#include "runtime/core/failure.h"
+#include "runtime/results/generation.h"
+#include "runtime/step/edits.h"
+#include "runtime/step/graphs.h"
+#include "runtime/step/hooks.h"
+#include "runtime/step/lane.h"
+#include "runtime/step/lane_pages.h"
+#include "runtime/step/layout.h"
+#include "runtime/step/overflows.h"
+#include "runtime/step/survey.h"
+#include "runtime/step/workspace.h"
 
 #include <stdlib.h>
 
@@ -11,6 +22,7 @@ lt_code lt_step_open(lt_engine *engine, lt_error *err) {
         return lt_fail_memory(err);
     step->engine = engine;
     step->ctx.backend = engine->backend;
+    step->blocks = model->blocks;
     step->site_count = lt_site(model->blocks - 1, LT_POINT_COUNT);
     step->stage_count = lt_stage(model->blocks - 1, LT_STAGE_HEAD) + 1;
     return lt_step_open_workspace(step, err);
@@ -20,13 +32,9 @@ void lt_step_close(lt_step *step) {
     if (!step)
         return;
     lt_step_drop_graphs(step);
-    lt_release(&step->table);
-    step->ctx.workspace = LT_NO_TENSOR; // The engine's context has it.
+    lt_table_free(&step->table);
+    step->ctx.workspace = LT_NO_TENSOR; // The engine's context frees it.
     lt_context_free(&step->ctx);
-    free(step->fixed.bytes);
-    free(step->ops.bytes);
-    free(step->extras.bytes);
-    free(step->unsorted.bytes);
     free(step);
 }
 
@@ -57,7 +65,7 @@ static bool add_segment(lt_step *step, lt_lane_state *lane) {
 static void gather_rows(lt_step *step) {
     for (lt_job *job = step->engine->jobs; job; job = job->next) {
         int segments = step->segments.count, rows = step->rows.count;
-        for (lt_lane_state *lane = job->running; lane && job->failure.code == LT_OK;
+        for (lt_lane_state *lane = job->running.first; lane && job->failure.code == LT_OK;
              lane = lane->next_running)
             if (lane->planned > lane->next && !add_segment(step, lane))
                 lt_job_fail_memory(job);
@@ -68,17 +76,48 @@ static void gather_rows(lt_step *step) {
     }
 }
 
+// Leaves about half of the rows to a later step. A lane comes after those that it needs, so it is
+// the last rows that can go. Returns false if none can.
+static bool halve(lt_step *step) {
+    const int before = step->rows.count, kept = (before + 1) / 2;
+    while (step->rows.count > kept) {
+        lt_segment *last = &step->segments.items[step->segments.count - 1];
+        lt_lane_state *lane = last->lane;
+        if (last->first_row < kept && !lane->plan->single_step) {
+            lt_lane_plan_up_to(lane, step->rows.items[kept].position);
+            last->row_count = kept - last->first_row;
+            step->rows.count = kept;
+        } else if (step->segments.count > 1) {
+            lt_lane_plan_up_to(lane, lane->next);
+            step->rows.count = last->first_row;
+            step->segments.count--;
+        } else {
+            break;
+        }
+    }
+    return step->rows.count < before;
+}
+
+// Surveys the step, and finds room for its tensors. If there is none, it leaves the last rows to a
+// later step, and fails only a step that cannot be made smaller.
+static void fit(lt_step *step) {
+    for (;;) {
+        lt_step_survey(step);
+        if (step->out_of_memory || lt_step_find_workspace(step))
+            return;
+        if (!halve(step)) {
+            lt_context_fail(&step->ctx, LT_RESOURCE_EXHAUSTED,
+                            "out of memory for a step of %d rows that must go together",
+                            step->rows.count);
+            return;
+        }
+    }
+}
+
 static void prepare(lt_step *step) {
-    lt_arena *arena = &step->arena;
-    step->tapped = LT_NEW(arena, uint8_t, step->site_count);
-    step->entry_tapped = LT_NEW(arena, uint8_t, step->stage_count);
-    step->sites = LT_NEW(arena, lt_site_layout, step->site_count);
-    step->stages = LT_NEW(arena, lt_stage_layout, step->stage_count);
-    step->tokens = LT_NEW(arena, int32_t, 2 * (step->rows.count + LT_GRAPH_ROW_MULTIPLE));
-    step->out_of_memory =
-        !step->tapped || !step->entry_tapped || !step->sites || !step->stages || !step->tokens;
-    if (!step->out_of_memory)
-        lt_step_fit(step);
+    step->tokens = LT_NEW(&step->arena, int32_t, 2 * (step->rows.count + LT_GRAPH_ROW_MULTIPLE));
+    step->out_of_memory = !step->tokens;
+    fit(step);
     if (!step->out_of_memory && step->rows.count > 0) {
         int64_t rows = step->shape.rows;
         for (int i = 0; i < 2; i++)
@@ -89,7 +128,7 @@ static void prepare(lt_step *step) {
             lt_step_lay_out(step);
     }
     if (step->out_of_memory)
-        lt_context_fail(&step->ctx, LT_RESOURCE_EXHAUSTED, "the server ran out of memory");
+        lt_context_fail_memory(&step->ctx);
 }
 
 static void run(lt_step *step) {
@@ -100,8 +139,8 @@ static void run(lt_step *step) {
         return;
     for (const lt_step_row *row = step->rows.items; row < step->rows.items + step->rows.count;
          row++)
-        step->segments.items[row->segment].lane->job->end.block_rows +=
-            (uint64_t)blocks_entered(row, step->engine->info.model->blocks);
+        step->segments.items[row->segment].lane->job->usage.block_rows +=
+            (uint64_t)blocks_entered(row, step->blocks);
     if (!lt_failed(ctx) && step->replayable)
         lt_step_replay(step);
     else if (!lt_failed(ctx))
@@ -137,7 +176,7 @@ bool lt_step_launch(lt_step *step) {
     if (step->rows.count > 0)
         run(step);
     lt_scope_close(&step->ctx, scope);
-    step->ctx.workspace = step->workspace;
+    lt_step_restore_workspace(step);
     lt_error lost;
     if (step->ctx.backend->fence(step->ctx.backend, &step->fence, &lost) != LT_OK) {
         step->ctx.error = lost;
@@ -169,10 +208,9 @@ static bool take_tokens(const lt_step *step, const lt_segment *segment) {
 static void commit_segment(const lt_step *step, const lt_segment *segment) {
     lt_lane_state *lane = segment->lane;
     lt_edits_check_faults(lane);
-    for (int i = 0; !lane->failure && i < lane->plan->lenders.count; i++)
-        lane->failure = lt_state_of(lane->job, lane->plan->lenders.items[i])->failure;
+    lt_lane_take_lender_failure(lane);
     if (!lane->failure)
-        lane->next = lane->planned;
+        lt_lane_advance(lane);
     if (lane->failure || lane->stops || !take_tokens(step, segment) ||
         lane->next == lane->plan->end)
         lt_lane_end(lane);
@@ -189,13 +227,12 @@ void lt_step_commit(lt_step *step) {
     for (int i = 0; i < step->segments.count; i++) {
         const lt_segment *segment = &step->segments.items[i];
         lt_job *job = segment->lane->job;
-        job->stepped = true;
         if (lt_failed(&step->ctx))
             lt_job_fail(job, &step->ctx.error);
         if (job->failure.code == LT_OK)
             commit_segment(step, segment);
         if (i == 0 || segment[-1].lane->job != job)
-            job->end.compute_seconds += seconds;
+            job->usage.compute_seconds += seconds;
     }
     step->count += step->rows.count > 0;
     step->row_count += (uint64_t)step->rows.count;

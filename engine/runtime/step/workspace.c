@@ -1,14 +1,7 @@
-// The memory for a step's tensors, which is there before it starts, so that one request's taps
-// cannot fail another's rows halfway.
-//
-// Logits, and values that each head has a copy of, are far wider than the rest. On a card, room for
-// them in every row would take gigabytes from the cache. So it is kept for the rows that a graph
-// can have, and a step that needs more gets temporary memory, or else fewer rows.
-#include "runtime/step/step.h"
+#include "runtime/step/workspace.h"
 
 #include "base/util.h"
-
-#include <string.h>
+#include "model/forward/footprint.h"
 
 typedef struct {
     int64_t rows, logit_rows;
@@ -45,10 +38,10 @@ static step_size measure(const lt_step *step) {
     step_size size = {step->rows.count};
     for (int i = 0; i < step->rows.count; i++)
         size.logit_rows += step->rows.items[i].leave == step->stage_count;
-    for (int block = 0; block < step->engine->info.model->blocks; block++) {
-        size.by_head |= step->tapped[lt_site(block, LT_AT_HEAD_CONTRIBUTIONS)] != 0;
-        for (lt_point point = LT_AT_QUERY_INPUTS; point <= LT_AT_VALUE_INPUTS; point++)
-            size.by_head |= step->tapped[lt_site(block, point)] != 0;
+    for (int site = 0; site < step->site_count; site++) {
+        const lt_point point = lt_site_point(site, step->blocks);
+        size.by_head |= step->tapped[site] &&
+                        (point == LT_AT_HEAD_CONTRIBUTIONS || lt_point_is_head_input(point));
     }
     return size;
 }
@@ -67,41 +60,11 @@ static bool borrow_workspace(lt_step *step, int64_t bytes) {
     return true;
 }
 
-// Leaves about half of the rows to a later step. A lane comes after those that it needs, so it is
-// the last rows that can go. Returns false if none can.
-static bool halve(lt_step *step) {
-    const int before = step->rows.count, kept = (before + 1) / 2;
-    while (step->rows.count > kept) {
-        lt_segment *last = &step->segments.items[step->segments.count - 1];
-        lt_lane_state *lane = last->lane;
-        if (last->first_row < kept && !lane->plan->single_step) {
-            lane->planned = step->rows.items[kept].position;
-            last->row_count = kept - last->first_row;
-            step->rows.count = kept;
-        } else if (step->segments.count > 1) {
-            lane->planned = lane->next;
-            step->rows.count = last->first_row;
-            step->segments.count--;
-        } else {
-            break;
-        }
-    }
-    return step->rows.count < before;
+bool lt_step_find_workspace(lt_step *step) {
+    const int64_t bytes = bytes_for(step->engine, measure(step));
+    return bytes <= lt_bytes(&step->workspace) || borrow_workspace(step, bytes);
 }
 
-void lt_step_fit(lt_step *step) {
-    for (;;) {
-        lt_step_survey(step);
-        const int64_t bytes = bytes_for(step->engine, measure(step));
-        if (bytes <= lt_bytes(&step->workspace) || borrow_workspace(step, bytes))
-            return;
-        if (!halve(step)) {
-            lt_context_fail(&step->ctx, LT_RESOURCE_EXHAUSTED,
-                            "out of memory for a step of %d rows that must go together",
-                            step->rows.count);
-            return;
-        }
-        memset(step->tapped, 0, (size_t)step->site_count);
-        memset(step->entry_tapped, 0, (size_t)step->stage_count);
-    }
+void lt_step_restore_workspace(lt_step *step) {
+    step->ctx.workspace = step->workspace;
 }

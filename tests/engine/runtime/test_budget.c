@@ -1,6 +1,6 @@
 // The one budget that the default limits on memory come from, and the limits that hold it up.
 #include "runtime/core/budget.h"
-#include "runtime/core/state.h"
+#include "runtime/core/engine_state.h"
 
 #include "harness.h"
 

@@ -1,6 +1,6 @@
 // What only the CUDA back end has: graphs, 16-bit products, and memory that runs out.
 #include "cuda/loader.h"
-#include "runtime/core/state.h"
+#include "runtime/core/engine_state.h"
 
 // After the engine's headers, in which `format` is an attribute.
 #include "harness.h"

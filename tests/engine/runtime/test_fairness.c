@@ -1,6 +1,8 @@
 // What one request may cost the others. These tests watch the engine's thread through its back end,
 // so that they count steps and not seconds.
-#include "runtime/step/step.h"
+#include "runtime/core/outbox.h"
+#include "runtime/results/captures.h"
+#include "runtime/step/step_state.h"
 
 #include "harness.h"
 

@@ -1,6 +1,6 @@
 // Random requests give the same bits with every saving switched on, in any company and step size
 // and with too few pages, as with all of them off.
-#include "runtime/core/state.h"
+#include "runtime/core/job_state.h"
 
 // After the engine's headers, in which `format` is an attribute.
 #include "harness.h"

@@ -1,5 +1,5 @@
 // The passes of a request go back together, over only the rows that matter.
-#include "runtime/core/state.h"
+#include "runtime/core/engine_state.h"
 
 #include "../harness.h"
 

@@ -1,0 +1,67 @@
+// What an engine holds. Each group of fields names the file that may change it, and the others
+// only read it. All of it belongs to the engine's thread, except where a comment says otherwise.
+#ifndef LT_RUNTIME_CORE_ENGINE_STATE_H
+#define LT_RUNTIME_CORE_ENGINE_STATE_H
+
+#include "runtime/core/engine_types.h"
+#include "runtime/core/pages.h"
+#include "trace/plan/plan.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+struct lt_engine {
+    // engine.c sets these while it opens the engine. Any thread may read them afterwards.
+    lt_engine_options options;
+    lt_engine_info info;
+    lt_error device_note;
+    lt_tokenizer *tokenizer;
+    lt_backend *backend;
+    lt_model *model;
+    pthread_t thread;
+    bool has_thread;
+
+    // These are changed only through their own functions.
+    lt_context ctx;   // for tensors that outlive a step
+    lt_tensor caches; // one for each block's attention layer
+    lt_pages pages;
+    struct lt_operand_store *operands;
+    struct lt_step *step;
+
+    // operands/preload.c
+    lt_preloaded preloaded;
+    lt_arena preloaded_arena;
+
+    // loop.c
+    lt_job *jobs; // the oldest first
+
+    // core/failure.c
+    lt_error fatal; // set once the back end is lost
+
+    // core/callers.c
+    TAILQ_HEAD(, lt_caller) callers; // in the order in which they get the next step's rows
+
+    // core/reservations.c
+    struct {
+        int64_t pages;         // over all jobs, the greater of what each reserved and what it holds
+        bool pages_wanted;     // a job waits for admission, so no pages are lent
+        int64_t bytes_to_lend; // in the step at hand
+        lt_job *overdrawn;     // the one job that may hold more memory than it reserved
+        uint64_t moment;       // a counter, which orders the jobs that wait
+    } reservations;
+
+    // core/outbox.c, on any thread
+    atomic_llong unsent_bytes; // what the undropped events of all jobs cost
+
+    // core/handoff.c, on any thread, under `lock`
+    struct {
+        pthread_mutex_t lock;
+        pthread_cond_t changed;
+        bool signalled, closing;
+        lt_job *incoming; // the newest first
+        lt_engine_stats stats;
+    } handoff;
+};
+
+#endif

@@ -1,0 +1,10 @@
+// The forward pass's hooks, which do what the step's table says.
+#ifndef LT_RUNTIME_STEP_HOOKS_H
+#define LT_RUNTIME_STEP_HOOKS_H
+
+#include "runtime/step/step_state.h"
+
+// Runs the forward pass of a step that has been laid out, and samples.
+void lt_step_forward(lt_step *step);
+
+#endif
