@@ -6,6 +6,7 @@
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -59,6 +60,12 @@ lt_code cli_output_check(const char *path, const char *extensions, lt_error *err
     return LT_OK;
 }
 
+// Containers and machines that share a folder may have the same process id.
+static unsigned random_tag(void) {
+    unsigned tag;
+    return getrandom(&tag, sizeof tag, 0) == sizeof tag ? tag : (unsigned)getpid();
+}
+
 lt_code cli_output_open(const char *path, cli_output *output, lt_error *err) {
     *output = (cli_output){0};
     struct stat status;
@@ -68,9 +75,8 @@ lt_code cli_output_open(const char *path, cli_output *output, lt_error *err) {
     if (!exists || !realpath(path, output->path)) // a link stays, and its target is replaced
         snprintf(output->path, sizeof output->path, "%s", path);
     if (!exists || S_ISREG(status.st_mode))
-        snprintf(output->partial, sizeof output->partial, "%s.%d" CLI_PARTIAL_SUFFIX, output->path,
-                 (int)getpid());
-    unlink(output->partial);
+        snprintf(output->partial, sizeof output->partial, "%s.%08x" CLI_PARTIAL_SUFFIX,
+                 output->path, random_tag());
     output->file = *output->partial ? fopen(output->partial, "wbxe") : fopen(path, "wbe");
     if (!output->file)
         return lt_fail(err, LT_UNKNOWN, "cannot write %s: %s", path, strerror(errno));
@@ -79,13 +85,31 @@ lt_code cli_output_open(const char *path, cli_output *output, lt_error *err) {
     return LT_OK;
 }
 
+// Of two processes that link one name, only one succeeds, on NFS too. A file system without links
+// leaves a moment between the look and the rename.
+static bool put_in_place(const cli_output *output) {
+    if (output->never_replaces) {
+        if (link(output->partial, output->path) == 0) {
+            unlink(output->partial);
+            return true;
+        }
+        if (errno == EEXIST || access(output->path, F_OK) == 0) {
+            errno = EEXIST;
+            return false;
+        }
+    }
+    return rename(output->partial, output->path) == 0;
+}
+
 lt_code cli_output_close(cli_output *output, lt_code outcome, lt_error *err) {
     bool renames = *output->partial != '\0';
     bool written = fflush(output->file) == 0 && !ferror(output->file) &&
                    (!renames || fsync(fileno(output->file)) == 0);
     written &= fclose(output->file) == 0;
-    if (outcome == LT_OK && !(written && (!renames || rename(output->partial, output->path) == 0)))
-        outcome = lt_fail(err, LT_UNKNOWN, "cannot write %s: %s", output->path, strerror(errno));
+    if (outcome == LT_OK && !(written && (!renames || put_in_place(output)))) {
+        outcome = errno == EEXIST ? LT_ALREADY_EXISTS : LT_UNKNOWN;
+        lt_error_set(err, outcome, "cannot write %s: %s", output->path, strerror(errno));
+    }
     if (outcome != LT_OK && renames)
         unlink(output->partial);
     return outcome;

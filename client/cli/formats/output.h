@@ -8,6 +8,7 @@
 #include "base/status.h"
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 #define CLI_PARTIAL_SUFFIX ".partial"
@@ -16,6 +17,8 @@ typedef struct {
     FILE *file;
     char path[PATH_MAX];
     char partial[PATH_MAX + 32]; // empty for a pipe or a device, which is written in place
+    // Set after opening: closing then gives LT_ALREADY_EXISTS if the path has been taken.
+    bool never_replaces;
 } cli_output;
 
 // Notes a file that the command reads. No output then replaces it, under any of its names.
