@@ -55,6 +55,7 @@ typedef enum {
     X(RAW, "raw", 0, NOTHING, "", "Give the metric itself, not the share of it that is restored") \
     X(MAX_TOKENS, "max-tokens", 0, COUNT, "N", "Cut each prompt to its first N tokens") \
     X(SHARD_SIZE, "shard-size", 0, TEXT, "BYTES", "End a shard at this size, as in 64M or 1G (default 128M)") \
+    X(PART, "part", 0, TEXT, "I/N", "Harvest share I of N, from 0. With auto/N or auto, Slurm or Kubernetes says which") \
     X(BATCH, "batch", 0, COUNT, "N", "The most runs in one request") \
     X(JOBS, "jobs", 'j', COUNT, "N", "Requests in flight (default two for each replica, and at least four)") \
     X(OUT, "out", 'o', FILE, "PATH", "Write the result here") \

@@ -63,6 +63,7 @@ static const example EXAMPLES[CLI_FLAG_COUNT] = {
     [CLI_FLAG_RAW] = {"--raw"},
     [CLI_FLAG_MAX_TOKENS] = {"--max-tokens 2"},
     [CLI_FLAG_SHARD_SIZE] = {"--shard-size 1"},
+    [CLI_FLAG_PART] = {"--part 1/2"},
     [CLI_FLAG_BATCH] = {"--batch 1"},
     [CLI_FLAG_JOBS] = {"--jobs 2000", .says = "--jobs"}, // others change only the order in time
     [CLI_FLAG_OUT] = {"-o out/result.safetensors", WITH(CAPTURE)},

@@ -1,16 +1,16 @@
 #include "base/util.h"
 #include "cli/command.h"
-#include "cli/harvest/pipeline.h"
+#include "cli/harvest/plan.h"
 #include "cli/harvest/resume.h"
 #include "cli/harvest/rows.h"
+#include "cli/harvest/survey.h"
 #include "cli/show/json.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
-enum { USUAL_BATCH = 64, PATIENT_RETRIES = 8, MOST_JOBS = 1024, MOST_ADDED_TOKENS = 8 };
+enum { USUAL_BATCH = 64, PATIENT_RETRIES = 8, MOST_JOBS = 1024 };
 
 static lt_code read_shard_size(const cli_args *args, int64_t *bytes, lt_error *err) {
     static const char UNITS[] = "KMG";
@@ -39,7 +39,7 @@ static void put_taps(cli_json_out *out, const char *key, const cli_taps *taps) {
     cli_put_close(out, ']');
 }
 
-// All that decides the rows, beside the model and the prompts.
+// Describes everything that decides the rows, apart from the model and the prompts.
 static const char *request_text(const cli_inputs *inputs, int max_tokens) {
     cli_json_text text;
     cli_json_out *out = cli_json_text_begin(&text);
@@ -65,83 +65,17 @@ static const char *request_text(const cli_inputs *inputs, int max_tokens) {
     return cli_json_text_end(&text);
 }
 
-static void release_prompts(void *prompts) {
-    cli_prompts_close(prompts);
-}
-
-static lt_code open_prompts(const cli_args *args, cli_prompts **prompts, lt_error *err) {
-    cli_prompt_options options = cli_prompt_options_of(args);
-    LT_TRY(cli_prompts_open(args->words.items[0], &options, prompts, err));
-    cli_defer(release_prompts, *prompts);
-    return LT_OK;
-}
-
-// Only text with more bytes than the model takes tokens needs tokenising to tell.
-static lt_code check_length(const cli_pipeline *pipeline, const cli_prompt *prompt, lt_error *err) {
-    size_t most = pipeline->session->model->max_tokens, count = prompt->id_count;
-    bool whole = true;
-    if (prompt->text && strlen(prompt->text) + MOST_ADDED_TOKENS > most) {
-        layertap_tokens *tokens;
-        LT_TRY(cli_pipeline_tokenize(pipeline, prompt->text, &tokens, &whole, err));
-        count = tokens->count;
-        layertap_tokens_free(tokens);
-    }
-    if (count > most)
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "%s line %lld: the prompt has %s%zu tokens, and the model takes %zu; cut "
-                       "prompts with --max-tokens %zu",
-                       pipeline->file_name, (long long)prompt->line, whole ? "" : "over ", count,
-                       most, most);
-    return LT_OK;
-}
-
-typedef struct {
-    int64_t prompts; // 0 if the file could not be read ahead
-    cli_digest digest;
-} surveyed;
-
-// Reads the whole file once, so that a bad line shows now and not hours in. A pipe cannot be.
-static lt_code survey(const cli_args *args, const cli_pipeline *pipeline, surveyed *file,
-                      lt_error *err) {
-    struct stat status;
-    const char *path = args->words.items[0];
-    if (strcmp(path, "-") == 0 || stat(path, &status) != 0 || !S_ISREG(status.st_mode))
-        return LT_OK;
-    cli_prompts *prompts;
-    LT_TRY(open_prompts(args, &prompts, err));
-    for (const cli_prompt *prompt;; file->prompts++) {
-        LT_TRY(cli_prompts_next(prompts, &prompt, err));
-        if (cli_session_interruption())
-            return lt_fail(err, LT_CANCELLED, "cancelled");
-        if (!prompt)
-            return LT_OK;
-        cli_digest_prompt(&file->digest, prompt);
-        if (pipeline->max_tokens == 0)
-            LT_TRY(check_length(pipeline, prompt, err));
-    }
-}
-
-// What was harvested must be what was surveyed, or the manifest would call a part the whole.
-static lt_code check_complete(const cli_pipeline *pipeline, const cli_store *store,
-                              const surveyed *file, lt_error *err) {
-    int64_t harvested = store->written.prompts + store->pending.prompts;
-    if (file->prompts > 0 && strcmp(file->digest.text, store->digest.text) != 0)
-        return lt_fail(err, LT_FAILED_PRECONDITION,
-                       "%s changed during the harvest: it had %s, and %lld were then read that are "
-                       "not the same; run the command again once the file is final",
-                       pipeline->file_name, cli_counted(file->prompts, "prompt"),
-                       (long long)harvested);
-    if (harvested == 0)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no prompts", pipeline->file_name);
-    return LT_OK;
-}
-
 static void print_summary(const cli_args *args, const cli_store *store, int64_t resumed) {
     const cli_tally *all = &store->written;
     if (cli_given(args, CLI_FLAG_JSON)) {
         cli_json_out out = {stdout};
         cli_put_open(&out, NULL, '{');
         cli_put_string(&out, "fingerprint", store->fingerprint);
+        if (store->part.count > 0) {
+            cli_put_integer(&out, "part", store->part.index);
+            cli_put_integer(&out, "parts", store->part.count);
+            cli_put_integer(&out, "first_prompt", store->start.prompts);
+        }
         cli_put_integer(&out, "prompts", all->prompts);
         cli_put_integer(&out, "resumed_prompts", resumed);
         cli_put_integer(&out, "rows", all->rows);
@@ -163,6 +97,8 @@ static void print_summary(const cli_args *args, const cli_store *store, int64_t 
         cli_table_print(&table);
         putchar('\n');
     }
+    if (store->part.count > 0)
+        printf("part %d/%d: ", store->part.index, store->part.count);
     printf("%s %s from %s in %s, %s", store->folder ? "harvested" : "would harvest",
            cli_counted(all->rows, "row"), cli_counted(all->prompts, "prompt"),
            cli_counted(all->shards, "shard"), cli_size_text((double)all->bytes));
@@ -184,6 +120,8 @@ static lt_code read_flags(const cli_args *args, cli_inputs *inputs, cli_store *s
         return lt_fail(err, LT_INVALID_ARGUMENT, "name a folder for the shards with --out");
     if (cli_flag_integer(args, CLI_FLAG_JOBS, 1) > MOST_JOBS)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--jobs is at most %d", MOST_JOBS);
+    if (cli_given(args, CLI_FLAG_PART))
+        LT_TRY(cli_part_parse(cli_flag_text(args, CLI_FLAG_PART, ""), &store->part, err));
     store->request = request_text(inputs, cli_flag_integer(args, CLI_FLAG_MAX_TOKENS, 0));
     cli_ask_for_positions(&inputs->captures);
     return read_shard_size(args, &store->shard_bytes, err);
@@ -204,13 +142,73 @@ static int usual_jobs(const cli_session *session) {
     return (int)lt_min(lt_max(4, 2 * layertap_replica_count(session->client)), MOST_JOBS);
 }
 
+static lt_code no_prompts(const cli_pipeline *pipeline, lt_error *err) {
+    return lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no prompts", pipeline->file_name);
+}
+
+// Turns the store into that of one part of the harvest in its folder.
+static lt_code become_part(const cli_pipeline *pipeline, const cli_survey *file, cli_store *store,
+                           lt_error *err) {
+    if (file->total.prompts == 0)
+        return no_prompts(pipeline, err);
+    if (!*store->fingerprint)
+        return lt_fail(
+            err, LT_FAILED_PRECONDITION,
+            "--part needs the model's fingerprint, and this server is too old to give it");
+    // A dry run of the file's first prompt keeps a mistyped request out of the plan, and gives
+    // every part the same shapes to hold its rows to.
+    cli_pipeline dry = *pipeline;
+    dry.dry_run = true;
+    cli_store *sample;
+    LT_TRY(cli_pipeline_try(&dry, &file->first, &sample, err));
+    store->layout = cli_store_layout(sample);
+    store->start = file->start;
+    store->dataset = file->total;
+    if (!store->folder)
+        return LT_OK;
+    LT_TRY(cli_plan_join(store->folder, store, err));
+    store->folder = cli_part_folder(store->folder, store->part);
+    return LT_OK;
+}
+
+static lt_code fill_store(const cli_args *args, const cli_pipeline *pipeline, cli_prompts *prompts,
+                          cli_store *store, lt_error *err) {
+    const bool surveyed = cli_can_survey(args->words.items[0]), is_part = store->part.count > 0;
+    cli_survey file = {0};
+    if (surveyed)
+        LT_TRY(cli_survey_file(args, pipeline, store->part, &file, err));
+    if (is_part)
+        LT_TRY(become_part(pipeline, &file, store, err));
+    LT_TRY(cli_store_open(store, err));
+    LT_TRY(cli_skip_harvested(pipeline, prompts, store, err));
+    cli_progress progress = {"prompts", file.end.prompts - file.start.prompts};
+    progress.previous = store->written.prompts;
+    LT_TRY(cli_pipeline_run(pipeline, prompts, is_part ? file.end.prompts : INT64_MAX, store,
+                            &progress, err));
+    // The manifest must not call a harvest complete that has other prompts than were surveyed.
+    const cli_mark end = cli_store_mark(store);
+    if (surveyed && !cli_same_mark(&end, &file.end))
+        return cli_file_changed(pipeline, err);
+    if (end.prompts == 0 && !is_part)
+        return no_prompts(pipeline, err);
+    LT_TRY(cli_store_finish(store, err));
+    print_summary(args, store, progress.previous);
+    return LT_OK;
+}
+
 static lt_code harvest(const cli_args *args, lt_error *err) {
     cli_inputs inputs = {0};
     cli_store *store = CLI_MAKE(cli_store, 1);
     cli_prompts *prompts;
     cli_session session;
     LT_TRY(read_flags(args, &inputs, store, err));
-    LT_TRY(open_prompts(args, &prompts, err));
+    LT_TRY(cli_open_dataset(args, &prompts, err));
+    if (store->part.count > 0 && !cli_can_survey(args->words.items[0]))
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "--part reads the prompts more than once to find its share; give a file, "
+                       "not a pipe");
+    if (store->part.count == 0 && store->folder)
+        LT_TRY(cli_plan_refuse(store->folder, err));
     LT_TRY(open_session(args, &session, store, err));
     cli_pipeline pipeline = {
         .session = &session,
@@ -221,17 +219,7 @@ static lt_code harvest(const cli_args *args, lt_error *err) {
         .max_tokens = cli_flag_integer(args, CLI_FLAG_MAX_TOKENS, 0),
         .dry_run = !store->folder,
     };
-    surveyed file = {0};
-    LT_TRY(survey(args, &pipeline, &file, err));
-    cli_progress progress = {"prompts", file.prompts};
-    LT_TRY(cli_store_open(store, err));
-    LT_TRY(cli_skip_harvested(&pipeline, prompts, store, err));
-    progress.previous = store->written.prompts;
-    LT_TRY(cli_pipeline_run(&pipeline, prompts, store, &progress, err));
-    LT_TRY(check_complete(&pipeline, store, &file, err));
-    LT_TRY(cli_store_finish(store, err));
-    print_summary(args, store, progress.previous);
-    return LT_OK;
+    return fill_store(args, &pipeline, prompts, store, err);
 }
 
 const cli_command cli_harvest_command = {
@@ -242,17 +230,21 @@ const cli_command cli_harvest_command = {
                "safetensors file with one tensor of rows for each value, and with index.prompt, "
                "index.position and index.token for each row. The folder has a harvest.json once it "
                "is complete.\nStopped in any way, the same command resumes. Several servers share "
-               "the work, and take over from one that dies.",
+               "the work, and take over from one that dies.\nWith --part, several commands "
+               "each harvest a share of FILE into one FOLDER, and need not run at the same time. "
+               "Python's layertap.shards reads their rows back as one dataset.",
     .examples =
         "layertap harvest -m openai-community/gpt2 prompts.txt -c layers.6.layer_output "
         "--out acts\n"
         "layertap harvest data.csv --column question -c 'layers.*.layer_output[-1]' --dtype "
         "float16 -o last\n"
         "layertap harvest web.jsonl --max-tokens 128 -c layers.6.mlp_input -s "
-        "a:50051,b:50051 -o mlp",
-    .flags = CLI_FLAGS(CLI_FLAG_CAPTURE, CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_DTYPE,
-                       CLI_PROMPT_FILE_FLAGS, CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_MAX_TOKENS,
-                       CLI_FLAG_SHARD_SIZE, CLI_FLAG_BATCH, CLI_FLAG_JOBS, CLI_FLAG_OUT,
-                       CLI_FLAG_JSON, CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
+        "a:50051,b:50051 -o mlp\n"
+        "srun -n 8 layertap harvest web.jsonl --part auto -m ./model -c layers.6.mlp_input -o mlp",
+    .flags =
+        CLI_FLAGS(CLI_FLAG_CAPTURE, CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_DTYPE,
+                  CLI_PROMPT_FILE_FLAGS, CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_MAX_TOKENS,
+                  CLI_FLAG_SHARD_SIZE, CLI_FLAG_PART, CLI_FLAG_BATCH, CLI_FLAG_JOBS, CLI_FLAG_OUT,
+                  CLI_FLAG_JSON, CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
     .run = harvest,
 };

@@ -11,16 +11,23 @@
 enum { BATCH_TOKENS = 2048, BYTES_PER_TOKEN = 4 };
 
 enum {
-    TOKENIZE_OVERHEAD = 128, // bytes of a message beside its text
-    UNSURE_TOKENS = 64,      // before a cut in a text, which might be others without the cut
+    TOKENIZE_OVERHEAD = 128, // the bytes of a Tokenize request beside its text
+    UNSURE_TOKENS = 64,      // cutting a text may change this many tokens before the cut
 };
 
 typedef struct {
     cli_prompt prompt;
-    cli_digest digest;
+    cli_digest digest; // of the file's prompts up to this one
 } entry;
 
-// Its own thread has it from launch until it is joined.
+// The prompts that are still to be put in batches.
+typedef struct {
+    cli_prompts *prompts;
+    cli_mark mark;
+    int64_t end;
+} backlog;
+
+// One request. From launch until join, only the batch's own thread touches it.
 typedef struct {
     const cli_pipeline *pipeline;
     lt_arena arena;
@@ -32,11 +39,40 @@ typedef struct {
     lt_error failure;
 } batch;
 
-void cli_digest_prompt(cli_digest *digest, const cli_prompt *prompt) {
+static const void *prompt_data(const cli_prompt *prompt) {
+    return prompt->text ? (const void *)prompt->text : prompt->ids;
+}
+
+static size_t prompt_bytes(const cli_prompt *prompt) {
+    return prompt->text ? strlen(prompt->text) : prompt->id_count * sizeof *prompt->ids;
+}
+
+lt_code cli_next_prompt(cli_prompts *prompts, cli_mark *mark, const cli_prompt **prompt,
+                        lt_error *err) {
+    LT_TRY(cli_prompts_next(prompts, prompt, err));
+    if (cli_session_interruption())
+        return lt_fail(err, LT_CANCELLED, "cancelled");
+    if (*prompt && mark) {
+        mark->prompts++;
+        cli_digest_chain(&mark->digest, (*prompt)->text ? 't' : 'i', prompt_data(*prompt),
+                         prompt_bytes(*prompt));
+    }
+    return LT_OK;
+}
+
+cli_prompt cli_copy_prompt(lt_arena *arena, const cli_prompt *prompt) {
+    cli_prompt copy = *prompt;
+    const void *data = cli_must(lt_arena_copy(arena, prompt_data(prompt), prompt_bytes(prompt)));
     if (prompt->text)
-        cli_digest_chain(digest, 't', prompt->text, strlen(prompt->text));
+        copy.text = data;
     else
-        cli_digest_chain(digest, 'i', prompt->ids, prompt->id_count * sizeof *prompt->ids);
+        copy.ids = data;
+    return copy;
+}
+
+int64_t cli_guess_tokens(const cli_pipeline *pipeline, const cli_prompt *prompt) {
+    return lt_min((int64_t)prompt_bytes(prompt) / BYTES_PER_TOKEN,
+                  pipeline->max_tokens ? pipeline->max_tokens : INT32_MAX);
 }
 
 static size_t longest_text(const layertap_description *model) {
@@ -128,29 +164,24 @@ static void *run_batch(void *argument) {
     return NULL;
 }
 
-static lt_code fill(batch *work, cli_prompts *prompts, cli_digest *digest, lt_error *err) {
+static lt_code fill(batch *work, backlog *rest, lt_error *err) {
     const cli_pipeline *pipeline = work->pipeline;
-    for (int64_t tokens = 0; tokens < BATCH_TOKENS && work->entries.count < pipeline->batch;) {
+    int64_t tokens = 0;
+    while (tokens < BATCH_TOKENS && work->entries.count < pipeline->batch &&
+           rest->mark.prompts < rest->end) {
         const cli_prompt *next;
-        LT_TRY(cli_prompts_next(prompts, &next, err));
+        LT_TRY(cli_next_prompt(rest->prompts, &rest->mark, &next, err));
         if (!next)
             break;
-        cli_digest_prompt(digest, next);
         entry *added = cli_must(LT_PUSH(&work->arena, &work->entries));
-        *added = (entry){*next, *digest};
-        size_t bytes = next->text ? strlen(next->text) : next->id_count * sizeof *next->ids;
-        if (next->text)
-            added->prompt.text = cli_must(lt_arena_copy(&work->arena, next->text, bytes));
-        else
-            added->prompt.ids = cli_must(lt_arena_copy(&work->arena, next->ids, bytes));
-        tokens += lt_min((int64_t)bytes / BYTES_PER_TOKEN,
-                         pipeline->max_tokens ? pipeline->max_tokens : INT32_MAX);
+        *added = (entry){cli_copy_prompt(&work->arena, next), rest->mark.digest};
+        tokens += cli_guess_tokens(pipeline, next);
     }
     return LT_OK;
 }
 
-static lt_code launch(batch *work, cli_prompts *prompts, cli_digest *digest, lt_error *err) {
-    LT_TRY(fill(work, prompts, digest, err));
+static lt_code launch(batch *work, backlog *rest, lt_error *err) {
+    LT_TRY(fill(work, rest, err));
     if (work->entries.count == 0)
         return LT_OK;
     int failure = pthread_create(&work->thread, NULL, run_batch, work);
@@ -183,43 +214,47 @@ static lt_code store_batch(const batch *work, cli_store *store, lt_error *err) {
         lt_code code = run->finish->reason == LAYERTAP_FINISH_ERROR
                            ? lt_fail(err, LT_ABORTED, "%s", run->finish->error)
                            : cli_store_run(store, run, &work->entries.items[i].digest, err);
+        // A full disk, or another process in the folder, is not the fault of a line.
         if (code != LT_OK)
-            return code == LT_UNKNOWN ? code : blame(work, i, err); // a full disk is no line's
+            return code == LT_UNKNOWN || code == LT_ALREADY_EXISTS ? code : blame(work, i, err);
     }
     return LT_OK;
 }
 
-lt_code cli_pipeline_run_one(const cli_pipeline *pipeline, const cli_prompt *prompt,
-                             cli_store *store, lt_error *err) {
+lt_code cli_pipeline_try(const cli_pipeline *pipeline, const cli_prompt *prompt, cli_store **rows,
+                         lt_error *err) {
+    *rows = CLI_MAKE(cli_store, 1);
+    (*rows)->shard_bytes = INT64_MAX;
+    LT_TRY(cli_store_open(*rows, err));
     batch work = {pipeline};
     *(entry *)cli_must(LT_PUSH(&work.arena, &work.entries)) = (entry){*prompt};
     run_batch(&work);
-    lt_code code = store_batch(&work, store, err);
+    lt_code code = store_batch(&work, *rows, err);
     reset(&work);
     return code;
 }
 
-static lt_code cycle(batch *ring, int size, cli_prompts *prompts, cli_store *store,
-                     cli_progress *progress, lt_error *err) {
-    cli_digest digest = store->digest;
+static lt_code cycle(batch *ring, int size, backlog *rest, cli_store *store, cli_progress *progress,
+                     lt_error *err) {
     for (int i = 0; i < size; i++)
-        LT_TRY(launch(&ring[i], prompts, &digest, err));
+        LT_TRY(launch(&ring[i], rest, err));
     for (int oldest = 0; ring[oldest].in_flight; oldest = (oldest + 1) % size) {
         cli_progress_show(progress, store->written.prompts + store->pending.prompts);
         join(&ring[oldest]);
         LT_TRY(store_batch(&ring[oldest], store, err));
         reset(&ring[oldest]);
-        LT_TRY(launch(&ring[oldest], prompts, &digest, err));
+        LT_TRY(launch(&ring[oldest], rest, err));
     }
     return LT_OK;
 }
 
-lt_code cli_pipeline_run(const cli_pipeline *pipeline, cli_prompts *prompts, cli_store *store,
-                         cli_progress *progress, lt_error *err) {
+lt_code cli_pipeline_run(const cli_pipeline *pipeline, cli_prompts *prompts, int64_t end,
+                         cli_store *store, cli_progress *progress, lt_error *err) {
+    backlog rest = {prompts, cli_store_mark(store), end};
     batch *ring = CLI_MAKE(batch, pipeline->jobs);
     for (int i = 0; i < pipeline->jobs; i++)
         ring[i].pipeline = pipeline;
-    lt_code code = cycle(ring, pipeline->jobs, prompts, store, progress, err);
+    lt_code code = cycle(ring, pipeline->jobs, &rest, store, progress, err);
     cli_progress_finish(progress);
     if (code != LT_OK)
         layertap_cancel(pipeline->session->client);

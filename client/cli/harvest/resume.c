@@ -1,18 +1,19 @@
 #include "cli/harvest/resume.h"
 
+#include "cli/harvest/survey.h"
 #include "files/safetensors.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-// How far rows may move, as a share of their norm, when one model runs on other kernels. Holding
-// the weights in 16 bits moves them by more than the first.
+// How far rows may move, as a share of their norm, when one model runs on other kernels. On the
+// CPU, holding the weights in 16 bits moves them by more than FLOAT32_DRIFT, and so is noticed.
 static const double FLOAT32_DRIFT = 1e-4, NARROW_DRIFT = 3e-2;
 
 static double allowed_drift(const layertap_description *model, layertap_dtype stored) {
     bool in_float32 = strcmp(model->device, "cpu") == 0 || model->weight_dtype == LAYERTAP_FLOAT32;
-    // A scaled type's codes are so far apart that the least drift moves a few by much.
+    // A scaled type's values are far apart, so the least drift moves a few elements a long way.
     return in_float32 && !layertap_dtype_is_scaled(stored) ? FLOAT32_DRIFT : NARROW_DRIFT;
 }
 
@@ -70,10 +71,8 @@ static bool has_rows_of(const lt_tensor_file *shard, const cli_store *again,
 
 static lt_code run_again(const cli_pipeline *pipeline, const cli_prompt *prompt,
                          const cli_store *store, const char *path, bool *same, lt_error *err) {
-    cli_store *again = CLI_MAKE(cli_store, 1);
-    again->shard_bytes = INT64_MAX;
-    LT_TRY(cli_store_open(again, err));
-    LT_TRY(cli_pipeline_run_one(pipeline, prompt, again, err));
+    cli_store *again;
+    LT_TRY(cli_pipeline_try(pipeline, prompt, &again, err));
     lt_tensor_file shard;
     LT_TRY(lt_safetensors_open(path, &shard, err));
     *same = strcmp(cli_store_layout(again), store->layout) == 0 &&
@@ -96,22 +95,33 @@ static lt_code other_prompts(const cli_pipeline *pipeline, const cli_store *stor
                    shard->path, pipeline->file_name);
 }
 
+// Reads up to the prompt numbered `end`. `last` is the one before that, or NULL if the file ends
+// first or nothing was read.
+static lt_code skip_to(cli_prompts *prompts, int64_t end, cli_mark *mark, const cli_prompt **last,
+                       lt_error *err) {
+    for (*last = NULL; mark->prompts < end;) {
+        LT_TRY(cli_next_prompt(prompts, mark, last, err));
+        if (!*last)
+            break;
+    }
+    return LT_OK;
+}
+
 lt_code cli_skip_harvested(const cli_pipeline *pipeline, cli_prompts *prompts,
                            const cli_store *store, lt_error *err) {
-    cli_digest digest = {0};
-    int64_t number = 0;
+    cli_mark mark = {0};
+    const cli_prompt *last;
+    LT_TRY(skip_to(prompts, store->start.prompts, &mark, &last, err));
+    if (!cli_same_mark(&mark, &store->start))
+        return cli_file_changed(pipeline, err);
     for (int i = 0; i < store->found.count; i++) {
         const cli_found_shard *shard = &store->found.items[i];
         bool same_model = shard->witness < 0;
-        for (const cli_prompt *prompt; number < shard->end; number++) {
-            LT_TRY(cli_prompts_next(prompts, &prompt, err));
-            if (!prompt)
-                break;
-            cli_digest_prompt(&digest, prompt);
-            if (number == shard->witness)
-                LT_TRY(run_again(pipeline, prompt, store, shard->path, &same_model, err));
-        }
-        if (strcmp(digest.text, shard->digest.text) != 0)
+        LT_TRY(skip_to(prompts, shard->witness + 1, &mark, &last, err));
+        if (last)
+            LT_TRY(run_again(pipeline, last, store, shard->path, &same_model, err));
+        LT_TRY(skip_to(prompts, shard->end.prompts, &mark, &last, err));
+        if (!cli_same_mark(&mark, &shard->end))
             return other_prompts(pipeline, store, shard, err);
         if (!same_model)
             return lt_fail(

@@ -6,10 +6,11 @@
 #include "cli/harvest/store.h"
 #include "cli/inputs.h"
 
-// Adds, for each capture that has a path, one of the positions that it selects.
+// For each capture that has a path, adds another capture: the positions that the path selects.
 void cli_ask_for_positions(cli_taps *captures);
 
-// `digest` is of the prompts up to this run's. The values of a dry run have no data.
+// Adds a run's rows. `digest` covers the prompts up to this run's. The values of a dry run have no
+// data.
 lt_code cli_store_run(cli_store *store, const layertap_run_result *run, const cli_digest *digest,
                       lt_error *err);
 

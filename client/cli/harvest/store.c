@@ -1,23 +1,15 @@
 #include "cli/harvest/store.h"
 
-#include "cli/flags.h"
 #include "cli/formats/output.h"
 #include "cli/formats/safetensors.h"
-#include "cli/formats/text.h"
-#include "cli/show/json.h"
+#include "cli/harvest/folder.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#define SHARD_PREFIX "shard-"
-#define SHARD_NAME SHARD_PREFIX "%05lld.safetensors"
-static const char FORMAT[] = "harvest/1", MANIFEST[] = "harvest.json";
+#define SHARD_NAME CLI_SHARD_PREFIX "%05lld.safetensors"
+static const char FORMAT[] = "harvest/1";
 
 const char *const cli_index_names[CLI_INDICES] = {"index.prompt", "index.position", "index.token",
                                                   "prompts.ids", "prompts.lengths"};
@@ -27,7 +19,20 @@ static const char *shard_path(const cli_store *store, int64_t number) {
 }
 
 static const char *manifest_path(const cli_store *store) {
-    return CLI_FORMAT("%s/%s", store->folder, MANIFEST);
+    return CLI_FORMAT("%s/%s", store->folder, CLI_MANIFEST);
+}
+
+// As in "3/8", and empty for a harvest that is not in parts.
+static const char *part_name(const cli_store *store) {
+    return store->part.count ? CLI_FORMAT("%d/%d", store->part.index, store->part.count) : "";
+}
+
+static int64_t next_shard_start(const cli_store *store) {
+    return store->start.prompts + store->written.prompts;
+}
+
+cli_mark cli_store_mark(const cli_store *store) {
+    return (cli_mark){next_shard_start(store) + store->pending.prompts, store->digest};
 }
 
 int64_t cli_column_row_bytes(const cli_column *column) {
@@ -51,9 +56,7 @@ void cli_store_close(cli_store *store) {
         free(store->columns.items[i].rows.data);
     for (int i = 0; i < CLI_INDICES; i++)
         free(store->indices[i].data);
-    if (store->lock >= 0)
-        close(store->lock);
-    *store = (cli_store){.lock = -1};
+    *store = (cli_store){0};
 }
 
 static void close_store(void *store) {
@@ -79,6 +82,8 @@ static lt_code check_origin(const cli_store *store, const lt_tensor_file *shard,
         "layertap_format", FORMAT,
         "request", store->request,
         "quantisation", store->quantisation,
+        "part", part_name(store),
+        "dataset_sha256", store->dataset.digest.text,
         "layout", store->layout ? store->layout : note(shard, "layout"),
         NULL};
     // clang-format on
@@ -98,7 +103,7 @@ static lt_code adopt_shard(cli_store *store, const lt_tensor_file *shard, lt_err
     const lt_stored_tensor *prompts =
         lt_tensor_file_find(shard, cli_index_names[CLI_PROMPT_LENGTHS]);
     if (!rows || !prompts || prompts->shape[0] == 0 ||
-        strtoll(note(shard, "first_prompt"), NULL, 10) != store->written.prompts)
+        strtoll(note(shard, "first_prompt"), NULL, 10) != next_shard_start(store))
         return lt_fail(err, LT_FAILED_PRECONDITION,
                        "%s does not follow the shard before it; remove it and those after it",
                        shard->path);
@@ -113,61 +118,36 @@ static lt_code adopt_shard(cli_store *store, const lt_tensor_file *shard, lt_err
     int32_t witness = -1;
     if (!*note(shard, "fingerprint") && rows->bytes >= (int64_t)sizeof witness)
         LT_TRY(lt_tensor_file_read(shard, rows, 0, sizeof witness, &witness, err));
-    *CLI_APPEND(&store->found) = (cli_found_shard){CLI_FORMAT("%s", shard->path),
-                                                   store->written.prompts, store->digest, witness};
+    *CLI_APPEND(&store->found) =
+        (cli_found_shard){CLI_FORMAT("%s", shard->path), cli_store_mark(store), witness};
     return LT_OK;
 }
 
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
-// Removes what a killed harvest was writing, and counts the shards.
-static lt_code sweep_folder(const cli_store *store, int64_t *shards, lt_error *err) {
-    DIR *folder = opendir(store->folder);
-    if (!folder)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "cannot read %s: %s", store->folder,
-                       strerror(errno));
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        const char *name = entry->d_name;
-        bool is_shard = starts_with(name, SHARD_PREFIX);
-        if ((is_shard || starts_with(name, MANIFEST)) &&
-            cli_has_extension(name, CLI_PARTIAL_SUFFIX))
-            unlinkat(dirfd(folder), name, 0);
-        *shards += is_shard && cli_has_extension(name, ".safetensors");
-    }
-    closedir(folder);
-    return LT_OK;
-}
-
-static lt_code lock_folder(cli_store *store, lt_error *err) {
-    char *path = CLI_FORMAT("%s/", store->folder);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, ACCESSPERMS);
-    }
-    store->lock = open(store->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (store->lock < 0 || access(store->folder, W_OK) != 0)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "cannot write in the folder %s: %s", store->folder,
-                       strerror(errno));
-    // Some network file systems have no locks, and there the user must take care.
-    if (flock(store->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return lt_fail(err, LT_FAILED_PRECONDITION,
-                       "another harvest is writing to %s; wait for it, or choose another --out",
-                       store->folder);
+// Removes the files that a killed harvest was writing. Where locks do not work, this may take one
+// from a live harvest, which then fails and leaves the folder to us.
+static lt_code remove_partial_files(const cli_store *store, lt_error *err) {
+    cli_strings names = {0};
+    LT_TRY(cli_folder_list(store->folder, CLI_SHARD_PREFIX "*" CLI_PARTIAL_SUFFIX, &names, err));
+    LT_TRY(cli_folder_list(store->folder, CLI_MANIFEST "*" CLI_PARTIAL_SUFFIX, &names, err));
+    for (int i = 0; i < names.count; i++)
+        unlink(CLI_FORMAT("%s/%s", store->folder, names.items[i]));
     return LT_OK;
 }
 
 lt_code cli_store_open(cli_store *store, lt_error *err) {
-    store->lock = -1;
     cli_defer(close_store, store);
+    store->digest = store->start.digest;
     if (!store->folder)
         return LT_OK;
-    int64_t shards = 0;
-    LT_TRY(lock_folder(store, err));
+    cli_strings shards = {0};
+    LT_TRY(cli_folder_make(store->folder, err));
+    // A scheduler may start a part again before its first process has gone. Failing would count
+    // against the part, so the second waits.
+    LT_TRY(cli_folder_lock(store->folder, store->part.count > 0, err));
     LT_TRY(cli_output_check(manifest_path(store), ".json", err));
-    LT_TRY(sweep_folder(store, &shards, err));
-    while (store->written.shards < shards) {
+    LT_TRY(remove_partial_files(store, err));
+    LT_TRY(cli_folder_list(store->folder, CLI_SHARD_PREFIX "*.safetensors", &shards, err));
+    while (store->written.shards < shards.count) {
         lt_tensor_file shard;
         lt_error why;
         if (lt_safetensors_open(shard_path(store, store->written.shards), &shard, &why) != LT_OK)
@@ -179,6 +159,22 @@ lt_code cli_store_open(cli_store *store, lt_error *err) {
         LT_TRY(code);
     }
     return LT_OK;
+}
+
+// Another process has written the shard that we were about to. It will do if it ends where ours
+// does: the shards before it are the same for both of us.
+static lt_code accept_rival_shard(const cli_store *store, const char *path, lt_error *err) {
+    lt_tensor_file shard;
+    LT_TRY(lt_safetensors_open(path, &shard, err));
+    bool same = check_origin(store, &shard, err) == LT_OK &&
+                strcmp(note(&shard, "prompts_sha256"), store->digest.text) == 0;
+    lt_tensor_file_close(&shard);
+    if (same)
+        return LT_OK;
+    return lt_fail(err, LT_ALREADY_EXISTS,
+                   "another harvest, with other flags or prompts, has just written %s; let it "
+                   "finish, or stop it and run this command again",
+                   path);
 }
 
 static lt_code write_shard(cli_store *store, lt_error *err) {
@@ -209,19 +205,23 @@ static lt_code write_shard(cli_store *store, lt_error *err) {
         "quantisation", store->quantisation,
         "request", store->request,
         "layout", store->layout,
-        "first_prompt", CLI_FORMAT("%lld", (long long)store->written.prompts),
+        "first_prompt", CLI_FORMAT("%lld", (long long)next_shard_start(store)),
         "prompts_sha256", store->digest.text,
+        store->part.count ? "part" : NULL, part_name(store), // a whole harvest's list ends here
+        "dataset_sha256", store->dataset.digest.text,
         NULL};
     // clang-format on
+    const char *path = shard_path(store, store->written.shards);
     cli_output output;
-    lt_code code = cli_output_open(shard_path(store, store->written.shards), &output, err);
+    lt_code code = cli_output_open(path, &output, err);
+    output.never_replaces = true;
     if (code == LT_OK)
         code = cli_output_close(
             &output,
             cli_safetensors_write(output.file, arrays, (int)(next - arrays), metadata, err), err);
     free(arrays);
-    fsync(store->lock); // so that no later shard survives a crash without this one
-    return code;
+    cli_folder_sync(store->folder); // so that no later shard survives a crash without this one
+    return code == LT_ALREADY_EXISTS ? accept_rival_shard(store, path, err) : code;
 }
 
 static lt_code end_shard(cli_store *store, lt_error *err) {
@@ -244,15 +244,17 @@ static void add_index(cli_store *store, int index, int64_t value) {
     store->pending.bytes += sizeof(int32_t);
 }
 
-// Done once, as the first prompt of this command is added.
+// Called as this command adds its first prompt.
 static lt_code begin_writing(cli_store *store, lt_error *err) {
     const char *layout = cli_store_layout(store);
     if (store->layout && strcmp(layout, store->layout) != 0)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "the rows are %s, and those of the shards %s",
+        return lt_fail(err, LT_INVALID_ARGUMENT, "the rows are %s here, and %s for earlier prompts",
                        layout, store->layout);
     store->layout = layout;
     store->writing = true;
-    if (store->folder)
+    // The file has grown since the manifest was written. A part's file cannot, and its manifest may
+    // be that of a second process, which has just finished.
+    if (store->folder && store->part.count == 0)
         unlink(manifest_path(store));
     return LT_OK;
 }
@@ -260,7 +262,7 @@ static lt_code begin_writing(cli_store *store, lt_error *err) {
 lt_code cli_store_add(cli_store *store, const cli_harvested *prompt, lt_error *err) {
     if (!store->writing)
         LT_TRY(begin_writing(store, err));
-    int64_t number = store->written.prompts + store->pending.prompts;
+    int64_t number = cli_store_mark(store).prompts;
     if (number > INT32_MAX)
         return lt_fail(err, LT_INVALID_ARGUMENT, "a harvest holds 2^31 prompts; split the file");
     for (int64_t row = 0; row < prompt->rows; row++) {
@@ -280,6 +282,14 @@ lt_code cli_store_add(cli_store *store, const cli_harvested *prompt, lt_error *e
     return store->pending.bytes >= store->shard_bytes ? end_shard(store, err) : LT_OK;
 }
 
+void cli_store_put_origin(const cli_store *store, cli_json_out *out) {
+    cli_put_string(out, "model", store->model);
+    cli_put_string(out, "revision", store->revision);
+    cli_put_string(out, "fingerprint", store->fingerprint);
+    cli_put_string(out, "quantisation", store->quantisation);
+    fprintf(out->file, ", \"request\": %s", store->request);
+}
+
 lt_code cli_store_finish(cli_store *store, lt_error *err) {
     if (store->pending.prompts > 0)
         LT_TRY(end_shard(store, err));
@@ -290,11 +300,12 @@ lt_code cli_store_finish(cli_store *store, lt_error *err) {
     cli_json_out out = {output.file};
     cli_put_open(&out, NULL, '{');
     cli_put_string(&out, "layertap_format", FORMAT);
-    cli_put_string(&out, "model", store->model);
-    cli_put_string(&out, "revision", store->revision);
-    cli_put_string(&out, "fingerprint", store->fingerprint);
-    cli_put_string(&out, "quantisation", store->quantisation);
-    fprintf(output.file, ", \"request\": %s", store->request);
+    cli_store_put_origin(store, &out);
+    if (store->part.count > 0) {
+        cli_put_string(&out, "part", part_name(store));
+        cli_put_string(&out, "dataset_sha256", store->dataset.digest.text);
+        cli_put_integer(&out, "first_prompt", store->start.prompts);
+    }
     cli_put_string(&out, "prompts_sha256", store->digest.text);
     cli_put_integer(&out, "prompts", store->written.prompts);
     cli_put_integer(&out, "rows", store->written.rows);

@@ -1,11 +1,16 @@
-// A harvest's folder. Its shards are its only state: each appears whole or not at all, ends with a
-// whole prompt, and says which prompts it holds. Where a shard ends depends on the rows alone, so
-// neither batching, replicas nor interruptions change a byte.
+// The folder of a harvest, or of one part of it. The shards are its only state: each appears whole
+// or not at all, ends with a whole prompt, and says which prompts it holds. Where a shard ends
+// depends on the rows alone, so neither batching, replicas nor interruptions change a byte.
+//
+// A shard is never replaced. A writer that finds its next shard already there goes on only if that
+// holds the same prompts, so two writers leave one valid sequence even where locks do not work.
 #ifndef LT_CLI_HARVEST_STORE_H
 #define LT_CLI_HARVEST_STORE_H
 
 #include "cli/formats/array.h"
 #include "cli/harvest/digest.h"
+#include "cli/harvest/part.h"
+#include "cli/show/json.h"
 
 typedef struct {
     const char *name;
@@ -22,10 +27,9 @@ typedef struct {
 // A shard that was in the folder already.
 typedef struct {
     const char *path;
-    int64_t end;       // the number of the prompt after its last
-    cli_digest digest; // of the prompts before that one
-    // Where the shard has no fingerprint, a prompt whose rows can show that the model is the same.
-    // Otherwise -1.
+    cli_mark end; // after its last prompt
+    // For a shard without a fingerprint, the number of a prompt whose rows can show that the model
+    // is the same. Otherwise -1.
     int64_t witness;
 } cli_found_shard;
 
@@ -44,19 +48,22 @@ typedef struct {
     const char *model, *revision, *fingerprint, *request;
     const char *quantisation; // of the weights; empty if there is none
     int64_t shard_bytes;
+    // Set by the caller for a part, and otherwise zero:
+    cli_part part;
+    cli_mark start, dataset; // where the part's share starts, and where the whole file ends
+    // What cli_store_layout must give. The first shard or prompt sets it if the caller has not.
+    const char *layout;
 
-    LT_LIST(cli_column) columns; // those of the first prompt, which all must match
+    LT_LIST(cli_column) columns; // the first prompt's, which every other prompt must match
     LT_LIST(cli_found_shard) found;
-    cli_tally written, pending;
-    cli_digest digest;  // of every prompt added
-    const char *layout; // of the shards that were there already, or NULL
+    cli_tally written, pending; // in shards, and in memory for the next shard
+    cli_digest digest;          // of the file's prompts up to the last one added
     cli_buffer indices[CLI_INDICES];
-    bool writing;
-    int lock; // the folder, open
+    bool writing; // this command has added a prompt
 } cli_store;
 
-// Makes and locks the folder, and takes up the shards in it if they are of the same model and
-// request. Their prompts are for the caller to check. The store is closed when the command ends.
+// Makes and locks the folder, and takes up the shards in it if they are of the same model, request
+// and part. The caller checks their prompts. The store is closed when the command ends.
 lt_code cli_store_open(cli_store *store, lt_error *err);
 // Frees the rows early. Closing twice does no harm.
 void cli_store_close(cli_store *store);
@@ -73,6 +80,12 @@ lt_code cli_store_add(cli_store *store, const cli_harvested *prompt, lt_error *e
 
 // Writes the last shard, and then the manifest that marks the harvest as complete.
 lt_code cli_store_finish(cli_store *store, lt_error *err);
+
+// The place in the file after the last prompt that the store holds.
+cli_mark cli_store_mark(const cli_store *store);
+
+// Adds the members that name the model and the request to an open object.
+void cli_store_put_origin(const cli_store *store, cli_json_out *out);
 
 extern const char *const cli_index_names[CLI_INDICES];
 

@@ -1,0 +1,98 @@
+#include "cli/harvest/survey.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+enum { MOST_ADDED_TOKENS = 8 }; // by a tokenizer, such as BOS
+
+bool cli_can_survey(const char *path) {
+    struct stat status;
+    return strcmp(path, "-") != 0 && stat(path, &status) == 0 && S_ISREG(status.st_mode);
+}
+
+static void release_prompts(void *prompts) {
+    cli_prompts_close(prompts);
+}
+
+lt_code cli_open_dataset(const cli_args *args, cli_prompts **prompts, lt_error *err) {
+    cli_prompt_options options = cli_prompt_options_of(args);
+    LT_TRY(cli_prompts_open(args->words.items[0], &options, prompts, err));
+    cli_defer(release_prompts, *prompts);
+    return LT_OK;
+}
+
+lt_code cli_file_changed(const cli_pipeline *pipeline, lt_error *err) {
+    return lt_fail(err, LT_FAILED_PRECONDITION,
+                   "%s changed during the harvest; run the command again once the file is final",
+                   pipeline->file_name);
+}
+
+// Only text with more bytes than the model takes tokens needs tokenising to tell.
+static lt_code check_length(const cli_pipeline *pipeline, const cli_prompt *prompt, lt_error *err) {
+    size_t most = pipeline->session->model->max_tokens, count = prompt->id_count;
+    bool whole = true;
+    if (prompt->text && strlen(prompt->text) + MOST_ADDED_TOKENS > most) {
+        layertap_tokens *tokens;
+        LT_TRY(cli_pipeline_tokenize(pipeline, prompt->text, &tokens, &whole, err));
+        count = tokens->count;
+        layertap_tokens_free(tokens);
+    }
+    if (count > most)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "%s line %lld: the prompt has %s%zu tokens, and the model takes %zu; cut "
+                       "prompts with --max-tokens %zu",
+                       pipeline->file_name, (long long)prompt->line, whole ? "" : "over ", count,
+                       most, most);
+    return LT_OK;
+}
+
+// A run has a cost of its own, which is taken to be a token's. A change here moves the shares, so
+// it needs a new version of the format in plan.c.
+static int64_t work_of(const cli_pipeline *pipeline, const cli_prompt *prompt) {
+    return 1 + cli_guess_tokens(pipeline, prompt);
+}
+
+static lt_code sum_work(const cli_args *args, const cli_pipeline *pipeline, int64_t *work,
+                        lt_error *err) {
+    cli_prompts *prompts;
+    LT_TRY(cli_open_dataset(args, &prompts, err));
+    for (const cli_prompt *prompt;; *work += work_of(pipeline, prompt)) {
+        LT_TRY(cli_next_prompt(prompts, NULL, &prompt, err));
+        if (!prompt)
+            return LT_OK;
+    }
+}
+
+// work * index / count, without overflow.
+static int64_t work_before(int64_t work, int index, int count) {
+    return work / count * index + work % count * index / count;
+}
+
+lt_code cli_survey_file(const cli_args *args, const cli_pipeline *pipeline, cli_part part,
+                        cli_survey *survey, lt_error *err) {
+    int64_t all_work = 0, from = 0, to = INT64_MAX, work = 0;
+    if (part.count > 0) {
+        LT_TRY(sum_work(args, pipeline, &all_work, err));
+        from = work_before(all_work, part.index, part.count);
+        to = work_before(all_work, part.index + 1, part.count);
+    }
+    cli_prompts *prompts;
+    LT_TRY(cli_open_dataset(args, &prompts, err));
+    for (const cli_prompt *prompt;; work += work_of(pipeline, prompt)) {
+        LT_TRY(cli_next_prompt(prompts, &survey->total, &prompt, err));
+        if (!prompt)
+            break;
+        // A prompt belongs to the part that its middle falls in.
+        int64_t middle = work + work_of(pipeline, prompt) / 2;
+        bool is_first = survey->total.prompts == 1, is_ours = from <= middle && middle < to;
+        if (middle < from)
+            survey->start = survey->total;
+        if (middle < to)
+            survey->end = survey->total;
+        if (is_first)
+            survey->first = cli_copy_prompt(cli_command_arena(), prompt);
+        if ((is_first || is_ours) && pipeline->max_tokens == 0)
+            LT_TRY(check_length(pipeline, prompt, err));
+    }
+    return part.count > 0 && work != all_work ? cli_file_changed(pipeline, err) : LT_OK;
+}
