@@ -16,7 +16,8 @@ from ._errors import (
     ServeError,
     UnavailableError,
 )
-from ._files import Tensors, load, shards
+from ._files import Tensors, load
+from ._harvests import shards
 from ._model import Model
 from ._open import connect, serve
 from ._pictures import Grid, Lens, Patterns, Picture

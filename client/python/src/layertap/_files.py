@@ -8,8 +8,8 @@ import pickle
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import IO, Any
 
 import numpy as np
@@ -43,6 +43,8 @@ class Tensors(dict[str, NDArray]):
 
     #: Of the model that they came from. It is empty if the file does not say.
     fingerprint = ""
+    #: The texts that a safetensors file keeps beside its tensors.
+    metadata: Mapping[str, str] = MappingProxyType({})
 
 
 def load(path: str | os.PathLike[str]) -> Tensors:
@@ -92,7 +94,7 @@ def _read_safetensors(file: IO[bytes]) -> Tensors:
         raise ValueError("it is cut short, or is not a .safetensors, .npz or .pt file")
     header = json.loads(file.read(start - _LENGTH_BYTES))
     notes, tensors = header.pop("__metadata__", None) or {}, Tensors()
-    tensors.fingerprint = notes.get("fingerprint", "")
+    tensors.fingerprint, tensors.metadata = notes.get("fingerprint", ""), notes
     for name, entry in header.items():
         first, end = entry["data_offsets"]
         if not 0 <= first <= end <= size - start:
@@ -123,24 +125,3 @@ def _layout(name: str, entry: Any, note: str | None) -> Layout:
     if entry["dtype"] != "U8" or shape[-1] != format_named(dtype).nbytes(row, "in_rows"):
         raise ValueError(f"{name!r} is not the {note!r} that its metadata says")
     return Layout(dtype, shape[:-1] + row)
-
-
-def shards(folder: str | os.PathLike[str]) -> Iterator[Tensors]:
-    """The shards of a complete harvest, in order and one at a time, as `load` gives them."""
-    manifest = Path(folder, "harvest.json")
-    if not manifest.is_file():
-        raise FileNotFoundError(
-            f"{folder} has no harvest.json; finish the harvest, or load its shards one by one"
-        )
-    about = json.loads(manifest.read_bytes())
-    paths = [Path(folder, Path(name).name) for name in about["shards"]]
-    return _shards_of_one_model(paths, about.get("fingerprint", ""))
-
-
-def _shards_of_one_model(paths: list[Path], fingerprint: str) -> Iterator[Tensors]:
-    for path in paths:
-        shard = load(path)
-        fingerprint = fingerprint or shard.fingerprint
-        if shard.fingerprint not in ("", fingerprint):
-            raise ValueError(f"{path} has the rows of another model than the rest of its harvest")
-        yield shard
