@@ -17,6 +17,7 @@
 #include "base/status.h"
 #include "ops/attention_form.h"
 #include "ops/program.h"
+#include "ops/recurrence.h"
 #include "ops/tensor.h"
 
 // X(constant, name)
@@ -43,9 +44,12 @@
     X(ATTENTION_SCORES, "attention_scores")     \
     X(ATTENTION_MASK, "attention_mask")         \
     X(ATTENTION_MIX, "attention_mix")           \
+    X(CONVOLVE, "convolve")                     \
+    X(SCAN, "scan")                             \
     X(NORM_BACKWARD, "norm_backward")           \
     X(GATE_BACKWARD, "gate_backward")           \
     X(ATTENTION_BACKWARD, "attention_backward") \
+    X(SCAN_BACKWARD, "scan_backward")           \
     X(QUANTISE, "quantise")                     \
     X(ROW_OPS, "row_ops")                       \
     X(SAMPLE, "sample")
@@ -294,6 +298,17 @@ static inline lt_sequence lt_sequence_at(const lt_call *call, int index) {
         it.keys = ends[index].keys - it.first_key;
     }
     return it;
+}
+
+// convolve, scan and scan_backward are in recurrence.h. This gives a row of any of them, whichever
+// form its first input has. The input must be in host memory.
+static inline lt_recurrent_row lt_recurrent_row_at(const lt_call *call, int64_t index) {
+    const lt_tensor *rows = &call->inputs[0];
+    if (rows->dtype == LT_BYTE)
+        return ((const lt_recurrent_row *)lt_data(rows))[index];
+    const int32_t position = ((const int32_t *)lt_data(rows))[index];
+    const lt_recurrent_row row = {NULL, NULL, NULL, NULL, NULL, position, 0, position == 0, false};
+    return row;
 }
 
 // norm_backward: the gradient at a plain norm's result, and its x, both [rows, n], optional gain

@@ -77,8 +77,8 @@ typedef struct {
 } lt_recurrent_row;
 
 // Each op's first input, `rows`, is a byte tensor of lt_recurrent_row. Or it is the rows' int32
-// positions, and then every sequence is whole: it starts at a 0 and has no gaps. Only that form has
-// a gradient. Launches depend on the shapes alone, so a graph can replay them.
+// positions, and then every sequence is whole: it starts at a 0, and has no gaps and no padding.
+// Only that form has a gradient. Launches depend on the shapes alone, so a graph can replay them.
 //
 // `records` is [slots, lt_record_layout.end], contiguous, and updated in place. It may be absent if
 // no row needs it.
@@ -102,5 +102,6 @@ enum {
     LT_SCAN_BETAS,
     LT_SCAN_GRADIENT,
 };
+enum { LT_SCAN_AT_QUERIES, LT_SCAN_AT_KEYS, LT_SCAN_AT_VALUES, LT_SCAN_AT_RATES };
 
 #endif

@@ -183,6 +183,31 @@ FORMULA(rotary) {
                      heads);
 }
 
+// One sequence, or two.
+static lt_recurring recurring(int variant, lt_recurrent_form form) {
+    return (lt_recurring){.rows = variant % 2 ? INTS(0, 0, 1) : INTS(0, 1, 2), .form = form};
+}
+
+FORMULA(convolve) {
+    const lt_recurring at = recurring(variant, (lt_recurrent_form){2, 1, 1, 1, 2});
+    return lt_convolve(ctx, &at, x[0], lt_split_axis(FLOATS(1, -2, 3, 2, 0.5F, 1, -1, 2), 0, 4),
+                       FLOATS(1, 0, -1, 2));
+}
+
+// Two heads share a query and a key.
+FORMULA(scan) {
+    const lt_recurring at = recurring(variant, (lt_recurrent_form){2, 1, 2, 2, 1, variant < 2});
+    const lt_tensor both =
+        lt_split_axis(lt_with_number(ctx, LT_FN_MULTIPLY, x[0], 0.5F, NONE), 1, 2);
+    const lt_tensor rates = lt_with_number(ctx, LT_FN_MULTIPLY, x[2], 0.3F, NONE);
+    const lt_scan_inputs inputs = {.queries = lt_slice(both, 1, 0, 1, 1),
+                                   .keys = lt_slice(both, 1, 1, 1, 1),
+                                   .values = lt_split_axis(x[1], 1, 2),
+                                   .decays = lt_slice(rates, 1, 0, 2, 1),
+                                   .betas = lt_slice(rates, 1, 2, 2, 1)};
+    return lt_scan(ctx, &at, &inputs, NONE);
+}
+
 typedef struct {
     formula *run;
     int variants, first;
@@ -207,6 +232,8 @@ static trial trial_of(lt_op op) {
         [LT_OP_SPREAD] = {spread, 1},
         [LT_OP_MERGE] = {merge, 2},
         [LT_OP_ROTARY] = {rotary, 2},
+        [LT_OP_CONVOLVE] = {convolve, 2},
+        [LT_OP_SCAN] = {scan, 4},
     };
     return op < LT_OP_FUNCTIONS ? trials[op] : (trial){function, 1, (int)(op - LT_OP_FUNCTIONS)};
 }
