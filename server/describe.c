@@ -145,6 +145,8 @@ static description_message facts_of(const lt_served *served) {
     out.weight_dtype = held_as(info->model->format, info->model->dtype);
     out.device = (char *)info->device;
     out.device_detail = (char *)info->device_detail;
+    if (info->model->stream_note)
+        out.stream_note = (char *)info->model->stream_note;
     out.layers = (uint32_t)info->model->blocks;
     out.hidden_size = (uint32_t)info->model->hidden;
     out.heads = (uint32_t)info->model->heads;

@@ -206,6 +206,7 @@ typedef struct {
     // or preloaded operands.
     const char *fingerprint;
     const char *generation_config; // the checkpoint's suggestions, as JSON; empty if it has none
+    const char *stream_note; // what a block's output is, if not the sum of its input and sublayers
 } layertap_description;
 
 layertap_code layertap_describe(layertap_client *client, layertap_description **description);

@@ -83,6 +83,7 @@ static lt_code describe(layertap_client *client, owned_description *owner, lt_er
         .device = response->device,
         .device_detail = response->device_detail,
         .server_version = response->server_version,
+        .stream_note = response->stream_note,
         .chat_template = response->chat_template,
         .weight_dtype = (layertap_dtype)response->weight_dtype,
         .layers = response->layers,

@@ -30,7 +30,10 @@ typedef struct {
     uint8_t mixer; // an lt_mixer
     bool sliding;  // it attends within `window`, and turns by `sliding_rope`
     bool no_rotary;
-    bool dense; // in a mixture of experts, it has a plain MLP
+    bool dense;             // in a mixture of experts, it has a plain MLP
+    bool double_mlp;        // which is twice as wide
+    bool values_from_keys;  // one projection gives both
+    int head_dim, kv_heads; // 0: the model's
 } lt_block_kind;
 
 // The defaults, which are all zero, make Llama's block.
@@ -43,18 +46,26 @@ typedef struct {
     bool tied;
     double logit_cap; // 0: none
 
+    // Each block adds a third term, gated by this many numbers that come from the token alone.
+    int per_layer_width; // 0: none
+    int per_layer_vocab;
+
     // The block
     lt_norm_kind norm;
     double epsilon;
     enum { LT_NORMS_BEFORE, LT_NORMS_AFTER, LT_NORMS_AROUND } norms; // each sublayer
     bool parallel;
+    bool scaled_blocks; // each multiplies its output by a learned number
     lt_block_kind kinds[LT_MAX_BLOCKS];
 
     // Attention
     bool qkv_bias, o_bias;
     bool interleaved_qkv; // the checkpoint has each head's query, key and value side by side
     enum { LT_QK_UNNORMED, LT_QK_EACH_HEAD, LT_QK_ALL_HEADS } qk_norm;
-    double qkv_clip;     // 0: none
+    bool value_norm; // of each head, without a gain
+    int borrowers;   // so many last blocks attend to the keys and values of the last other of their
+                     // kind
+    double qkv_clip; // 0: none
     double score_scale;  // 0: one over the square root of `head_dim`
     bool scale_by_depth; // block i's scores are divided by i + 1 too
     double score_cap;    // 0: none
@@ -80,6 +91,9 @@ typedef struct {
     bool clamped_experts;    // gpt-oss's gate, whose columns alternate with up's
     int shared_intermediate; // of the experts that every token takes, as one MLP; 0: none
     bool shared_gate;        // a sigmoid of the MLP's input scales their output
+    // Gemma 4's mixture. The block keeps its dense MLP, each of the two has norms of its own, and
+    // the router has a norm and learned scales.
+    bool experts_beside_mlp;
 
     int32_t eos_tokens[LT_MAX_EOS_TOKENS];
     int eos_count;

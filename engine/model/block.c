@@ -3,6 +3,20 @@
 #include <math.h>
 #include <stddef.h>
 
+static int or_else(int own, int otherwise) {
+    return own != 0 ? own : otherwise;
+}
+
+// -1 if it is a borrower with nobody to borrow from.
+static int keys_from(const lt_architecture *model, int index) {
+    int lender = model->blocks - model->borrowers - 1;
+    if (index <= lender)
+        return index;
+    while (lender >= 0 && model->kinds[lender].sliding != model->kinds[index].sliding)
+        lender--;
+    return lender;
+}
+
 static lt_attention_form attention_form(const lt_architecture *model, int index) {
     double scale = model->score_scale != 0 ? model->score_scale : 1 / sqrt(model->head_dim);
     if (model->scale_by_depth)
@@ -19,9 +33,11 @@ static const lt_rope *rope_of(const lt_architecture *model, lt_block_kind kind) 
 }
 
 static lt_mlp_spec mlp_of(const lt_architecture *model, lt_block_kind kind) {
+    const int width = kind.double_mlp ? 2 * model->intermediate : model->intermediate;
     if (model->experts == 0 || kind.dense)
-        return (lt_mlp_spec){.width = model->intermediate};
-    return (lt_mlp_spec){.experts = model->experts,
+        return (lt_mlp_spec){.width = width};
+    return (lt_mlp_spec){.width = model->experts_beside_mlp ? width : 0,
+                         .experts = model->experts,
                          .top_k = model->top_k,
                          .expert_width = model->expert_intermediate,
                          .shared_width = model->shared_intermediate};
@@ -44,12 +60,13 @@ lt_block_spec lt_describe_block(const lt_architecture *model, int index) {
         .index = index,
         .mixer = kind.mixer,
         .heads = model->heads,
-        .kv_heads = model->kv_heads,
-        .key_dim = model->head_dim,
-        .value_dim = model->head_dim,
+        .kv_heads = or_else(kind.kv_heads, model->kv_heads),
+        .key_dim = or_else(kind.head_dim, model->head_dim),
+        .value_dim = or_else(kind.head_dim, model->head_dim),
         .form = attention_form(model, index),
         .rope = rope_of(model, kind),
-        .keys_from = index,
+        .keys_from = keys_from(model, index),
+        .values_from_keys = kind.values_from_keys,
         .mlp = mlp_of(model, kind),
     };
     if (kind.mixer == LT_MIXER_RECURRENT)
@@ -64,7 +81,8 @@ const char *lt_axis_name(lt_axis axis) {
 }
 
 static int64_t qkv_width(const lt_block_spec *b) {
-    return ((int64_t)b->heads + b->kv_heads) * b->key_dim + (int64_t)b->kv_heads * b->value_dim;
+    const int64_t kv_heads = b->keys_from == b->index ? b->kv_heads : 0;
+    return (b->heads + kv_heads) * b->key_dim + (b->values_from_keys ? 0 : kv_heads * b->value_dim);
 }
 
 int64_t lt_axis_size(const lt_block_spec *b, lt_axis axis) {

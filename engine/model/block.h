@@ -6,7 +6,7 @@
 #include "model/architecture.h"
 #include "ops/attention_form.h"
 
-// A block has a dense MLP, routed experts with any shared ones or, as in Mamba 2, neither.
+// A block has a dense MLP, routed experts with any shared ones, both or, as in Mamba 2, neither.
 typedef struct {
     int width;   // of the dense MLP; 0: none
     int experts; // 0: none
@@ -23,8 +23,9 @@ typedef struct {
     int heads, kv_heads;
     int key_dim, value_dim; // of a head; its queries are as wide as its keys
     lt_attention_form form;
-    const lt_rope *rope; // NULL: none
-    int keys_from;       // the block whose keys and values it attends to, as a rule itself
+    const lt_rope *rope;   // NULL: none
+    int keys_from;         // the block whose keys and values it attends to, as a rule itself
+    bool values_from_keys; // it has no projection for values
     // Of a recurrent mixer; otherwise zeros. The four sizes above are then its own, with its key
     // heads as `kv_heads`. It has no attention layer and no keys in the cache.
     lt_recurrent_form recurrent;
@@ -36,29 +37,32 @@ lt_block_spec lt_describe_block(const lt_architecture *model, int index);
 
 // The axes of values and weights: X(constant, name, size in block `b`). The run decides a size of
 // -1.
-#define LT_AXES(X)                                                           \
-    X(TOKENS, "tokens", -1)                                                  \
-    X(KEYS, "keys", -1)                                                      \
-    X(VOCAB, "vocab", b->model->vocab)                                       \
-    X(POSITIONS, "positions", b->model->max_tokens)                          \
-    X(HIDDEN, "hidden", b->model->hidden)                                    \
-    X(HEADS, "heads", b->heads)                                              \
-    X(KV_HEADS, "kv_heads", b->kv_heads)                                     \
-    X(KEY_DIM, "head_dim", b->key_dim)                                       \
-    X(VALUE_DIM, "head_dim", b->value_dim)                                   \
-    X(FLAT_QUERIES, "heads*head_dim", (int64_t)b->heads * b->key_dim)        \
-    X(FLAT_KEYS, "kv_heads*head_dim", (int64_t)b->kv_heads * b->key_dim)     \
-    X(FLAT_VALUES, "kv_heads*head_dim", (int64_t)b->kv_heads * b->value_dim) \
-    X(FLAT_OUTPUTS, "heads*head_dim", (int64_t)b->heads * b->value_dim)      \
-    X(QKV, "qkv", qkv_width(b))                                              \
-    X(INTERMEDIATE, "intermediate", b->mlp.width)                            \
-    X(GATE_UP, "gate_up", 2LL * b->mlp.width)                                \
-    X(EXPERTS, "experts", b->mlp.experts)                                    \
-    X(TOP_K, "top_k", b->mlp.top_k)                                          \
-    X(EXPERT_INTERMEDIATE, "expert_intermediate", b->mlp.expert_width)       \
-    X(EXPERT_GATE_UP, "expert_gate_up", 2LL * b->mlp.expert_width)           \
-    X(SHARED_INTERMEDIATE, "shared_intermediate", b->mlp.shared_width)       \
-    X(SHARED_GATE_UP, "shared_gate_up", 2LL * b->mlp.shared_width)           \
+#define LT_AXES(X)                                                                              \
+    X(TOKENS, "tokens", -1)                                                                     \
+    X(KEYS, "keys", -1)                                                                         \
+    X(VOCAB, "vocab", b->model->vocab)                                                          \
+    X(POSITIONS, "positions", b->model->max_tokens)                                             \
+    X(HIDDEN, "hidden", b->model->hidden)                                                       \
+    X(HEADS, "heads", b->heads)                                                                 \
+    X(KV_HEADS, "kv_heads", b->kv_heads)                                                        \
+    X(KEY_DIM, "head_dim", b->key_dim)                                                          \
+    X(VALUE_DIM, "head_dim", b->value_dim)                                                      \
+    X(FLAT_QUERIES, "heads*head_dim", (int64_t)b->heads * b->key_dim)                           \
+    X(FLAT_KEYS, "kv_heads*head_dim", (int64_t)b->kv_heads * b->key_dim)                        \
+    X(FLAT_VALUES, "kv_heads*head_dim", (int64_t)b->kv_heads * b->value_dim)                    \
+    X(FLAT_OUTPUTS, "heads*head_dim", (int64_t)b->heads * b->value_dim)                         \
+    X(QKV, "qkv", qkv_width(b))                                                                 \
+    X(INTERMEDIATE, "intermediate", b->mlp.width)                                               \
+    X(GATE_UP, "gate_up", 2LL * b->mlp.width)                                                   \
+    X(EXPERTS, "experts", b->mlp.experts)                                                       \
+    X(TOP_K, "top_k", b->mlp.top_k)                                                             \
+    X(EXPERT_INTERMEDIATE, "expert_intermediate", b->mlp.expert_width)                          \
+    X(EXPERT_GATE_UP, "expert_gate_up", 2LL * b->mlp.expert_width)                              \
+    X(SHARED_INTERMEDIATE, "shared_intermediate", b->mlp.shared_width)                          \
+    X(SHARED_GATE_UP, "shared_gate_up", 2LL * b->mlp.shared_width)                              \
+    X(PER_LAYER, "per_layer", b->model->per_layer_width)                                        \
+    X(ALL_PER_LAYER, "layers*per_layer", (int64_t)b->model->blocks * b->model->per_layer_width) \
+    X(PER_LAYER_VOCAB, "vocab", b->model->per_layer_vocab)                                      \
     X(ONE, "one", 1)
 
 #define LT_AXIS_CONSTANT(constant, name, size) LT_AXIS_##constant,

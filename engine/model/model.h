@@ -15,6 +15,7 @@ typedef struct {
     // The floats that a row carries from stage to stage. The first `hidden` are the residual
     // stream.
     int stream_width;
+    const char *stream_note; // what a block's output is, if not the sum of its input and sublayers
     int heads, kv_heads, head_dim; // as the config has them, for Describe; see lt_model_block
     int max_tokens;
     int experts, top_k;   // of a block that is a mixture; 0 without any

@@ -30,6 +30,38 @@ static const char *no_qk_norm(const lt_block_spec *b) {
                                                : NULL;
 }
 
+const char *lt_why_no_keys(const lt_block_spec *b) {
+    return b->keys_from == b->index ? NULL
+                                    : "this block attends to the keys and values of the last block "
+                                      "of its kind, sliding or full, that has its own";
+}
+
+static const char *no_key_norm(const lt_block_spec *b) {
+    return lt_why_no_keys(b) ? lt_why_no_keys(b) : no_qk_norm(b);
+}
+
+static const char *no_value_projection(const lt_block_spec *b) {
+    return b->values_from_keys && !lt_why_no_keys(b)
+               ? "this block makes its values from k_proj's output"
+               : lt_why_no_keys(b);
+}
+
+static const char *no_value_norm(const lt_block_spec *b) {
+    return b->model->value_norm ? lt_why_no_keys(b) : "this family does not norm its values";
+}
+
+static const char *no_per_layer_input(const lt_block_spec *b) {
+    return b->model->per_layer_width > 0 ? NULL : "this model has no per-layer embeddings";
+}
+
+static const char *no_block_scale(const lt_block_spec *b) {
+    return b->model->scaled_blocks ? NULL : "this family does not scale its blocks' outputs";
+}
+
+static const char *no_mixture_beside(const lt_block_spec *b) {
+    return b->model->experts_beside_mlp ? NULL : "this model has no experts beside a dense MLP";
+}
+
 static const char *no_experts(const lt_block_spec *b) {
     if (b->mlp.experts > 0)
         return NULL;
@@ -87,6 +119,13 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
     [LT_EMBED_POSITIONS] = {"embed_positions", LT_EMBEDDING,
         POINTS(POSITION_IDS, POSITION_EMBEDDINGS), AXES(POSITIONS, HIDDEN),
         .absence = no_learned_positions},
+    [LT_EMBED_PER_LAYER] = {"embed_tokens_per_layer", LT_EMBEDDING, POINTS(INPUT_IDS, INPUT_IDS),
+        AXES(PER_LAYER_VOCAB, ALL_PER_LAYER), .by_block = true, .absence = no_per_layer_input},
+    [LT_PER_LAYER_MODEL_PROJ] = {"per_layer_model_projection", LT_PROJECTION,
+        POINTS(INPUT_IDS, INPUT_IDS), AXES(HIDDEN, ALL_PER_LAYER),
+        .by_block = true, .absence = no_per_layer_input},
+    [LT_PER_LAYER_NORM] = {"per_layer_projection_norm", LT_NORM, POINTS(INPUT_IDS, INPUT_IDS),
+        AXES(PER_LAYER, PER_LAYER), .by_block = true, .absence = no_per_layer_input},
 
     [LT_BLOCK] = {"", CONTAINER(LAYER)},
     [LT_ATTENTION_NORM] = {"attention_norm", NORM(ATTENTION_NORM, HIDDEN),
@@ -96,14 +135,17 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
         .parent = LT_ATTENTION, .bias = LT_QKV_BIAS, .parts = {LT_Q_PROJ, LT_K_PROJ, LT_V_PROJ}},
     [LT_Q_PROJ] = {"self_attn.q_proj", PROJECTION(Q, HIDDEN, FLAT_QUERIES),
         .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
-    [LT_K_PROJ] = {"self_attn.k_proj", PROJECTION(K, HIDDEN, FLAT_KEYS),
+    [LT_K_PROJ] = {"self_attn.k_proj", PROJECTION(K, HIDDEN, FLAT_KEYS), .absence = lt_why_no_keys,
         .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
     [LT_V_PROJ] = {"self_attn.v_proj", PROJECTION(V, HIDDEN, FLAT_VALUES),
+        .absence = no_value_projection,
         .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
     [LT_Q_NORM] = {"self_attn.q_norm", NORM(Q_NORM, FLAT_QUERIES), .heads = LT_AXIS_HEADS,
         .parent = LT_ATTENTION, .absence = no_qk_norm},
     [LT_K_NORM] = {"self_attn.k_norm", NORM(K_NORM, FLAT_KEYS), .heads = LT_AXIS_KV_HEADS,
-        .parent = LT_ATTENTION, .absence = no_qk_norm},
+        .parent = LT_ATTENTION, .absence = no_key_norm},
+    [LT_V_NORM] = {"self_attn.v_norm", NORM(V_NORM, VALUE_DIM), .heads = LT_AXIS_KV_HEADS,
+        .bare = true, .parent = LT_ATTENTION, .absence = no_value_norm},
     [LT_O_PROJ] = {"self_attn.o_proj", PROJECTION(O, FLAT_OUTPUTS, HIDDEN),
         .parent = LT_ATTENTION, .bias = LT_O_BIAS},
     [LT_ATTENTION_POST_NORM] = {"attention_post_norm", NORM(ATTENTION_POST_NORM, HIDDEN),
@@ -114,6 +156,18 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
     [LT_MLP] = {"mlp", CONTAINER(MLP), .parent = LT_BLOCK},
     [LT_ROUTER] = {"mlp.router", LT_PROJECTION, POINTS(ROUTER_INPUT, ROUTER_LOGITS),
         AXES(HIDDEN, EXPERTS), .parent = LT_MLP, .absence = no_experts, .bias = LT_EXPERT_BIAS},
+    [LT_ROUTER_NORM] = {"mlp.router_norm", NORM(ROUTER_NORM, HIDDEN), .bare = true,
+        .parent = LT_MLP, .absence = no_mixture_beside},
+    [LT_ROUTER_SCALE] = {"mlp.router.scale", PARAMETER(ROUTER_INPUT, NONE, HIDDEN),
+        .parent = LT_MLP, .absence = no_mixture_beside},
+    [LT_EXPERT_SCALES] = {"mlp.router.per_expert_scale", PARAMETER(EXPERT_WEIGHTS, NONE, EXPERTS),
+        .parent = LT_MLP, .absence = no_mixture_beside},
+    [LT_EXPERTS_NORM] = {"mlp.experts_norm", NORM(EXPERTS_NORM, HIDDEN),
+        .parent = LT_MLP, .absence = no_mixture_beside},
+    [LT_EXPERTS_POST_NORM] = {"mlp.experts_post_norm", NORM(EXPERTS_POST_NORM, HIDDEN),
+        .parent = LT_MLP, .absence = no_mixture_beside},
+    [LT_DENSE_POST_NORM] = {"mlp.dense_post_norm", NORM(DENSE_POST_NORM, HIDDEN),
+        .parent = LT_MLP, .absence = no_mixture_beside},
     [LT_SELECTION_BIAS] = {"mlp.router.e_score_correction_bias",
         PARAMETER(ROUTER_LOGITS, NONE, EXPERTS), .parent = LT_ROUTER, .absence = no_selection_bias},
     [LT_EXPERTS] = {"mlp.experts", CONTAINER(EXPERTS), .parent = LT_MLP, .absence = no_experts},
@@ -153,6 +207,15 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
         AXES(INTERMEDIATE, HIDDEN), .parent = LT_MLP, .absence = no_dense_mlp, .bias = LT_MLP_BIAS},
     [LT_MLP_POST_NORM] = {"mlp_post_norm", NORM(MLP_POST_NORM, HIDDEN),
         .parent = LT_BLOCK, .absence = no_post_norm},
+
+    [LT_PER_LAYER_GATE] = {"per_layer_input_gate", PROJECTION(PER_LAYER_GATE, HIDDEN, PER_LAYER),
+        .parent = LT_BLOCK, .absence = no_per_layer_input},
+    [LT_PER_LAYER_PROJ] = {"per_layer_projection", PROJECTION(PER_LAYER_PROJ, PER_LAYER, HIDDEN),
+        .parent = LT_BLOCK, .absence = no_per_layer_input},
+    [LT_PER_LAYER_POST_NORM] = {"post_per_layer_input_norm", NORM(PER_LAYER_POST_NORM, HIDDEN),
+        .parent = LT_BLOCK, .absence = no_per_layer_input},
+    [LT_BLOCK_SCALE] = {"layer_scalar", PARAMETER(LAYER_OUTPUT, NONE, ONE),
+        .parent = LT_BLOCK, .absence = no_block_scale},
 
     [LT_FINAL_NORM] = {"norm", NORM(FINAL_NORM, HIDDEN)},
     [LT_LM_HEAD] = {"lm_head", PROJECTION(HEAD, HIDDEN, VOCAB)},

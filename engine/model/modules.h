@@ -11,6 +11,9 @@ typedef enum {
     LT_NO_MODULE,
     LT_EMBED_TOKENS,
     LT_EMBED_POSITIONS,
+    LT_EMBED_PER_LAYER,
+    LT_PER_LAYER_MODEL_PROJ,
+    LT_PER_LAYER_NORM,
 
     LT_BLOCK,
     LT_ATTENTION_NORM,
@@ -21,18 +24,24 @@ typedef enum {
     LT_V_PROJ,
     LT_Q_NORM,
     LT_K_NORM,
+    LT_V_NORM,
     LT_O_PROJ,
     LT_ATTENTION_POST_NORM,
 
     LT_MLP_NORM,
     LT_MLP,
+    LT_ROUTER_NORM,
     LT_ROUTER,
+    LT_ROUTER_SCALE,
+    LT_EXPERT_SCALES,
     LT_SELECTION_BIAS,
+    LT_EXPERTS_NORM,
     LT_EXPERTS,
     LT_EXPERTS_GATE_UP,
     LT_EXPERTS_GATE_UP_BIAS,
     LT_EXPERTS_DOWN,
     LT_EXPERTS_DOWN_BIAS,
+    LT_EXPERTS_POST_NORM,
     LT_SHARED_EXPERTS,
     LT_SHARED_GATE_UP_PROJ,
     LT_SHARED_GATE_PROJ,
@@ -43,7 +52,13 @@ typedef enum {
     LT_GATE_PROJ,
     LT_UP_PROJ,
     LT_DOWN_PROJ,
+    LT_DENSE_POST_NORM,
     LT_MLP_POST_NORM,
+
+    LT_PER_LAYER_GATE,
+    LT_PER_LAYER_PROJ,
+    LT_PER_LAYER_POST_NORM,
+    LT_BLOCK_SCALE,
 
     LT_FINAL_NORM,
     LT_LM_HEAD,
@@ -74,6 +89,7 @@ typedef struct {
     lt_axis in, out; // an embedding's `in` is what it looks up
     lt_axis heads;   // of a norm that each head goes through alone, their axis
     bool bare;       // a norm that has no gain in any family
+    bool by_block;   // each block runs its own part of it, so it has no values
     lt_module parent;
     lt_module parts[LT_MOST_PARTS]; // the projections that are fused in it, in order
     int part_count;                 // lt_module_facts_of counts those that the block has
@@ -111,6 +127,8 @@ const char *lt_why_absent(const lt_block_spec *block, lt_module module);
 static inline bool lt_has_module(const lt_block_spec *block, lt_module module) {
     return !lt_why_absent(block, module);
 }
+// NULL if an attention block has keys and values of its own.
+const char *lt_why_no_keys(const lt_block_spec *block);
 bool lt_has_weight(const lt_block_spec *block, lt_module module);
 bool lt_has_bias(const lt_block_spec *block, lt_module module);
 

@@ -5,7 +5,7 @@
 #include <math.h>
 
 static void read_kind(const lt_config *parameters, lt_rope *rope) {
-    static const char *const kinds[] = {"default", "linear", "llama3", "yarn"};
+    static const char *const kinds[] = {"default", "linear", "llama3", "yarn", "proportional"};
     const char *key = lt_config_has(parameters, "rope_type") ? "rope_type" : "type";
     if (!lt_config_has(parameters, key) && lt_config_has(parameters, "factor"))
         lt_config_fail(parameters, "rope_type", "is missing, and must say how the factor applies");
@@ -43,10 +43,24 @@ static void read_yarn(const lt_config *parameters, int max_tokens, lt_rope *rope
     lt_config_number(parameters, "attention_factor", &rope->scale);
 }
 
+static void read_proportional(const lt_config *parameters, lt_rope *rope) {
+    if (rope->fraction != 0) // Such a family would cut its heads as well.
+        lt_config_refuse(parameters, "rope_type");
+    rope->factor = rope->proportion = 1;
+    lt_config_number(parameters, "factor", &rope->factor);
+    lt_config_number(parameters, "partial_rotary_factor", &rope->proportion);
+    if (rope->proportion > 1)
+        lt_config_fail(parameters, "partial_rotary_factor", "must be at most 1");
+}
+
 void lt_rope_read(const lt_config *parameters, int max_tokens, lt_rope *rope) {
     read_kind(parameters, rope);
     lt_config_number(parameters, "rope_theta", &rope->theta);
 
+    if (rope->kind == LT_ROPE_PROPORTIONAL) {
+        read_proportional(parameters, rope);
+        return;
+    }
     double fraction = rope->fraction != 0 ? rope->fraction : 1;
     lt_config_number(parameters, "partial_rotary_factor", &fraction);
     if (rope->fraction != 0)
@@ -119,6 +133,10 @@ void lt_rope_frequencies(const lt_rope *rope, int head_dim, float *frequencies) 
             break;
         case LT_ROPE_LLAMA3:
             frequencies[i] = llama3_frequency(rope, 1 / period);
+            break;
+        case LT_ROPE_PROPORTIONAL:
+            frequencies[i] =
+                i < (int)(rope->proportion * width / 2) ? 1 / period / (float)rope->factor : 0;
             break;
         case LT_ROPE_YARN:
             frequencies[i] = yarn_frequency(rope, width, i, period);

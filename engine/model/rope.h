@@ -4,7 +4,13 @@
 
 #include "model/config.h"
 
-typedef enum { LT_ROPE_DEFAULT, LT_ROPE_LINEAR, LT_ROPE_LLAMA3, LT_ROPE_YARN } lt_rope_kind;
+typedef enum {
+    LT_ROPE_DEFAULT,
+    LT_ROPE_LINEAR,
+    LT_ROPE_LLAMA3,
+    LT_ROPE_YARN,
+    LT_ROPE_PROPORTIONAL
+} lt_rope_kind;
 
 typedef struct {
     lt_rope_kind kind;
@@ -14,7 +20,8 @@ typedef struct {
     double low_factor, high_factor; // llama3
     double beta_fast, beta_slow;    // YaRN
     bool fractional_ramp;           // YaRN
-    double scale;                   // of the cosines and sines; 0 means 1
+    double proportion; // of the proportional kind: the share of the pairs whose frequency is not 0
+    double scale;      // of the cosines and sines; 0 means 1
 } lt_rope;
 
 // Reads a `rope_parameters` or a `rope_scaling` over what `rope` holds.

@@ -13,6 +13,15 @@ static const char *no_rotary(const lt_block_spec *b) {
                : "this block has no rotary; use attention_queries and attention_keys";
 }
 
+static const char *no_keys_to_turn(const lt_block_spec *b) {
+    return lt_why_no_keys(b) ? lt_why_no_keys(b) : no_rotary(b);
+}
+
+// A dense MLP beside routed experts counts as shared ones.
+static const char *nothing_shared(const lt_block_spec *b) {
+    return b->model->experts_beside_mlp ? NULL : lt_why_absent(b, LT_SHARED_EXPERTS);
+}
+
 static const char *no_middle(const lt_block_spec *b) {
     return b->model->parallel
                ? "this model has parallel blocks, where attention and the MLP both read layer_input"
@@ -36,17 +45,17 @@ static const struct {
     {STREAM("token_embeddings", TOKEN_EMBEDDINGS)},
     {STREAM("layer_input", LAYER_INPUT)},
     {HEADS("query_inputs", QUERY_INPUTS, HEADS, HIDDEN), LT_ATTENTION},
-    {HEADS("key_inputs", KEY_INPUTS, KV_HEADS, HIDDEN), LT_ATTENTION},
-    {HEADS("value_inputs", VALUE_INPUTS, KV_HEADS, HIDDEN), LT_ATTENTION},
+    {HEADS("key_inputs", KEY_INPUTS, KV_HEADS, HIDDEN), LT_K_PROJ},
+    {HEADS("value_inputs", VALUE_INPUTS, KV_HEADS, HIDDEN), LT_V_PROJ},
     {STREAM("attention_norm_output", ATTENTION_NORM_OUTPUT), LT_ATTENTION_NORM},
     {HEADS("queries_prerope", QUERIES_PREROPE, HEADS, KEY_DIM), LT_ATTENTION, no_rotary},
-    {HEADS("keys_prerope", KEYS_PREROPE, KV_HEADS, KEY_DIM), LT_ATTENTION, no_rotary},
+    {HEADS("keys_prerope", KEYS_PREROPE, KV_HEADS, KEY_DIM), LT_ATTENTION, no_keys_to_turn},
     {HEADS("queries", QUERIES, HEADS, KEY_DIM), LT_ATTENTION},
     {MOUNTED("query", QUERIES, FLAT_QUERIES), LT_ATTENTION},
-    {HEADS("keys", KEYS, KV_HEADS, KEY_DIM), LT_ATTENTION},
-    {MOUNTED("key", KEYS, FLAT_KEYS), LT_ATTENTION},
-    {HEADS("values", VALUES, KV_HEADS, VALUE_DIM), LT_ATTENTION},
-    {MOUNTED("value", VALUES, FLAT_VALUES), LT_ATTENTION},
+    {HEADS("keys", KEYS, KV_HEADS, KEY_DIM), LT_ATTENTION, lt_why_no_keys},
+    {MOUNTED("key", KEYS, FLAT_KEYS), LT_ATTENTION, lt_why_no_keys},
+    {HEADS("values", VALUES, KV_HEADS, VALUE_DIM), LT_ATTENTION, lt_why_no_keys},
+    {MOUNTED("value", VALUES, FLAT_VALUES), LT_ATTENTION, lt_why_no_keys},
     {HEADS("scores", SCORES, HEADS, KEYS), LT_ATTENTION},
     {HEADS("probabilities", PROBABILITIES, HEADS, KEYS), LT_ATTENTION},
     {HEADS("head_outputs", HEAD_OUTPUTS, HEADS, VALUE_DIM), LT_ATTENTION},
@@ -68,8 +77,10 @@ static const struct {
     {VALUE("mlp.up_proj.output", UP_OUTPUT, {LT_AXIS_INTERMEDIATE}), LT_DOWN_PROJ},
     {VALUE("mlp.mlp_neurons", NEURONS, {LT_AXIS_INTERMEDIATE}), LT_DOWN_PROJ},
     {STREAM("mlp.down_proj.output", DOWN_OUTPUT), LT_DOWN_PROJ},
-    {STREAM("mlp.shared_expert_output", SHARED_GATED), LT_SHARED_EXPERTS},
+    {STREAM("mlp.shared_expert_output", SHARED_GATED), LT_MLP, nothing_shared},
     {STREAM("mlp.mlp_output", MLP_OUTPUT), LT_MLP},
+    {VALUE("per_layer_input", PER_LAYER_INPUT, {LT_AXIS_PER_LAYER}), LT_PER_LAYER_GATE},
+    {STREAM("per_layer_output", PER_LAYER_POST_NORM_OUTPUT), LT_PER_LAYER_GATE},
     {STREAM("layer_output", LAYER_OUTPUT)},
     {STREAM("final_norm_output", FINAL_NORM_OUTPUT)},
     {VALUE("logits", LOGITS, {LT_AXIS_VOCAB})},
@@ -88,6 +99,10 @@ bool lt_standard_value_at(const lt_block_spec *block, int index, lt_standard_val
         value->point = LT_AT_ATTENTION_POST_NORM_OUTPUT;
     if (value->point == LT_AT_MLP_OUTPUT && lt_has_module(block, LT_MLP_POST_NORM))
         value->point = LT_AT_MLP_POST_NORM_OUTPUT;
+    if (value->point == LT_AT_EXPERTS_OUTPUT && lt_has_module(block, LT_EXPERTS_POST_NORM))
+        value->point = LT_AT_EXPERTS_POST_NORM_OUTPUT;
+    if (value->point == LT_AT_SHARED_GATED && lt_has_module(block, LT_DENSE_POST_NORM))
+        value->point = LT_AT_DENSE_POST_NORM_OUTPUT;
     if (value->point == LT_AT_SHARED_GATED && !lt_has_module(block, LT_SHARED_GATE))
         value->point = LT_AT_SHARED_OUTPUT;
     return true;
@@ -120,7 +135,9 @@ bool lt_hook_name_at(const lt_block_spec *block, int index, lt_hook_name *hook) 
                                      "self_attn.attention_queries_prerope", queries)},
         {"attn.hook_k",
          as_projected(block, "self_attn.k_norm.input", "self_attn.attention_keys_prerope", keys)},
-        {"attn.hook_v", model->qkv_clip == 0 ? "self_attn.attention_values" : NULL},
+        {"attn.hook_v", model->value_norm      ? "self_attn.v_norm.input"
+                        : model->qkv_clip == 0 ? "self_attn.attention_values"
+                                               : NULL},
         {"attn.hook_rot_q", rotary ? queries : NULL},
         {"attn.hook_rot_k", rotary ? keys : NULL},
         {"attn.hook_attn_scores", "self_attn.attention_scores"},

@@ -130,6 +130,8 @@ static void print_summary(const layertap_description *model) {
            cli_escaped(model->family, CLI_AS_LINE), layertap_dtype_name(model->weight_dtype),
            model->layers, model->hidden_size, model->heads, model->head_dim, model->kv_heads,
            model->vocab_size, model->max_tokens);
+    if (*model->stream_note)
+        puts(cli_escaped(model->stream_note, CLI_AS_LINE));
     printf("fingerprint %s\n", cli_escaped(model->fingerprint, CLI_AS_LINE));
     puts(cli_escaped(CLI_FORMAT("layertap-server %s on %s (%s)\n", model->server_version,
                                 model->device, model->device_detail),
@@ -167,6 +169,7 @@ static void print_json(const cli_args *args, const layertap_description *model) 
     cli_put_string(&out, "device", model->device);
     cli_put_string(&out, "device_detail", model->device_detail);
     cli_put_string(&out, "server_version", model->server_version);
+    cli_put_string(&out, "stream_note", model->stream_note);
     cli_put_string(&out, "chat_template", model->chat_template);
     cli_put_string(&out, "generation_config", model->generation_config);
     cli_put_integer(&out, "layers", model->layers);

@@ -21,10 +21,13 @@ typedef struct {
     const char *model_type;
     const lt_family *text_family; // unless the text config names another
     bool tied;                    // by default
+    bool capped;                  // its head has the text model's soft cap
 } multimodal;
 
 static const multimodal multimodals[] = {
     {"gemma3", &lt_family_gemma3_text, true},
+    {"gemma4", &lt_family_gemma4_text, true, .capped = true},
+    {"gemma4_unified", &lt_family_gemma4_unified_text, true, .capped = true},
     {"llava", &lt_family_llama, false},
     {"mistral3", &lt_family_mistral, true},
 };
@@ -56,13 +59,19 @@ static lt_native_names complete_names(lt_native_names names) {
     return names;
 }
 
+static bool is_listed(const char *key, const char *const *list) {
+    while (list && *list && strcmp(*list, key) != 0)
+        list++;
+    return list && *list;
+}
+
 // Options of any family that change what it computes.
-static void refuse_unsupported(const lt_config *config) {
-    lt_config_refuse_if_set(config, "add_cross_attention");
-    lt_config_refuse_if_set(config, "use_bidirectional_attention");
-    lt_config_refuse_if_set(config, "per_layer_config");
-    lt_config_refuse_if_set(config, "pruned_heads");
+static void refuse_unsupported(const lt_config *config, const char *const *own_keys) {
     static const char *const others[] = {
+        "add_cross_attention",
+        "use_bidirectional_attention",
+        "per_layer_config",
+        "pruned_heads",
         "is_encoder_decoder",
         "attention_chunk_size",
         "num_kv_shared_layers",
@@ -72,7 +81,8 @@ static void refuse_unsupported(const lt_config *config) {
         "text_encoder", // and these, another part of this one
     };
     for (int i = 0; i < LT_COUNT(others); i++)
-        lt_config_refuse_if_set(config, others[i]);
+        if (!is_listed(others[i], own_keys))
+            lt_config_refuse_if_set(config, others[i]);
     bool causal = true;
     if (lt_config_has(config, "is_causal"))
         lt_config_flag(config, "is_causal", &causal);
@@ -107,10 +117,28 @@ static void settle_heads(const lt_config *config, lt_architecture *model) {
                        model->heads, model->head_dim, LT_MAX_WIDTH);
 }
 
+static bool same_keys(const lt_block_spec *block, int index) {
+    const lt_block_spec other = lt_describe_block(block->model, index);
+    return block->kv_heads == other.kv_heads && block->key_dim == other.key_dim;
+}
+
 static void settle_block(const lt_config *config, lt_architecture *model, int block) {
     if (model->kinds[block].sliding && model->window == 0)
         lt_config_fail(config, "sliding_window", "is off, but block %d is a sliding one", block);
     const lt_block_spec spec = lt_describe_block(model, block);
+    if (spec.keys_from < 0)
+        lt_config_fail(config, "num_kv_shared_layers",
+                       "leaves block %d no block of its kind to take keys from", block);
+    else if (spec.keys_from != block && !same_keys(&spec, spec.keys_from))
+        lt_config_fail(config, "per_layer_config",
+                       "gives block %d other heads than block %d, whose keys it takes", block,
+                       spec.keys_from);
+    if (model->kinds[block].kv_heads != 0 && spec.heads % spec.kv_heads != 0)
+        lt_config_fail(config, "num_global_key_value_heads", "is %d, and must divide the %d heads",
+                       spec.kv_heads, spec.heads);
+    if ((int64_t)spec.heads * model->kinds[block].head_dim > LT_MAX_WIDTH)
+        lt_config_fail(config, "global_head_dim", "times the heads must be at most %d",
+                       LT_MAX_WIDTH);
     const lt_rope *rope = spec.rope;
     if (!rope)
         return;
@@ -185,8 +213,8 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
         const lt_config stated = lt_config_object(&outer, "quantization_config");
         lt_config_refuse(&stated, "quant_method"); // Only gpt-oss is stored so.
     }
-    refuse_unsupported(&outer);
-    refuse_unsupported(&text);
+    refuse_unsupported(&outer, wrapper ? NULL : family->own_keys);
+    refuse_unsupported(&text, family->own_keys);
     lt_config_refuse_if_set(&text, "text_config");
     family->configure(&text, model);
     lt_config_flag(&text, "tie_word_embeddings", &model->tied);
@@ -194,7 +222,8 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
         bool tied = wrapper->tied;
         lt_config_flag(&outer, "tie_word_embeddings", &tied);
         model->tied = tied || (model->tied && !wrapper->tied);
-        model->logit_cap = 0;
+        if (!wrapper->capped)
+            model->logit_cap = 0;
         description->names.base = "model.language_model";
     }
 

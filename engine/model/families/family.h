@@ -11,6 +11,8 @@ typedef struct {
     lt_native_names names;
     lt_architecture defaults;
     void (*configure)(const lt_config *config, lt_architecture *model);
+    // Keys that `configure` honours and that are refused on other families. NULL ends the list.
+    const char *const *own_keys;
 } lt_family;
 
 // The build lists the files of types/ in family_list.h. types/NAME.c defines lt_family_NAME, where

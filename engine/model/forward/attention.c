@@ -34,6 +34,10 @@ static void rotate(const lt_cursor *at, lt_tensor queries, lt_tensor keys,
     if (!at->block->rope)
         return;
     tap(at, LT_AT_QUERIES_PREROPE, queries);
+    if (!lt_present(&keys)) {
+        rotate_in_place(at, queries);
+        return;
+    }
     tap(at, LT_AT_KEYS_PREROPE, keys);
     if (tapped(at, LT_AT_QUERIES) || tapped(at, LT_AT_KEYS)) {
         rotate_in_place(at, queries);
@@ -59,14 +63,29 @@ static bool defers_queries(const lt_cursor *at) {
            !tapped_between(at, LT_AT_QKV_INPUT, LT_AT_VALUES);
 }
 
-// The queries, the keys or the values alone and untapped, as the attention layer takes them.
-static lt_tensor project_apart(const lt_cursor *at, lt_module part, lt_module norm, lt_tensor x) {
-    const lt_tensor y = lt_project(at->ctx, parameters(at, part), x, &(lt_finish){0});
+static lt_tensor project(const lt_cursor *at, lt_module part, lt_tensor x) {
+    return lt_project(at->ctx, parameters(at, part), x, &(lt_finish){0});
+}
+
+// Makes an untapped projection the queries, keys or values that the attention layer takes.
+static lt_tensor prepare(const lt_cursor *at, lt_module norm, lt_tensor y) {
     lt_norm_in_place(at, norm, y);
     clip(at, y);
-    if (part != LT_V_PROJ)
+    if (norm != LT_V_NORM)
         rotate_in_place(at, y);
     return y;
+}
+
+static void store_without_queries(const lt_cursor *at, lt_tensor x) {
+    lt_tensor keys = LT_NO_TENSOR, values = LT_NO_TENSOR;
+    if (has(at, LT_K_PROJ)) {
+        keys = project(at, LT_K_PROJ, x);
+        values = has(at, LT_V_PROJ) ? project(at, LT_V_PROJ, x) : lt_clone(at->ctx, keys, LT_F32);
+        prepare(at, LT_K_NORM, keys);
+        prepare(at, LT_V_NORM, values);
+    }
+    const lt_attention_layer layer = attention_layer(at);
+    store(at, &layer, LT_NO_TENSOR, keys, values);
 }
 
 lt_carried lt_store_keys(const lt_cursor *at) {
@@ -76,32 +95,38 @@ lt_carried lt_store_keys(const lt_cursor *at) {
                   lt_narrow_input(at, LT_QKV_PROJ, LT_AT_QUERY_INPUTS, LT_AT_V_INPUT));
     const lt_tensor shift = lt_tap_head_inputs(at, raw, normed);
     const lt_tensor x = lt_sublayer_input(at, LT_ATTENTION_NORM, LT_ATTENTION, normed);
-    lt_attention_layer layer = attention_layer(at);
     if (defers_queries(at)) {
-        const lt_tensor keys = project_apart(at, LT_K_PROJ, LT_K_NORM, x);
-        store(at, &layer, LT_NO_TENSOR, keys, project_apart(at, LT_V_PROJ, LT_NO_MODULE, x));
+        store_without_queries(at, x);
         return (lt_carried){.rows = x, .deferred = true};
     }
 
     lt_tensor parts[LT_MOST_PARTS] = {0};
     const lt_tensor qkv = lt_project_fused(at, LT_QKV_PROJ, x, shift, parts);
-    const lt_tensor queries = parts[0], keys = parts[1], values = parts[2];
+    const lt_tensor queries = parts[0], keys = parts[1]; // A block that borrows its keys has none.
+    const lt_tensor values = at->block->values_from_keys && lt_present(&keys)
+                                 ? lt_clone(at->ctx, keys, LT_F32)
+                                 : parts[2];
     lt_norm_in_place(at, LT_Q_NORM, queries);
     lt_norm_in_place(at, LT_K_NORM, keys);
+    lt_norm_in_place(at, LT_V_NORM, values);
     clip(at, qkv);
+    lt_attention_layer layer = attention_layer(at);
     rotate(at, queries, keys, &layer);
 
     tap(at, LT_AT_QUERIES, queries);
-    tap(at, LT_AT_KEYS, keys);
-    tap(at, LT_AT_VALUES, values);
+    if (lt_present(&keys)) {
+        tap(at, LT_AT_KEYS, keys);
+        tap(at, LT_AT_VALUES, values);
+    }
     store(at, &layer, queries, keys, values);
     return (lt_carried){.rows = queries};
 }
 
 lt_tensor lt_attend(const lt_cursor *at, lt_carried carried, const lt_finish *sum) {
     const lt_block_spec *b = at->block;
-    const lt_tensor queries =
-        carried.deferred ? project_apart(at, LT_Q_PROJ, LT_Q_NORM, carried.rows) : carried.rows;
+    const lt_tensor queries = carried.deferred
+                                  ? prepare(at, LT_Q_NORM, project(at, LT_Q_PROJ, carried.rows))
+                                  : carried.rows;
     lt_attention_layer layer = attention_layer(at);
     layer.out = by_head(lt_narrow_input(at, LT_O_PROJ, LT_AT_SCORES, LT_AT_HEAD_CONTRIBUTIONS),
                         b->value_dim);

@@ -2,6 +2,7 @@
 
 #include "model/forward/attention.h"
 #include "model/forward/mlp.h"
+#include "model/forward/per_layer.h"
 #include "model/forward/sublayer.h"
 
 // The mixer's two stages, of which the first has been entered. With `adds`, its output goes into
@@ -32,6 +33,11 @@ static void run_in_sequence(const lt_cursor *at, bool any_rows) {
         return;
     tap(at, LT_AT_LAYER_MID, stream(at));
     lt_feed_forward(at, mlp_norm(at), &(lt_finish){.addends = {stream(at)}, .out = stream(at)});
+    if (has(at, LT_PER_LAYER_GATE))
+        lt_add_per_layer_term(at);
+    if (has(at, LT_BLOCK_SCALE))
+        lt_apply(at->ctx, LT_FN_MULTIPLY,
+                 (lt_tensor[]){stream(at), parameters(at, LT_BLOCK_SCALE)->weight}, stream(at));
 }
 
 // A tap on the mixer's output keeps its last product from adding to the stream. The MLP's norm can

@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "model/forward/block.h"
+#include "model/forward/per_layer.h"
 
 #include <math.h>
 
@@ -21,6 +22,8 @@ static void embed(const lt_cursor *at) {
     } else {
         lt_copy(ctx, stream(at), tokens);
     }
+    if (at->a->per_layer_width > 0)
+        lt_copy(ctx, lt_carried_embeddings(at), tokens);
     lt_scope_close(ctx, scope);
 }
 

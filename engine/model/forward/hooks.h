@@ -50,7 +50,8 @@ struct lt_forward_hooks {
     void (*tap)(lt_forward_hooks *hooks, int site, lt_tensor value);
 
     // The mounted attention layer. Tensors are [rows, heads or kv_heads, head_dim]. `store` rotates
-    // the queries in place where asked to. `attend` serves the taps on scores and probabilities.
+    // the queries in place where asked to. A block that borrows its keys and values gives it
+    // none. `attend` serves the taps on scores and probabilities.
     void (*store)(lt_forward_hooks *hooks, const lt_attention_layer *layer, lt_tensor queries,
                   lt_tensor keys, lt_tensor values);
     lt_tensor (*attend)(lt_forward_hooks *hooks, const lt_attention_layer *layer,

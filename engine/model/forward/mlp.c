@@ -3,6 +3,8 @@
 #include "model/forward/experts.h"
 #include "model/forward/sublayer.h"
 
+#include <math.h>
+
 lt_tensor lt_narrow_mlp_input(const lt_cursor *at) {
     if (has(at, LT_EXPERTS))
         return LT_NO_TENSOR;
@@ -55,10 +57,39 @@ static void mixture(const lt_cursor *at, lt_ending end, lt_tensor x, const lt_fi
     lt_end_sublayer(at, end, y, sum);
 }
 
+// A copy of the stream, through one of the norms that only this branch has.
+static lt_tensor normed_branch(const lt_cursor *at, lt_module norm) {
+    const lt_tensor x = lt_clone(at->ctx, stream(at), LT_F32);
+    lt_norm_in_place(at, norm, x);
+    return x;
+}
+
+// norm(routed experts) + norm(dense MLP), where the router and the experts norm the stream anew
+static void mixture_beside_mlp(const lt_cursor *at, lt_tensor x, const lt_finish *sum) {
+    lt_context *ctx = at->ctx;
+    const lt_tensor routing = normed_branch(at, LT_ROUTER_NORM);
+    lt_apply(ctx, LT_FN_MULTIPLY, (lt_tensor[]){routing, parameters(at, LT_ROUTER_SCALE)->weight},
+             routing);
+    lt_with_number(ctx, LT_FN_MULTIPLY, routing, (float)(1 / sqrt(at->a->hidden)), routing);
+    const lt_routes routes = lt_route(at, routing);
+    const lt_tensor routed =
+        lt_mix_experts(at, normed_branch(at, LT_EXPERTS_NORM), routes, LT_NO_TENSOR);
+    lt_norm_in_place(at, LT_EXPERTS_POST_NORM, routed);
+
+    const lt_tensor y = lt_project_then(
+        at, LT_DOWN_PROJ, neurons(at, LT_GATE_UP_PROJ, LT_DOWN_PROJ, x), &(lt_finish){0});
+    tap(at, LT_AT_MLP_OUTPUT, y);
+    lt_norm_in_place(at, LT_DENSE_POST_NORM, y);
+    lt_apply(ctx, LT_FN_ADD, (lt_tensor[]){y, routed}, y);
+    lt_norm_and_add(at, LT_MLP_POST_NORM, y, sum);
+}
+
 void lt_feed_forward(const lt_cursor *at, lt_tensor normed, const lt_finish *sum) {
     const lt_tensor x = lt_sublayer_input(at, LT_MLP_NORM, LT_MLP, normed);
     const lt_ending end = {LT_DOWN_PROJ, LT_MLP, LT_MLP_POST_NORM};
-    if (has(at, LT_EXPERTS))
+    if (has(at, LT_DENSE_POST_NORM))
+        mixture_beside_mlp(at, x, sum);
+    else if (has(at, LT_EXPERTS))
         mixture(at, end, x, sum);
     else
         lt_project_and_end(at, end, neurons(at, LT_GATE_UP_PROJ, LT_DOWN_PROJ, x), sum);

@@ -50,6 +50,8 @@ lt_tensor lt_tap_head_inputs(const lt_cursor *at, lt_tensor x, lt_tensor common)
             : LT_NO_TENSOR;
     int64_t first = 0;
     for (int i = 0; i < LT_COUNT(parts) && flags && !lt_failed(at->ctx); i++) {
+        if (!has(at, parts[i].projection))
+            continue;
         const int64_t width = parameters(at, parts[i].projection)->weight.shape[0];
         if (tapped(at, parts[i].inputs))
             tap_copies(at, parts[i], x, common,

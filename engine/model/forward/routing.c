@@ -63,6 +63,11 @@ lt_routes lt_route(const lt_cursor *at, lt_tensor x) {
                                                      : softmax_weights(at, logits, chosen);
     if (at->a->routed_scale != 0 && at->a->routed_scale != 1)
         lt_with_number(at->ctx, LT_FN_MULTIPLY, weights, (float)at->a->routed_scale, weights);
+    if (has(at, LT_EXPERT_SCALES))
+        lt_apply(at->ctx, LT_FN_MULTIPLY,
+                 (lt_tensor[]){
+                     weights, lt_gather(at->ctx, parameters(at, LT_EXPERT_SCALES)->weight, chosen)},
+                 weights);
     tap(at, LT_AT_EXPERT_WEIGHTS, weights);
     return (lt_routes){chosen, weights};
 }

@@ -93,17 +93,21 @@ bool lt_ends_plainly(const lt_cursor *at, lt_ending end) {
     return !has(at, end.post_norm) && !tapped(at, facts(at, end.sublayer).output);
 }
 
-lt_tensor lt_end_sublayer(const lt_cursor *at, lt_ending end, lt_tensor y, const lt_finish *sum) {
-    tap(at, facts(at, end.sublayer).output, y);
-    if (!has(at, end.post_norm) || at->a->parallel || !lt_present(&sum->out) ||
-        tapped(at, facts(at, end.post_norm).output)) {
-        lt_norm_in_place(at, end.post_norm, y);
+lt_tensor lt_norm_and_add(const lt_cursor *at, lt_module norm, lt_tensor y, const lt_finish *sum) {
+    if (!has(at, norm) || at->a->parallel || !lt_present(&sum->out) ||
+        tapped(at, facts(at, norm).output)) {
+        lt_norm_in_place(at, norm, y);
         return lt_finish_apart(at->ctx, y, sum);
     }
-    tap(at, facts(at, end.post_norm).input, y);
+    tap(at, facts(at, norm).input, y);
     lt_norm_arguments norm_then_add = {
         .how = {.placement = LT_NORM_THEN_ADD}, .x = y, .residual = stream(at), .out = sum->out};
-    return lt_normalise(at->ctx, at->a, parameters(at, end.post_norm), &norm_then_add);
+    return lt_normalise(at->ctx, at->a, parameters(at, norm), &norm_then_add);
+}
+
+lt_tensor lt_end_sublayer(const lt_cursor *at, lt_ending end, lt_tensor y, const lt_finish *sum) {
+    tap(at, facts(at, end.sublayer).output, y);
+    return lt_norm_and_add(at, end.post_norm, y, sum);
 }
 
 lt_tensor lt_project_and_end(const lt_cursor *at, lt_ending end, lt_tensor x,

@@ -25,6 +25,9 @@ lt_tensor lt_project_then(const lt_cursor *at, lt_module projection, lt_tensor x
 lt_tensor lt_project_fused(const lt_cursor *at, lt_module fused, lt_tensor x, lt_tensor shift,
                            lt_tensor *parts);
 
+// Norms y, which it may overwrite. Gives that, or the sum if `sum` says what to add.
+lt_tensor lt_norm_and_add(const lt_cursor *at, lt_module norm, lt_tensor y, const lt_finish *sum);
+
 // The modules that end a sublayer.
 typedef struct {
     lt_module projection, sublayer, post_norm;

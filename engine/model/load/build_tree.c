@@ -161,7 +161,8 @@ static lt_code add_point(builder *b, lt_point point) {
     }
     LT_EACH_MODULE(module) {
         const lt_module_facts facts = lt_module_facts_of(b->block, module);
-        const bool has_values = lt_has_module(b->block, module) && !lt_is_weight_alone(&facts);
+        const bool has_values =
+            lt_has_module(b->block, module) && !lt_is_weight_alone(&facts) && !facts.by_block;
         for (int output = 0; output < 2 && has_values; output++) {
             value = module_value(b, module, output);
             if (value.point == point)

@@ -17,13 +17,23 @@ lt_code lt_checkpoint_dtype(const char *folder, lt_dtype *dtype, lt_error *err) 
     return LT_OK;
 }
 
+static const char *stream_note(const lt_architecture *a) {
+    if (a->per_layer_width > 0)
+        return "layer_output is (layer_input + attention_output + mlp_output + per_layer_output) * "
+               "layer_scalar";
+    return a->scaled_blocks
+               ? "layer_output is (layer_input + attention_output + mlp_output) * layer_scalar"
+               : NULL;
+}
+
 static lt_model_facts facts_of(const lt_description *description, lt_dtype dtype) {
     const lt_architecture *a = &description->architecture;
     return (lt_model_facts){
         .family = description->model_type,
         .blocks = a->blocks,
         .hidden = a->hidden,
-        .stream_width = a->hidden,
+        .stream_width = a->per_layer_width > 0 ? 2 * a->hidden : a->hidden,
+        .stream_note = stream_note(a),
         .heads = a->heads,
         .kv_heads = a->kv_heads,
         .head_dim = a->head_dim,

@@ -195,9 +195,23 @@ static const char *name_in_first_block(const lt_finder *f) {
     return ".0.";
 }
 
+// Gemma 4 was published with projections for the keys and values of blocks that borrow theirs.
+static void pass_over_unused_keys(const lt_finder *f) {
+    static const lt_module unused[] = {LT_K_PROJ, LT_V_PROJ, LT_K_NORM};
+    const lt_architecture *model = f->architecture;
+    for (int block = model->blocks - model->borrowers; block < model->blocks; block++) {
+        for (int i = 0; i < LT_COUNT(unused); i++) {
+            lt_source *source = lt_find_source(f, block, unused[i], "weight");
+            if (source)
+                source->used = true;
+        }
+    }
+}
+
 // Buffers, other heads and other towers are ignored. But a parameter left over in the part that we
 // run means that the checkpoint is of some other model than its config describes.
 lt_code lt_check_leftovers(const lt_finder *f) {
+    pass_over_unused_keys(f);
     const char *first_block = name_in_first_block(f);
     for (int i = 0; i < f->checkpoint->source_count; i++) {
         const lt_source *source = &f->checkpoint->sources[i];

@@ -85,7 +85,8 @@ static lt_dtype matrix_dtype(const loader *l, const lt_sources *from) {
 }
 
 static lt_format format_to_quantise(const loader *l, lt_module module) {
-    const bool embeds = module == LT_EMBED_TOKENS || module == LT_LM_HEAD;
+    const bool embeds =
+        module == LT_EMBED_TOKENS || module == LT_EMBED_PER_LAYER || module == LT_LM_HEAD;
     return module == LT_EMBED_POSITIONS || module == LT_ROUTER || module == LT_SHARED_GATE ||
                    (embeds && l->options->dense_embeddings)
                ? LT_UNSCALED

@@ -65,7 +65,7 @@ static bool enter(lt_forward_hooks *pass, int stage, lt_tensor *beside) {
 
 static lt_attending attending(const rig *r, const lt_attention_layer *layer) {
     return (lt_attending){r->row_table,
-                          r->caches[layer->block],
+                          r->caches[lt_model_block(r->model, layer->block)->keys_from],
                           {.form = layer->form,
                            .heads = r->facts->heads,
                            .host_rows = r->key_rows,
@@ -75,8 +75,9 @@ static lt_attending attending(const rig *r, const lt_attention_layer *layer) {
 static void store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
                   lt_tensor keys, lt_tensor values) {
     const lt_attending at = attending((rig *)pass, layer);
-    lt_cache_write(pass->ctx, &at, keys, values, layer->frequencies,
-                   lt_present(&layer->frequencies) ? queries : LT_NO_TENSOR);
+    if (lt_present(&keys))
+        lt_cache_write(pass->ctx, &at, keys, values, layer->frequencies,
+                       lt_present(&layer->frequencies) ? queries : LT_NO_TENSOR);
 }
 
 static void tap_pattern(rig *r, const lt_attending *at, int site, lt_tensor pattern, float fill) {
@@ -131,10 +132,12 @@ rig *rig_try_open(const char *folder, lt_dtype dtype, lt_error *err) {
         slots[i] = i;
     r->slots = lt_upload(&r->ctx, slots, LT_I32, LT_SHAPE(RIG_POSITIONS));
     r->caches = allocate(r, facts->blocks, sizeof *r->caches);
-    for (int block = 0; block < facts->blocks; block++)
+    for (int block = 0; block < facts->blocks; block++) {
+        const lt_block_spec *spec = lt_model_block(r->model, block);
         r->caches[block] = lt_empty(&r->ctx, r->backend->cache_dtype,
-                                    LT_SHAPE(RIG_POSITIONS / LT_PAGE_SLOTS, 2, facts->kv_heads,
-                                             LT_PAGE_SLOTS, facts->head_dim));
+                                    LT_SHAPE(RIG_POSITIONS / LT_PAGE_SLOTS, 2, spec->kv_heads,
+                                             LT_PAGE_SLOTS, spec->key_dim));
+    }
     r->ctx.workspace = lt_empty(&r->ctx, LT_BYTE, LT_SHAPE(WORKSPACE_BYTES));
     return r;
 }
@@ -188,7 +191,7 @@ float *rig_run(rig *r, const int32_t *tokens, int first, int count) {
     r->row_table = lt_upload(ctx, r->key_rows, LT_BYTE, LT_SHAPE(count * sizeof(lt_key_row)));
     r->pass.tokens = lt_upload(ctx, tokens, LT_I32, LT_SHAPE(count));
     r->pass.positions = lt_upload(ctx, positions, LT_I32, LT_SHAPE(count));
-    r->pass.stream = lt_full(ctx, NAN, LT_SHAPE(count, r->facts->hidden));
+    r->pass.stream = lt_full(ctx, NAN, LT_SHAPE(count, r->facts->stream_width));
     r->pass.stream = lt_contiguous(ctx, r->pass.stream, LT_F32);
     r->seen[LT_AT_INPUT_IDS] = rig_floats(r, r->pass.tokens);
     r->seen[LT_AT_POSITION_IDS] = rig_floats(r, r->pass.positions);

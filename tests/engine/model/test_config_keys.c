@@ -10,7 +10,7 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
-#define MULTIMODAL "@(gemma3|llava|mistral3)"
+#define MULTIMODAL "@(gemma3|gemma4|gemma4_unified|llava|mistral3)"
 #define LEARNED_POSITIONS "@(gpt2|gpt_bigcode)"
 
 // Patterns of keys, and of the model_types where they change no value.
@@ -20,6 +20,7 @@ static const char *const inert[][2] = {
     {"@(router_jitter_noise|pad_token_id|bos_token_id)", "*"},
     // For other heads and towers.
     {"@(id2label|label2id|num_labels|problem_type|summary_*|vision_*|*image*|?oi_token_*)", "*"},
+    {"@(audio_*|video_*|?oa_token_*)", "*"},
     {"@(*projector_*|spatial_merge_size)", MULTIMODAL},
     // What transformers returns, and how it computes the same thing.
     {"@(output_*|return_*|use_cache|chunk_size_feed_forward|*_implementation|fusion_config)", "*"},
@@ -88,7 +89,7 @@ Test(config_keys, none_is_ignored) {
 #define LT_FAMILY(name) #name,
     static const char *const model_types[] = {
 #include "family_list.h"
-        "gemma3", "llava", "mistral3"};
+        "gemma3", "gemma4", "gemma4_unified", "llava", "mistral3"};
     json_t *lists = read_lists();
     for (int i = 0; i < LT_COUNT(model_types); i++)
         check_keys(lists, model_types[i]);

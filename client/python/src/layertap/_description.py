@@ -45,6 +45,7 @@ class Description:
     device: str
     device_detail: str
     server_version: str
+    stream_note: str
     nodes: tuple[Node, ...] = field(repr=False)
     limits: dict[str, int] = field(repr=False)
     operands: dict[str, Layout] = field(repr=False)

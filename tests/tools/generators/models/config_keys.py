@@ -3,7 +3,8 @@
 They are the fields and synonyms of its config class, the arguments that the class looks for, and
 every attribute asked of the config while a tiny model of that type is loaded and run. "files" has
 the names that loading looks for in the folder. "generation" has the settings of generate(), which
-every config may hold. Run this with PyTorch, transformers and PEFT.
+every config may hold. `config_keys.py NAME...` lists only those types. Run this with
+PyTorch, transformers and PEFT.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import inspect
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +26,13 @@ from transformers import AutoConfig, PreTrainedConfig, modeling_rope_utils
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 FIXTURES = Path(__file__).resolve().parents[3] / "fixtures"
-MULTIMODAL = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
+MULTIMODAL = {
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "gemma3": "gemma3_text",
+    "llava": "llama",
+    "mistral3": "mistral",
+}
 READERS = {"__post_init__", "convert_rope_params_to_dict", "get_config_dict", "from_dict"}
 ARGUMENT = re.compile(r"""(?:kwargs|config_dict)(?:\.get\(|\.pop\(|\[)\s*["'](\w+)["']""")
 ROPE_KEY = re.compile(r"""rope_parameters(?:_dict)?(?:\.get\(|\[)\s*["'](\w+)["']""")
@@ -42,6 +50,9 @@ def tiny_model(model_type: str) -> Any:
     text = AutoConfig.for_model(text_type, **options)
     if model_type not in MULTIMODAL:
         return transformers.AutoModelForCausalLM.from_config(text)
+    if model_type.startswith("gemma4"):  # whose other towers are optional
+        config = AutoConfig.for_model(model_type, text_config={**text.to_dict(), "pad_token_id": 0})
+        return transformers.AutoModelForImageTextToText.from_config(config)
     vision = AutoConfig.for_model(model_type).vision_config.to_dict()
     vision.update(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
     vision.update(head_dim=8, image_size=56)
@@ -93,6 +104,18 @@ def keys_of(model_type: str, files: set[str]) -> set[str]:
     return {key for key in asked | fields | set(kind.attribute_map) if not key.startswith("_")}
 
 
+def add(names: list[str]) -> None:
+    """Lists only those types anew, which is quicker."""
+    listed = json.loads((FIXTURES / "config_keys.json").read_text())
+    common = {*listed["generation"], *listed["every model_type"]}
+    write({**listed, **{name: keys_of(name, set()) - common for name in names}})
+
+
+def write(listed: dict[str, Any]) -> None:
+    lines = ",\n".join(f' "{name}": {json.dumps(sorted(listed[name]))}' for name in sorted(listed))
+    (FIXTURES / "config_keys.json").write_text(f"{{\n{lines}\n}}\n")
+
+
 def main() -> None:
     files = set[str]()
     keys = {name: keys_of(name, files) for name in [*families(), *MULTIMODAL]}
@@ -105,9 +128,8 @@ def main() -> None:
         "every model_type": common - generation,
         **{name: own - common for name, own in keys.items()},
     }
-    lines = ",\n".join(f' "{name}": {json.dumps(sorted(own))}' for name, own in listed.items())
-    (FIXTURES / "config_keys.json").write_text(f"{{\n{lines}\n}}\n")
+    write(listed)
 
 
 if __name__ == "__main__":
-    main()
+    add(sys.argv[1:]) if sys.argv[1:] else main()
