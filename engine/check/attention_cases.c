@@ -15,7 +15,7 @@ static const lt_tolerance rotated = {2e-6};
 typedef struct {
     lt_layout layout;
     int64_t shape[3], half, positions;
-    float scale;
+    lt_rotary_attributes how;
     bool in_place;
 } rotary_setup;
 
@@ -28,7 +28,7 @@ static void rotary(lt_trial *trial, const void *setup) {
     lt_tensor out = s->in_place ? x : lt_trial_blank(trial, LT_F32, LT_DENSE, 3, s->shape);
     lt_tensor frequencies = frequencies_of(trial, s->half);
     lt_rotary(&trial->ctx, x, lt_trial_tensor(trial, positions, LT_I32, LT_DENSE, 1, s->shape),
-              frequencies, s->scale, out);
+              frequencies, s->how, out);
     lt_trial_expect(trial, "the rotated heads", out, rotated);
 }
 
@@ -49,7 +49,9 @@ typedef struct {
     int32_t first_head, head_count; // 0: all
     bool decoding;                  // no host rows are given
     int64_t half;                   // of the rotary
-    double query_scale;             // 0: 4
+    int32_t first_turned;
+    bool interleaved;
+    double query_scale; // 0: 4
 } attend_setup, rotate_setup, causal_setup, infinite_setup;
 
 typedef struct {
@@ -108,11 +110,13 @@ static lt_attending with_rows(lt_trial *trial, lt_attending at, row_list rows, b
 
 // An empty cache, with the rows that write it.
 static lt_attending writer_of(lt_trial *trial, const attend_setup *s, const scene *all) {
-    lt_attending at = {.how = {.form = {.scale = 1 / sqrtf((float)s->head_dim),
-                                        .soft_cap = s->soft_cap,
-                                        .window = s->window},
-                               .heads = s->heads,
-                               .rotary_scale = 1.25F}};
+    lt_attending at = {
+        .how = {
+            .form = {.scale = 1 / sqrtf((float)s->head_dim),
+                     .soft_cap = s->soft_cap,
+                     .window = s->window},
+            .heads = s->heads,
+            .rotary = {.scale = 1.25F, .first = s->first_turned, .interleaved = s->interleaved}}};
     at.cache = lt_trial_blank(trial, trial->ctx.backend->cache_dtype, LT_DENSE,
                               LT_SHAPE(all->pages, 2, s->kv_heads, LT_PAGE_SLOTS, s->head_dim));
     return with_rows(trial, at, all->written, true);
@@ -221,9 +225,9 @@ static void rotate(lt_trial *trial, const void *setup) {
     lt_tensor values = lt_slice(qkv, 1, s->heads + s->kv_heads, s->kv_heads, 1);
     lt_tensor frequencies = frequencies_of(trial, s->half);
     lt_attending fused = writer_of(trial, s, &all), apart = writer_of(trial, s, &all);
-    float scale = fused.how.rotary_scale;
-    lt_tensor turned = lt_rotary(ctx, queries, positions, frequencies, scale, LT_NO_TENSOR);
-    lt_cache_write(ctx, &apart, lt_rotary(ctx, keys, positions, frequencies, scale, LT_NO_TENSOR),
+    const lt_rotary_attributes how = fused.how.rotary;
+    lt_tensor turned = lt_rotary(ctx, queries, positions, frequencies, how, LT_NO_TENSOR);
+    lt_cache_write(ctx, &apart, lt_rotary(ctx, keys, positions, frequencies, how, LT_NO_TENSOR),
                    values, LT_NO_TENSOR, LT_NO_TENSOR);
     lt_cache_write(ctx, &fused, keys, values, frequencies, queries);
     lt_trial_expect(trial, "queries", queries, rotated);
@@ -303,11 +307,20 @@ static void overflow(lt_trial *trial, const void *setup) {
 }
 
 const lt_op_case lt_attention_cases[] = {
-    LT_QUICK_CASE("rotary/whole heads", rotary, LT_DENSE, {5, 3, 64}, 32, 4000, 1),
-    LT_CASE("rotary/partial", rotary, LT_PADDED, {4, 2, 21}, 5, 100, 1.25F),
-    LT_CASE("rotary/in place", rotary, LT_SPACED, {7, 2, 24}, 9, 100, 1, true),
-    LT_CASE("rotary/far positions", rotary, LT_DENSE, {9, 1, 32}, 16, 1 << 20, 1),
-    LT_CASE("rotary/no frequencies", rotary, LT_DENSE, {2, 2, 8}, 0, 10, 1),
+    LT_QUICK_CASE("rotary/whole heads", rotary, LT_DENSE, {5, 3, 64}, 32, 4000, {.scale = 1}),
+    LT_CASE("rotary/partial", rotary, LT_PADDED, {4, 2, 21}, 5, 100, {.scale = 1.25F}),
+    LT_CASE("rotary/in place", rotary, LT_SPACED, {7, 2, 24}, 9, 100, {.scale = 1}, true),
+    LT_CASE("rotary/far positions", rotary, LT_DENSE, {9, 1, 32}, 16, 1 << 20, {.scale = 1}),
+    LT_CASE("rotary/no frequencies", rotary, LT_DENSE, {2, 2, 8}, 0, 10, {.scale = 1}),
+    LT_QUICK_CASE("rotary/interleaved", rotary, LT_DENSE, {5, 3, 64}, 32, 4000,
+                  {.scale = 1, .interleaved = true}),
+    LT_CASE("rotary/partial, interleaved in place", rotary, LT_PADDED, {4, 2, 45}, 19, 100,
+            {.scale = 1.25F, .interleaved = true}, true),
+    LT_CASE("rotary/trailing", rotary, LT_SPACED, {4, 2, 24}, 4, 100, {.scale = 1, .first = 16}),
+    LT_CASE("rotary/interleaved in the middle", rotary, LT_PADDED, {4, 2, 31}, 9, 100,
+            {.scale = 1, .first = 5, .interleaved = true}),
+    LT_CASE("cache_write/interleaved", rotate, 3, 1, 40, {{18}}, .half = 11, .interleaved = true),
+    LT_CASE("cache_write/trailing", rotate, 2, 2, 24, {{18}}, .half = 4, .first_turned = 16),
     LT_QUICK_CASE("cache_write/rotated", rotate, 4, 2, 32, {{19}, {3}}, .half = 16),
     LT_CASE("cache_write/partly rotated", rotate, 3, 1, 20, {{18}, {21, .shared = 9}}, LT_PADDED,
             .half = 3),

@@ -100,7 +100,7 @@ static void run_step(tiny_model *model) {
     lt_tensor queries = lt_slice(heads, 1, 0, HEADS, 1);
     lt_attending at = {PLAN_PART(model, rows, LT_BYTE),
                        model->cache,
-                       {.form = {.scale = 0.25F}, .heads = HEADS, .rotary_scale = 1}};
+                       {.form = {.scale = 0.25F}, .heads = HEADS, .rotary = {.scale = 1}}};
     lt_cache_write(ctx, &at, lt_slice(heads, 1, HEADS, KV_HEADS, 1),
                    lt_slice(heads, 1, HEADS + KV_HEADS, KV_HEADS, 1), model->frequencies, queries);
     lt_tensor mixed =

@@ -16,6 +16,7 @@ typedef struct {
     lt_rope_kind kind;
     double theta;
     double fraction; // of each head that turns; 0 in a family that always turns all of it
+    bool interleaved; // neighbours turn together, and not element i of each half
     double factor, original_tokens;
     double low_factor, high_factor; // llama3
     double beta_fast, beta_slow;    // YaRN

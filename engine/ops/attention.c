@@ -5,11 +5,13 @@
 
 enum { CACHE = LT_ANY_FLOAT | LT_CACHE };
 
-static lt_code check_frequencies(const lt_tensor *frequencies, int64_t head_dim, lt_error *err) {
+static lt_code check_rotary(const lt_rotary_attributes *how, const lt_tensor *frequencies,
+                            int64_t head_dim, lt_error *err) {
     LT_TRY(lt_check_rank(frequencies, 1, "the rotary's frequencies", err));
-    if (frequencies->shape[0] > head_dim / 2)
-        return lt_refuse(err, "%" PRId64 " frequencies are too many for heads of %" PRId64,
-                         frequencies->shape[0], head_dim);
+    if (how->first < 0 || how->first + 2 * frequencies->shape[0] > head_dim)
+        return lt_refuse(
+            err, "%" PRId64 " frequencies from element %d on are too many for heads of %" PRId64,
+            frequencies->shape[0], how->first, head_dim);
     return LT_OK;
 }
 
@@ -19,7 +21,7 @@ static lt_code rotary_rule(const lt_call *call, lt_tensor *outputs, lt_error *er
     LT_TRY(lt_check_int32(positions, "positions", err));
     LT_TRY(lt_check_shape(positions, 1, x->shape, "positions", err));
     outputs[0] = lt_like(x, LT_F32);
-    return check_frequencies(&call->inputs[2], x->shape[2], err);
+    return check_rotary(call->attributes, &call->inputs[2], x->shape[2], err);
 }
 
 LT_SCHEMA(ROTARY, .required_inputs = 3, .has_attributes = true, .input_policy = {0, LT_TABLE},
@@ -27,8 +29,7 @@ LT_SCHEMA(ROTARY, .required_inputs = 3, .has_attributes = true, .input_policy = 
           .attribute_bytes = sizeof(lt_rotary_attributes), .gradient = lt_rotary_gradient);
 
 lt_tensor lt_rotary(lt_context *ctx, lt_tensor x, lt_tensor positions, lt_tensor frequencies,
-                    float scale, lt_tensor out) {
-    lt_rotary_attributes how = {scale};
+                    lt_rotary_attributes how, lt_tensor out) {
     return lt_result(ctx, &(lt_call){LT_OP_ROTARY, {x, positions, frequencies}, {out}, &how});
 }
 
@@ -96,7 +97,8 @@ static lt_code cache_write_rule(const lt_call *call, lt_tensor *outputs, lt_erro
         return LT_OK;
     outputs[1] = lt_like(queries, LT_F32);
     LT_TRY(check_heads(queries, rows, lt_max(queries->shape[1], 1), cache, "queries", err));
-    return check_frequencies(frequencies, cache->shape[4], err);
+    return check_rotary(&((const lt_attention_attributes *)call->attributes)->rotary, frequencies,
+                        cache->shape[4], err);
 }
 
 static double cache_write_work(const lt_call *call) {

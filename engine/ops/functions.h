@@ -118,7 +118,7 @@ lt_tensor lt_layer_norm(lt_context *ctx, lt_norm_arguments *arguments);
 // Attention
 
 lt_tensor lt_rotary(lt_context *ctx, lt_tensor x, lt_tensor positions, lt_tensor frequencies,
-                    float scale, lt_tensor out);
+                    lt_rotary_attributes how, lt_tensor out);
 
 // Some rows, and the cache of the block that they are in.
 typedef struct {

@@ -122,9 +122,9 @@ void lt_gemm_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradie
 void lt_rotary_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     if (lt_wants(gradients, 2))
         lt_context_refuse(ctx, "rotary has no gradient for its frequencies");
-    gradients->inputs[0] = lt_rotary(
-        ctx, gradients->outputs[0], call->inputs[1], lt_unary(ctx, LT_FN_NEGATE, call->inputs[2]),
-        ((const lt_rotary_attributes *)call->attributes)->scale, LT_NO_TENSOR);
+    gradients->inputs[0] = lt_rotary(ctx, gradients->outputs[0], call->inputs[1],
+                                     lt_unary(ctx, LT_FN_NEGATE, call->inputs[2]),
+                                     *(const lt_rotary_attributes *)call->attributes, LT_NO_TENSOR);
 }
 
 // Those that a first-order tape has, through the fused backward ops

@@ -206,11 +206,13 @@ typedef struct {
 // The addend is added last, with the bits of a separate add.
 // The places are distinct. One outside is skipped and is LT_FAULT_INDEX. No attributes.
 
-// rotary: x [rows, heads, head_dim], int32 positions [rows], frequencies [half] -> x's shape, and
-// may be x. Element i < half of each head turns with element i + half, by the float32 product of
-// position and frequency; cosine and sine are multiplied by `scale`. The rest pass through.
+// rotary: x [rows, heads, head_dim], int32 positions [rows], frequencies [pairs] -> x's shape, and
+// may be x. In each head, 2 * pairs elements from `first` on turn two by two, by the float32
+// product of position and frequency. The rest pass through.
 typedef struct {
-    float scale;
+    float scale; // of the cosines and sines
+    int32_t first;
+    bool interleaved; // Pair i is of the elements 2i and 2i + 1, and not of i and i + pairs.
 } lt_rotary_attributes;
 
 // One block's cache is a tensor [pages, 2, kv_heads, LT_PAGE_SLOTS, head_dim] of the back end's
@@ -234,9 +236,9 @@ typedef struct {
     // A copy of `rows` to plan the launch by. NULL promises that each row is its own sequence, and
     // asks for a launch that does not depend on what `rows` holds, so that a graph can replay it.
     const lt_key_row *host_rows;
-    float rotary_scale; // cache_write
-    float fill;         // attention_mask
-    int64_t keys;       // attention_scores
+    lt_rotary_attributes rotary; // cache_write
+    float fill;                  // attention_mask
+    int64_t keys;                // attention_scores
 } lt_attention_attributes;
 
 // cache_write: rows, keys and values [rows, kv_heads, head_dim], optional frequencies -> the cache,

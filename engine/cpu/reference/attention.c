@@ -9,14 +9,17 @@ static float *head_of(const lt_tensor *tensor, int64_t row, int64_t head) {
     return lt_reference_row(tensor, row) + head * tensor->strides[1];
 }
 
-static void rotate(float *head, const lt_tensor *frequencies, int32_t position, float scale) {
-    int64_t half = frequencies->shape[0];
-    for (int64_t i = 0; i < half; i++) {
+static void rotate(float *head, const lt_tensor *frequencies, int32_t position,
+                   const lt_rotary_attributes *how) {
+    int64_t pairs = frequencies->shape[0];
+    for (int64_t i = 0; i < pairs; i++) {
         double angle = (float)position * (float)lt_reference_get(frequencies, i);
-        double cosine = cos(angle) * scale, sine = sin(angle) * scale;
-        double first = head[i], second = head[i + half];
-        head[i] = (float)(first * cosine - second * sine);
-        head[i + half] = (float)(second * cosine + first * sine);
+        double cosine = cos(angle) * how->scale, sine = sin(angle) * how->scale;
+        float *low = head + how->first + (how->interleaved ? 2 * i : i);
+        float *high = low + (how->interleaved ? 1 : pairs);
+        double x = *low, y = *high;
+        *low = (float)(x * cosine - y * sine);
+        *high = (float)(y * cosine + x * sine);
     }
 }
 
@@ -27,8 +30,7 @@ LT_REFERENCE_KERNEL(ROTARY) {
         for (int64_t head = 0; head < x->shape[1]; head++) {
             float *out = head_of(&call->outputs[0], row, head);
             memmove(out, head_of(x, row, head), (size_t)x->shape[2] * sizeof *out);
-            rotate(out, &call->inputs[2], positions[row],
-                   ((const lt_rotary_attributes *)call->attributes)->scale);
+            rotate(out, &call->inputs[2], positions[row], call->attributes);
         }
     return LT_OK;
 }
@@ -45,7 +47,8 @@ static const lt_key_row *key_row(const lt_call *call, int64_t row) {
 LT_REFERENCE_KERNEL(CACHE_WRITE) {
     const lt_tensor *cache = &call->outputs[0], *queries = &call->outputs[1];
     const lt_tensor *frequencies = &call->inputs[3];
-    float scale = ((const lt_attention_attributes *)call->attributes)->rotary_scale;
+    const lt_rotary_attributes *rotary =
+        &((const lt_attention_attributes *)call->attributes)->rotary;
     size_t bytes = (size_t)cache->shape[4] * sizeof(float);
     for (int64_t row = 0; row < call->inputs[1].shape[0]; row++) {
         int32_t position = key_row(call, row)->position;
@@ -56,10 +59,10 @@ LT_REFERENCE_KERNEL(CACHE_WRITE) {
             memcpy(cached(cache, KEYS, head, slot), head_of(&call->inputs[1], row, head), bytes);
             memcpy(cached(cache, VALUES, head, slot), head_of(&call->inputs[2], row, head), bytes);
             if (lt_present(frequencies))
-                rotate(cached(cache, KEYS, head, slot), frequencies, position, scale);
+                rotate(cached(cache, KEYS, head, slot), frequencies, position, rotary);
         }
         for (int64_t head = 0; lt_present(queries) && head < queries->shape[1]; head++)
-            rotate(head_of(queries, row, head), frequencies, position, scale);
+            rotate(head_of(queries, row, head), frequencies, position, rotary);
     }
     return LT_OK;
 }

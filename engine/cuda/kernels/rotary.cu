@@ -5,14 +5,14 @@ namespace {
 
 // A head is cut into `parts`: first the pairs that turn, then the elements that pass through.
 struct rotation {
+    lt_rotary_attributes form;
     const float *frequencies;
-    int half, parts;
-    float scale;
+    int pairs, parts;
 };
 
-rotation plan_rotation(const lt_tensor *frequencies, int64_t head_dim, float scale) {
-    int half = lt_present(frequencies) ? (int)frequencies->shape[0] : 0;
-    return {(const float *)address(frequencies), half, (int)head_dim - half, scale};
+rotation plan_rotation(const lt_tensor *frequencies, int64_t head_dim, lt_rotary_attributes form) {
+    int pairs = lt_present(frequencies) ? (int)frequencies->shape[0] : 0;
+    return {form, (const float *)address(frequencies), pairs, (int)head_dim - pairs};
 }
 
 struct head_target {
@@ -32,17 +32,19 @@ DEVICE void write_element(const head_target &to, int i, float value) {
 // Writes one part of a head. `to` may be `from`.
 DEVICE void rotate(const rotation &how, int part, int32_t position, const float *from,
                    const head_target &to) {
-    float second = from[part + how.half];
-    if (part >= how.half) {
-        write_element(to, part + how.half, second);
+    if (part >= how.pairs) {
+        const int i = part - how.pairs < how.form.first ? part - how.pairs : part + how.pairs;
+        write_element(to, i, from[i]);
         return;
     }
-    float first = from[part], sine, cosine;
+    const int low = how.form.first + (how.form.interleaved ? 2 * part : part);
+    const int high = low + (how.form.interleaved ? 1 : how.pairs);
+    float x = from[low], y = from[high], sine, cosine;
     sincosf((float)position * how.frequencies[part], &sine, &cosine);
-    sine *= how.scale;
-    cosine *= how.scale;
-    write_element(to, part, first * cosine - second * sine);
-    write_element(to, part + how.half, second * cosine + first * sine);
+    sine *= how.form.scale;
+    cosine *= how.form.scale;
+    write_element(to, low, x * cosine - y * sine);
+    write_element(to, high, y * cosine + x * sine);
 }
 
 struct rotary_task {
@@ -92,10 +94,8 @@ __global__ void cache_write_kernel(const write_task task) {
             continue;
         }
         const float *value = row_at(task.values, row, kv_head);
-        if (part < task.how.half)
-            write_element(to, part, value[part]);
-        part += task.how.half;
-        write_element(to, part, value[part]);
+        for (int i = part; i < task.cache.head_dim; i += task.how.parts)
+            write_element(to, i, value[i]);
     }
 }
 
@@ -104,7 +104,7 @@ __global__ void cache_write_kernel(const write_task task) {
 lt_code lt_cuda_run_ROTARY(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     const lt_tensor *x = &call->inputs[0];
     rotation how = plan_rotation(&call->inputs[2], x->shape[2],
-                                 ((const lt_rotary_attributes *)call->attributes)->scale);
+                                 *(const lt_rotary_attributes *)call->attributes);
     rotary_task task = {how,
                         as_rows<const float>(x),
                         as_rows<float>(&call->outputs[0]),
@@ -117,7 +117,7 @@ lt_code lt_cuda_run_ROTARY(lt_cuda_device *device, const lt_call *call, lt_error
 lt_code lt_cuda_run_CACHE_WRITE(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     const lt_tensor *keys = &call->inputs[1], *queries = &call->outputs[1];
     rotation how = plan_rotation(&call->inputs[3], keys->shape[2],
-                                 ((const lt_attention_attributes *)call->attributes)->rotary_scale);
+                                 ((const lt_attention_attributes *)call->attributes)->rotary);
     int64_t heads = 2 * keys->shape[1] + (lt_present(queries) ? queries->shape[1] : 0);
     write_task task = {how,
                        (const lt_key_row *)address(&call->inputs[0]),

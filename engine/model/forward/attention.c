@@ -17,15 +17,16 @@ static void clip(const lt_cursor *at, lt_tensor x) {
         lt_clip(at->ctx, x, (float)at->a->qkv_clip);
 }
 
-static float rotary_scale(const lt_rope *rope) {
-    return rope->scale != 0 ? (float)rope->scale : 1;
+static lt_rotary_attributes rotary_form(const lt_block_spec *b) {
+    return (lt_rotary_attributes){.scale = b->rope->scale != 0 ? (float)b->rope->scale : 1,
+                                  .interleaved = b->rope->interleaved};
 }
 
 static void rotate_in_place(const lt_cursor *at, lt_tensor flat) {
     const lt_tensor x = by_head(flat, at->block->key_dim);
     if (at->block->rope)
         lt_rotary(at->ctx, x, at->hooks->positions, block_weights(at)->frequencies,
-                  rotary_scale(at->block->rope), x);
+                  rotary_form(at->block), x);
 }
 
 // Leaves the rotation to the attention layer, unless its result is tapped.
@@ -44,7 +45,7 @@ static void rotate(const lt_cursor *at, lt_tensor queries, lt_tensor keys,
         rotate_in_place(at, keys);
     } else {
         layer->frequencies = block_weights(at)->frequencies;
-        layer->rotary_scale = rotary_scale(at->block->rope);
+        layer->rotary = rotary_form(at->block);
     }
 }
 

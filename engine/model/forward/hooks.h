@@ -14,7 +14,7 @@ typedef struct {
     lt_attention_form form;
     // If present, the queries and keys have yet to be rotated by these.
     lt_tensor frequencies;
-    float rotary_scale;
+    lt_rotary_attributes rotary;
     lt_tensor out; // If present, where `attend` puts its result.
 } lt_attention_layer;
 

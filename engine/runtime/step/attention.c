@@ -18,7 +18,7 @@ static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer
         .how = {.form = layer->form,
                 .heads = step->engine->info.model->heads,
                 .host_rows = step->replayable ? NULL : on_host,
-                .rotary_scale = layer->rotary_scale},
+                .rotary = layer->rotary},
     };
 }
 

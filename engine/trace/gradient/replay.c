@@ -106,13 +106,13 @@ static void store(lt_forward_hooks *forward, const lt_attention_layer *layer, lt
     const int maker = lt_model_block(r->batch->model, layer->block)->keys_from;
     const bool rotates = lt_present(&layer->frequencies);
     if (rotates)
-        lt_rotary(forward->ctx, queries, forward->positions, layer->frequencies,
-                  layer->rotary_scale, queries);
+        lt_rotary(forward->ctx, queries, forward->positions, layer->frequencies, layer->rotary,
+                  queries);
     if (maker != layer->block)
         return;
     if (rotates)
-        keys = lt_rotary(forward->ctx, keys, forward->positions, layer->frequencies,
-                         layer->rotary_scale, LT_NO_TENSOR);
+        keys = lt_rotary(forward->ctx, keys, forward->positions, layer->frequencies, layer->rotary,
+                         LT_NO_TENSOR);
     r->attended = (lt_keys_and_values){keys, values};
     lt_offer_keys(r->batch, layer->block, r->attended);
 }

@@ -69,7 +69,7 @@ static lt_attending attending(const rig *r, const lt_attention_layer *layer) {
                           {.form = layer->form,
                            .heads = r->facts->heads,
                            .host_rows = r->key_rows,
-                           .rotary_scale = layer->rotary_scale}};
+                           .rotary = layer->rotary}};
 }
 
 static void store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,

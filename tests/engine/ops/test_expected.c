@@ -188,10 +188,10 @@ Test(expected, attention) {
     lt_attending at = {
         lt_upload(ctx, rows, LT_BYTE, LT_SHAPE(sizeof rows)),
         lt_full(ctx, NAN, LT_SHAPE(2, 2, 2, LT_PAGE_SLOTS, 6)),
-        {.form = {.scale = 0.4F}, .heads = 4, .host_rows = rows, .rotary_scale = 1.25F}};
+        {.form = {.scale = 0.4F}, .heads = 4, .host_rows = rows, .rotary = {.scale = 1.25F}}};
     lt_tensor queries = stored("queries"), frequencies = stored("frequencies");
     expect_stored(lt_rotary(ctx, queries, lt_upload(ctx, positions, LT_I32, LT_SHAPE(ROWS)),
-                            frequencies, 1.25F, LT_NO_TENSOR),
+                            frequencies, at.how.rotary, LT_NO_TENSOR),
                   "turned");
     lt_cache_write(ctx, &at, stored("keys"), stored("values"), frequencies, queries);
     expect_stored(queries, "turned");

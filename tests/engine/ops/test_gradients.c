@@ -179,8 +179,10 @@ FORMULA(merge) {
 
 FORMULA(rotary) {
     const lt_tensor heads = lt_unsqueeze(x[0], 1);
-    return lt_rotary(ctx, heads, INTS(0, 5, 2), variant ? FLOATS(0.7F) : FLOATS(1, 0.1F), 1.25F,
-                     heads);
+    return lt_rotary(
+        ctx, heads, INTS(0, 5, 2), variant ? FLOATS(0.7F) : FLOATS(1, 0.1F),
+        (lt_rotary_attributes){.scale = 1.25F, .first = variant, .interleaved = variant != 1},
+        heads);
 }
 
 // One sequence, or two.

@@ -139,7 +139,8 @@ Test(refusals, attention_and_rows) {
     EXPECT_REFUSED(lt_cache_write(ctx, &at, queries, keys, none, none), "keys must have the shape");
     EXPECT_REFUSED(lt_cache_write(ctx, &at, keys, keys, X(2), none), "together");
     EXPECT_REFUSED(lt_cache_write(ctx, &at, keys, keys, X(3), queries), "too many");
-    EXPECT_REFUSED(lt_rotary(ctx, queries, INTS(0), X(2), 1, none), "positions must have");
+    EXPECT_REFUSED(lt_rotary(ctx, queries, INTS(0), X(2), at.how.rotary, none),
+                   "positions must have");
     at.how.heads = 5;
     EXPECT_REFUSED(lt_attention(ctx, &at, queries, none), "evenly");
     at.cache = lt_clone(ctx, at.cache, LT_BF16);

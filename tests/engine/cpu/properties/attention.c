@@ -52,7 +52,9 @@ void attention_ignores_batch_and_pages(trial *t) {
     int64_t head_dim = head_dims[t->round % LT_COUNT(head_dims)], kv_heads = pick(t, 1, 2);
     int64_t heads = kv_heads * pick(t, 1, 4), length = pick(t, 1, MOST_POSITIONS);
     sequence forked = {
-        .at.how = {.form = {.scale = 0.4F}, .heads = (int32_t)heads, .rotary_scale = 1.1F}};
+        .at.how = {.form = {.scale = 0.4F}, .heads = (int32_t)heads, .rotary = {.scale = 1.1F}}};
+    forked.at.how.rotary.interleaved = pick(t, 0, 1);
+    const lt_rotary_attributes rotary = forked.at.how.rotary;
     forked.at.how.form.soft_cap = pick(t, 0, 2) ? 0 : 3;
     forked.at.how.form.window = pick(t, 0, 1) ? 0 : (int32_t)pick(t, 1, t->round % 4 ? 150 : 8);
     sequence straight = forked, plain = forked;
@@ -67,8 +69,8 @@ void attention_ignores_batch_and_pages(trial *t) {
     for (int32_t position = 0; position < length; position++)
         positions[position] = position;
     lt_tensor all = lt_upload(ctx, positions, LT_I32, LT_SHAPE(length));
-    lt_tensor turned_keys = lt_rotary(t->alone, keys, all, frequencies, 1.1F, LT_NO_TENSOR);
-    lt_tensor turned = lt_rotary(t->alone, queries, all, frequencies, 1.1F, LT_NO_TENSOR);
+    lt_tensor turned_keys = lt_rotary(t->alone, keys, all, frequencies, rotary, LT_NO_TENSOR);
+    lt_tensor turned = lt_rotary(t->alone, queries, all, frequencies, rotary, LT_NO_TENSOR);
     fill_cache(t, ctx, &forked, FORKS, keys, values, frequencies, queries);
     fill_cache(t, ctx, &straight, 1, turned_keys, values, LT_NO_TENSOR, LT_NO_TENSOR);
     fill_cache(t, t->reference, &plain, 1, turned_keys, values, LT_NO_TENSOR, LT_NO_TENSOR);
