@@ -52,6 +52,8 @@ typedef struct {
     int32_t first_turned;
     bool interleaved;
     double query_scale; // 0: 4
+    int32_t value_dim;  // 0: head_dim
+    bool sinks, alibi, coarse_alibi;
 } attend_setup, rotate_setup, causal_setup, infinite_setup;
 
 typedef struct {
@@ -108,17 +110,25 @@ static lt_attending with_rows(lt_trial *trial, lt_attending at, row_list rows, b
     return at;
 }
 
+static int32_t value_dim_of(const attend_setup *s) {
+    return s->value_dim ? s->value_dim : s->head_dim;
+}
+
 // An empty cache, with the rows that write it.
 static lt_attending writer_of(lt_trial *trial, const attend_setup *s, const scene *all) {
     lt_attending at = {
         .how = {
             .form = {.scale = 1 / sqrtf((float)s->head_dim),
                      .soft_cap = s->soft_cap,
-                     .window = s->window},
+                     .window = s->window,
+                     .coarse_alibi = s->coarse_alibi},
             .heads = s->heads,
+            .value_dim = s->value_dim,
             .rotary = {.scale = 1.25F, .first = s->first_turned, .interleaved = s->interleaved}}};
-    at.cache = lt_trial_blank(trial, trial->ctx.backend->cache_dtype, LT_DENSE,
-                              LT_SHAPE(all->pages, 2, s->kv_heads, LT_PAGE_SLOTS, s->head_dim));
+    at.cache = lt_trial_blank(
+        trial, trial->ctx.backend->cache_dtype, LT_DENSE,
+        LT_SHAPE(all->pages, s->kv_heads, LT_PAGE_SLOTS, s->head_dim + value_dim_of(s)));
+    at.terms = lt_trial_head_terms(trial, s->heads, s->alibi, s->sinks);
     return with_rows(trial, at, all->written, true);
 }
 
@@ -133,7 +143,9 @@ static lt_tensor heads_of(lt_trial *trial, const attend_setup *s, int64_t rows, 
 static lt_attending filled_cache(lt_trial *trial, const attend_setup *s, const scene *all) {
     lt_attending at = writer_of(trial, s, all);
     lt_tensor keys = heads_of(trial, s, all->written.count, s->kv_heads, 1);
-    lt_tensor values = heads_of(trial, s, all->written.count, s->kv_heads, 1);
+    attend_setup of_values = *s;
+    of_values.head_dim = value_dim_of(s);
+    lt_tensor values = heads_of(trial, &of_values, all->written.count, s->kv_heads, 1);
     lt_cache_write(&trial->ctx, &at, keys, values, LT_NO_TENSOR, LT_NO_TENSOR);
     lt_trial_ignore(trial, at.cache);
     at.how.first_head = s->first_head;
@@ -155,12 +167,14 @@ static void check_pattern(lt_trial *trial, const attend_setup *s, const lt_atten
                                        LT_SHAPE(queries.shape[0], queries.shape[1], keys));
     lt_attention_attributes how = at->how;
     how.keys = keys;
-    lt_run(ctx,
-           &(lt_call){LT_OP_ATTENTION_SCORES, {at->rows, at->cache, queries}, {pattern}, &how});
+    lt_run(ctx, &(lt_call){LT_OP_ATTENTION_SCORES,
+                           {at->rows, at->cache, queries, at->terms.slopes},
+                           {pattern},
+                           &how});
     lt_trial_expect(trial, "scores", pattern, (lt_tolerance){1e-6 * scale, 2e-6});
-    lt_softmax(ctx, pattern, (lt_softmax_attributes){.empty_is_zero = true}, pattern);
+    lt_attention_normalise(ctx, at, pattern);
     lt_attention_mask(ctx, at, pattern, NAN); // which the mix must not read
-    lt_tensor out = lt_trial_blank(trial, LT_F32, s->layout, 3, queries.shape);
+    lt_tensor out = lt_trial_blank(trial, LT_F32, s->layout, 3, fused.shape);
     lt_attention_mix(ctx, at, pattern, out);
     lt_trial_expect(trial, "the mix", out, mixed(trial, scale));
     lt_attention_mask(ctx, at, pattern, -2);
@@ -195,11 +209,12 @@ static void attend(lt_trial *trial, const void *setup) {
     double scale = s->query_scale > 0 ? s->query_scale : 4;
     lt_tensor queries =
         heads_of(trial, s, all.attending.count, s->head_count ? s->head_count : s->heads, scale);
-    lt_tensor out = lt_trial_blank(trial, LT_F32, s->layout, 3, queries.shape);
+    lt_tensor out = lt_trial_blank(trial, LT_F32, s->layout,
+                                   LT_SHAPE(queries.shape[0], queries.shape[1], value_dim_of(s)));
     lt_attention(&trial->ctx, &at, queries, out);
     const lt_dtype narrow = trial->subject->cache_dtype;
     if (narrow != LT_F32) {
-        const lt_tensor rounded = lt_trial_blank(trial, narrow, s->layout, 3, queries.shape);
+        const lt_tensor rounded = lt_trial_blank(trial, narrow, s->layout, 3, out.shape);
         lt_trial_same(trial, "the 16-bit result", lt_attention(&trial->ctx, &at, queries, rounded),
                       lt_clone(&trial->ctx, out, narrow));
     }
@@ -376,6 +391,27 @@ const lt_op_case lt_attention_cases[] = {
     LT_CASE("attention/some heads of long rows", attend, 40, 2, 8, {{260, 257}, {270, 269}},
             .first_head = 13, .head_count = 9),
     LT_CASE("attention/many single rows", attend, 1, 1, 8, {{530, 0, 6}}, .window = 5),
+    LT_QUICK_CASE("attention/sinks", attend, 4, 2, 16, {{21}, {-1}, {40, 39}}, .window = 9,
+                  .sinks = true),
+    LT_CASE("attention/sinks across chunks", attend, 6, 2, 8, {{262, 250}, {530, 529}},
+            .first_head = 2, .head_count = 3, .sinks = true),
+    LT_CASE("attention/decoding with sinks", attend, 2, 1, 16, {{1}, {-1}, {300, 299}},
+            .decoding = true, .sinks = true),
+    LT_QUICK_CASE("attention/ALiBi", attend, 6, 3, 10, {{37}, {-1}, {20, 19}}, .alibi = true),
+    LT_CASE("attention/ALiBi and sinks across chunks", attend, 6, 1, 8, {{262, 240, 2}, {300, 299}},
+            .window = 270, .first_head = 1, .head_count = 4, .alibi = true, .sinks = true),
+    LT_CASE("attention/coarse ALiBi", attend, 3, 3, 16, {{300, 290}, {9}}, .alibi = true,
+            .coarse_alibi = true),
+    LT_QUICK_CASE("attention/narrow values", attend, 2, 2, 192, {{19}, {270, 269}},
+                  .value_dim = 128),
+    LT_CASE("attention/odd narrow values", attend, 4, 2, 24, {{35}, {260, 259}}, LT_PADDED,
+            .value_dim = 11),
+    LT_CASE("attention/wide values", attend, 2, 1, 16, {{20}, {21, 9, .shared = 9}},
+            .value_dim = 72),
+    LT_QUICK_CASE("attention/heads of 512", attend, 2, 1, 512, {{19}, {40, 39}}),
+    LT_CASE("attention/long heads of 512", attend, 2, 1, 512, {{262, 260}, {260, 259}}),
+    LT_CASE("attention/odd heads of 301", attend, 1, 1, 301, {{18}}, .value_dim = 259),
+    LT_CASE("attention/an infinite value in a head of 512", infinite, 1, 1, 512, {{18}}),
     LT_CASE("attention/a later NaN", causal, 2, 1, 16, {{21}}),
     LT_CASE("attention/a later NaN in wide heads", causal, 2, 1, 200, {{30}}),
     LT_CASE("attention/a NaN behind the window", causal, 2, 1, 16, {{50}}, .window = 7),

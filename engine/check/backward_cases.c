@@ -59,18 +59,25 @@ typedef struct {
     lt_sequence_attributes how;
     // The gradient's first row is times 2^exponent, and each later one `fade` powers of two less.
     int exponent, fade;
-    double outlier; // a query's element, too large for float16
+    double outlier;    // a query's element, too large for float16
+    int64_t value_dim; // 0: head_dim
+    bool sinks, alibi;
 } attention_back_setup;
+
+// Of the queries, the keys, the values or the gradient.
+static int64_t width_of(const attention_back_setup *s, int input) {
+    return input >= 2 && s->value_dim ? s->value_dim : s->head_dim;
+}
 
 static double size_of_row(const attention_back_setup *s, int64_t row) {
     return ldexp(1, s->exponent - s->fade * (int)row);
 }
 
 // Queries, keys, values and the gradient, whose digits the subject's cache type can hold.
-static void attention_inputs(lt_trial *trial, const attention_back_setup *s, int64_t head_dim,
-                             lt_tensor inputs[4]) {
+static void attention_inputs(lt_trial *trial, const attention_back_setup *s, lt_tensor inputs[4]) {
     for (int i = 0; i < 4; i++) {
         const bool by_key = i == 1 || i == 2;
+        const int64_t head_dim = width_of(s, i);
         const int64_t rows = by_key ? s->keys : s->rows, heads = by_key ? s->kv_heads : s->heads;
         double *values =
             lt_trial_noise(trial, rows * heads * head_dim, 1, trial->subject->cache_dtype);
@@ -84,7 +91,8 @@ static void attention_inputs(lt_trial *trial, const attention_back_setup *s, int
 }
 
 static void check_sequences_alone(lt_trial *trial, lt_sequence_attributes how,
-                                  const lt_tensor inputs[4], const lt_tensor together[3]) {
+                                  const lt_head_terms *terms, const lt_tensor inputs[4],
+                                  const lt_tensor together[3]) {
     const lt_call all = {.inputs = {inputs[0], inputs[1]}, .attributes = &how};
     for (int index = 0; how.ends && index < how.sequences; index++) {
         const lt_sequence it = lt_sequence_at(&all, index);
@@ -93,7 +101,8 @@ static void check_sequences_alone(lt_trial *trial, lt_sequence_attributes how,
         lt_tensor own[4], alone[3] = {0};
         for (int i = 0; i < LT_COUNT(own); i++)
             own[i] = lt_slice(inputs[i], 0, firsts[i], counts[i], 1);
-        lt_attention_backward(&trial->ctx, (lt_sequence_attributes){.form = how.form}, own, alone);
+        lt_attention_backward(&trial->ctx, (lt_sequence_attributes){.form = how.form}, terms, own,
+                              alone);
         for (int i = 0; i < LT_COUNT(alone); i++)
             lt_trial_same(trial, "a sequence alone", alone[i],
                           lt_slice(together[i], 0, firsts[i], counts[i], 1));
@@ -104,15 +113,14 @@ static void check_sequences_alone(lt_trial *trial, lt_sequence_attributes how,
 // cache, probabilities and the gradients at the scores are rounded to its type too.
 static void attention_back(lt_trial *trial, const void *setup) {
     static const char *const names[] = {"at the queries", "at the keys", "at the values"};
-    enum { WIDEST_ON_A_CARD = 256 };
     const attention_back_setup *s = setup;
-    const int64_t head_dim = trial->on_cpu ? s->head_dim : lt_min(s->head_dim, WIDEST_ON_A_CARD);
+    const lt_head_terms terms = lt_trial_head_terms(trial, s->heads, s->alibi, s->sinks);
     lt_tensor inputs[4], outputs[3];
-    attention_inputs(trial, s, head_dim, inputs);
+    attention_inputs(trial, s, inputs);
     for (int i = 0; i < LT_COUNT(outputs); i++)
         outputs[i] = lt_trial_blank(trial, LT_F32, LT_PADDED,
-                                    LT_SHAPE(i ? s->keys : s->rows, s->heads, head_dim));
-    lt_attention_backward(&trial->ctx, s->how, inputs, outputs);
+                                    LT_SHAPE(i ? s->keys : s->rows, s->heads, width_of(s, i)));
+    lt_attention_backward(&trial->ctx, s->how, &terms, inputs, outputs);
     if (s->outlier != 0) {
         trial->faults = trial->ctx.backend->cache_dtype == LT_F16 ? LT_FAULT_OVERFLOW : 0;
         for (int i = 0; i < LT_COUNT(outputs); i++)
@@ -130,7 +138,7 @@ static void attention_back(lt_trial *trial, const void *setup) {
             lt_trial_expect(trial, names[i], lt_slice(outputs[i], 0, row, together, 1),
                             (lt_tolerance){error * size_of_row(s, row), 1e-5});
     }
-    check_sequences_alone(trial, s->how, inputs, outputs);
+    check_sequences_alone(trial, s->how, &terms, inputs, outputs);
 }
 
 // Whole sequences, some whose queries are only their last rows, and one of a single row.
@@ -163,6 +171,19 @@ const lt_op_case lt_backward_cases[] = {
             {.form = {.scale = 0.09F}}),
     LT_CASE("attention_backward/heads of 200", attention_back, 52, 52, 1, 1, 200,
             {.form = {.scale = 0.07F}}),
+    LT_CASE("attention_backward/heads of 512", attention_back, 19, 35, 2, 1, 512,
+            {.form = {.scale = 0.04F}}),
+    LT_CASE("attention_backward/narrow values", attention_back, 20, 37, 2, 2, 24,
+            {.form = {.scale = 0.2F}}, .value_dim = 11),
+    LT_CASE("attention_backward/wide values", attention_back, 9, 9, 2, 1, 16,
+            {.form = {.scale = 0.1F}}, .value_dim = 72),
+    LT_QUICK_CASE("attention_backward/sinks", attention_back, 20, 20, 4, 2, 16,
+                  {.form = {.scale = 0.25F, .window = 7}}, .sinks = true),
+    LT_CASE("attention_backward/ALiBi and sinks, ragged", attention_back, 45, 130, 3, 1, 10,
+            {.form = {.scale = 0.3F, .window = 40}, .sequences = 5, .ends = ragged}, .alibi = true,
+            .sinks = true),
+    LT_CASE("attention_backward/coarse ALiBi", attention_back, 7, 290, 2, 2, 8,
+            {.form = {.scale = 0.35F, .coarse_alibi = true}}, .alibi = true),
     LT_CASE("attention_backward/window of one", attention_back, 20, 90, 1, 1, 8,
             {.form = {.scale = 1, .window = 1}}),
     LT_CASE("attention_backward/widest window", attention_back, 6, 9, 1, 1, 8,

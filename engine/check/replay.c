@@ -52,8 +52,8 @@ static void open_model(tiny_model *model, lt_backend *backend, lt_dtype dtype) {
     model->qkv = random_matrix(ctx, dtype, QKV_HEADS * HEAD_DIM);
     model->out = random_matrix(ctx, dtype, HIDDEN);
     model->frequencies = lt_upload(ctx, frequencies, LT_F32, LT_SHAPE(LT_COUNT(frequencies)));
-    model->cache =
-        lt_empty(ctx, backend->cache_dtype, LT_SHAPE(ROWS, 2, KV_HEADS, LT_PAGE_SLOTS, HEAD_DIM));
+    model->cache = lt_empty(ctx, backend->cache_dtype,
+                            LT_SHAPE(ROWS, KV_HEADS, LT_PAGE_SLOTS, 2LL * HEAD_DIM));
     ctx->workspace = lt_empty(ctx, LT_BYTE, LT_SHAPE(WORKSPACE_BYTES));
 }
 

@@ -291,3 +291,16 @@ lt_code lt_op_case_match(const lt_op_case *op_case, lt_backend *backend, lt_back
                          lt_error *err) {
     return run_on_both(op_case, backend, other, &(trial_state){.exact = true}, err);
 }
+
+lt_head_terms lt_trial_head_terms(lt_trial *trial, int64_t heads, bool slopes, bool sinks) {
+    lt_head_terms terms = {0};
+    double *values = LT_TRIAL_NEW(trial, double, heads);
+    for (int64_t head = 0; head < heads; head++)
+        values[head] = ldexp(0.84375, -3 - (int)(head % 4));
+    if (slopes)
+        terms.slopes = lt_trial_tensor(trial, values, LT_F32, LT_DENSE, 1, &heads);
+    if (sinks)
+        terms.sinks = lt_trial_tensor(trial, lt_trial_noise(trial, heads, 5, LT_F32), LT_F32,
+                                      LT_DENSE, 1, &heads);
+    return terms;
+}

@@ -104,4 +104,7 @@ void lt_trial_ignore(lt_trial *trial, lt_tensor tensor);
 #define LT_DECLARE_CASE_LIST(family) extern const lt_op_case lt_##family##_cases[];
 LT_CASE_LISTS(LT_DECLARE_CASE_LIST)
 
+// Sinks that take a fair share of a row, and slopes gentle enough that far keys still count.
+lt_head_terms lt_trial_head_terms(lt_trial *trial, int64_t heads, bool slopes, bool sinks);
+
 #endif

@@ -71,6 +71,9 @@ typedef struct {
     double score_cap;    // 0: none
     int window;          // of the sliding blocks
     lt_rope rope, sliding_rope;
+    // ALiBi takes the rotary's place. The slopes fall from head to head, to 2 to the minus this.
+    double alibi;      // 0: none
+    bool coarse_alibi; // see lt_attention_form
 
     // The recurrent mixer: a gated delta net if it has the delta rule, and otherwise Mamba 2
     lt_recurrent_form recurrent;

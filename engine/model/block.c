@@ -1,5 +1,7 @@
 #include "model/block.h"
 
+#include "base/dtype.h"
+
 #include <math.h>
 #include <stddef.h>
 
@@ -23,11 +25,12 @@ static lt_attention_form attention_form(const lt_architecture *model, int index)
         scale /= index + 1;
     return (lt_attention_form){.scale = (float)scale,
                                .soft_cap = (float)model->score_cap,
+                               .coarse_alibi = model->coarse_alibi,
                                .window = model->kinds[index].sliding ? model->window : 0};
 }
 
 static const lt_rope *rope_of(const lt_architecture *model, lt_block_kind kind) {
-    if (model->learned_positions || kind.no_rotary)
+    if (model->learned_positions || model->alibi != 0 || kind.no_rotary)
         return NULL;
     return kind.sliding ? &model->sliding_rope : &model->rope;
 }
@@ -72,6 +75,15 @@ lt_block_spec lt_describe_block(const lt_architecture *model, int index) {
     if (kind.mixer == LT_MIXER_RECURRENT)
         make_recurrent(&block, model->recurrent);
     return block;
+}
+
+// Heads past the last power of two take slopes halfway between the others', as in the paper.
+float lt_alibi_slope(const lt_block_spec *block, int head) {
+    const lt_architecture *model = block->model;
+    const int power = 1 << ilogb(block->heads);
+    const double steps = head < power ? head + 1 : head - power + 0.5;
+    const float slope = (float)exp2(-model->alibi * steps / power);
+    return model->coarse_alibi ? lt_bf16_to_float(lt_float_to_bf16(slope)) : slope;
 }
 
 const char *lt_axis_name(lt_axis axis) {

@@ -34,6 +34,7 @@ typedef struct {
 } lt_block_spec;
 
 lt_block_spec lt_describe_block(const lt_architecture *model, int index);
+float lt_alibi_slope(const lt_block_spec *block, int head);
 
 // The axes of values and weights: X(constant, name, size in block `b`). The run decides a size of
 // -1.

@@ -15,7 +15,7 @@ typedef enum {
 typedef struct {
     lt_rope_kind kind;
     double theta;
-    double fraction; // of each head that turns; 0 in a family that always turns all of it
+    double fraction;  // of each head that turns; 0 in a family that always turns all of it
     bool interleaved; // neighbours turn together, and not element i of each half
     double factor, original_tokens;
     double low_factor, high_factor; // llama3

@@ -7,6 +7,8 @@
 static const char *no_rotary(const lt_block_spec *b) {
     if (b->rope)
         return NULL;
+    if (b->model->alibi != 0)
+        return "this model has ALiBi and no rotary; use attention_queries and attention_keys";
     return b->model->learned_positions
                ? "this family has learned positions and no rotary; use attention_queries and "
                  "attention_keys"

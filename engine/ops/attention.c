@@ -44,12 +44,24 @@ static lt_code check_rows(const lt_call *call, const lt_tensor *by_head, const c
                           alignof(lt_key_row), "the table of key rows", err);
 }
 
-static lt_code check_cache(const lt_tensor *cache, lt_error *err) {
-    if (cache->rank == 5 && cache->shape[1] == 2 && cache->shape[2] > 0 &&
-        cache->shape[3] == LT_PAGE_SLOTS && cache->shape[4] > 0)
+static lt_code check_cache(const lt_tensor *cache, const lt_attention_attributes *how,
+                           lt_error *err) {
+    if (cache->rank == 4 && cache->shape[1] > 0 && cache->shape[2] == LT_PAGE_SLOTS &&
+        lt_key_dim(cache, how) > 0 && lt_value_dim(cache, how) > 0)
         return LT_OK;
-    return lt_refuse(err, "a cache has the shape [pages, 2, kv_heads, %d, head_dim], not %s",
+    return lt_refuse(err,
+                     "a cache has the shape [pages, kv_heads, %d, key_dim + value_dim], not %s",
                      LT_PAGE_SLOTS, LT_TEXT(cache));
+}
+
+lt_code lt_check_head_terms(const lt_attention_form *form, const lt_tensor *terms, int64_t heads,
+                            lt_error *err) {
+    const lt_tensor *slopes = &terms[0], *sinks = &terms[1];
+    if (lt_present(slopes) && form->soft_cap != 0)
+        return lt_refuse(err, "attention takes ALiBi's slopes or a soft cap, not both");
+    if (lt_present(slopes))
+        LT_TRY(lt_check_shape(slopes, 1, &heads, "ALiBi's slopes", err));
+    return lt_present(sinks) ? lt_check_shape(sinks, 1, &heads, "the sinks", err) : LT_OK;
 }
 
 // For the ops that take rows, the cache and a tensor by head.
@@ -57,19 +69,14 @@ static lt_code check_reader(const lt_call *call, const char *what, lt_error *err
     const lt_attention_attributes *how = call->attributes;
     const lt_tensor *cache = &call->inputs[1], *by_head = &call->inputs[2];
     LT_TRY(check_rows(call, by_head, what, err));
-    LT_TRY(check_cache(cache, err));
-    if (how->heads < 1 || how->heads % cache->shape[2] != 0)
+    LT_TRY(check_cache(cache, how, err));
+    if (how->heads < 1 || how->heads % cache->shape[1] != 0)
         return lt_refuse(err, "%d heads cannot share %" PRId64 " key heads evenly", how->heads,
-                         cache->shape[2]);
+                         cache->shape[1]);
     if (how->first_head < 0 || how->first_head + by_head->shape[1] > how->heads)
         return lt_refuse(err, "%" PRId64 " heads from head %d on are not among the %d there are",
                          by_head->shape[1], how->first_head, how->heads);
-    return LT_OK;
-}
-
-static lt_code check_heads(const lt_tensor *tensor, int64_t rows, int64_t heads,
-                           const lt_tensor *cache, const char *what, lt_error *err) {
-    return lt_check_shape(tensor, LT_SHAPE(rows, heads, cache->shape[4]), what, err);
+    return lt_check_head_terms(&how->form, &call->inputs[LT_SLOPES_INPUT], how->heads, err);
 }
 
 // A pattern must have a column for every key that its rows see.
@@ -85,25 +92,27 @@ static lt_code check_keys(const lt_call *call, const lt_tensor *pattern, lt_erro
 static lt_code cache_write_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     const lt_tensor *keys = &call->inputs[1], *frequencies = &call->inputs[3];
     const lt_tensor *cache = &call->outputs[0], *queries = &call->outputs[1];
-    int64_t rows = keys->shape[0];
+    const lt_attention_attributes *how = call->attributes;
     LT_TRY(check_rows(call, keys, "keys", err));
-    LT_TRY(check_cache(cache, err));
-    LT_TRY(check_heads(keys, rows, cache->shape[2], cache, "keys", err));
-    LT_TRY(check_heads(&call->inputs[2], rows, cache->shape[2], cache, "values", err));
+    LT_TRY(check_cache(cache, how, err));
+    const int64_t rows = keys->shape[0], kv_heads = cache->shape[1];
+    const int64_t key_dim = lt_key_dim(cache, how), value_dim = lt_value_dim(cache, how);
+    LT_TRY(lt_check_shape(keys, LT_SHAPE(rows, kv_heads, key_dim), "keys", err));
+    LT_TRY(lt_check_shape(&call->inputs[2], LT_SHAPE(rows, kv_heads, value_dim), "values", err));
     outputs[0] = *cache;
     if (lt_present(frequencies) != lt_present(queries))
         return lt_refuse(err, "cache_write takes frequencies and queries together, or neither");
     if (!lt_present(queries))
         return LT_OK;
     outputs[1] = lt_like(queries, LT_F32);
-    LT_TRY(check_heads(queries, rows, lt_max(queries->shape[1], 1), cache, "queries", err));
-    return check_rotary(&((const lt_attention_attributes *)call->attributes)->rotary, frequencies,
-                        cache->shape[4], err);
+    LT_TRY(lt_check_shape(queries, LT_SHAPE(rows, lt_max(queries->shape[1], 1), key_dim), "queries",
+                          err));
+    return check_rotary(&how->rotary, frequencies, key_dim, err);
 }
 
 static double cache_write_work(const lt_call *call) {
     const lt_tensor *queries = &call->outputs[1];
-    return 2 * (double)lt_elements(&call->inputs[1]) +
+    return (double)lt_elements(&call->inputs[1]) + (double)lt_elements(&call->inputs[2]) +
            (lt_present(queries) ? (double)lt_elements(queries) : 0);
 }
 
@@ -120,26 +129,29 @@ void lt_cache_write(lt_context *ctx, const lt_attending *at, lt_tensor keys, lt_
 }
 
 // One product with the keys or the values. Without host rows, a row counts as seeing one key.
-static double product_work(const lt_call *call) {
+static double product_work(const lt_call *call, int64_t width) {
     const lt_attention_attributes *how = call->attributes;
     const lt_tensor *by_head = &call->inputs[2];
     double seen = how->host_rows ? 0 : (double)by_head->shape[0];
     for (int64_t row = 0; how->host_rows && row < by_head->shape[0]; row++)
         seen += (double)lt_min((int64_t)how->host_rows[row].position + 1,
                                how->form.window ? how->form.window : INT32_MAX);
-    return 2 * seen * (double)by_head->shape[1] * (double)call->inputs[1].shape[4];
+    return 2 * seen * (double)by_head->shape[1] * (double)width;
 }
 
 static double attention_work(const lt_call *call) {
-    return 2 * product_work(call);
+    return product_work(call, call->inputs[1].shape[3]);
 }
 
 static lt_code attention_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
-    const lt_tensor *queries = &call->inputs[2];
+    const lt_tensor *cache = &call->inputs[1], *queries = &call->inputs[2];
     LT_TRY(check_reader(call, "queries", err));
     outputs[0] = lt_like(queries, LT_F32);
-    return check_heads(queries, queries->shape[0], queries->shape[1], &call->inputs[1], "queries",
-                       err);
+    outputs[0].shape[2] = lt_value_dim(cache, call->attributes);
+    return lt_check_shape(
+        queries,
+        LT_SHAPE(queries->shape[0], queries->shape[1], lt_key_dim(cache, call->attributes)),
+        "queries", err);
 }
 
 #define READER_POLICY \
@@ -150,7 +162,10 @@ LT_SCHEMA(ATTENTION, READER_POLICY, .output_policy = {LT_NARROW}, .shape_rule = 
 
 lt_tensor lt_attention(lt_context *ctx, const lt_attending *at, lt_tensor queries, lt_tensor out) {
     return lt_result(ctx,
-                     &(lt_call){LT_OP_ATTENTION, {at->rows, at->cache, queries}, {out}, &at->how});
+                     &(lt_call){LT_OP_ATTENTION,
+                                {at->rows, at->cache, queries, at->terms.slopes, at->terms.sinks},
+                                {out},
+                                &at->how});
 }
 
 static lt_code scores_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
@@ -160,7 +175,7 @@ static lt_code scores_rule(const lt_call *call, lt_tensor *outputs, lt_error *er
 }
 
 static double scores_work(const lt_call *call) {
-    return product_work(call) + (double)lt_elements(&call->outputs[0]);
+    return product_work(call, call->inputs[2].shape[2]) + (double)lt_elements(&call->outputs[0]);
 }
 
 LT_SCHEMA(ATTENTION_SCORES, READER_POLICY, .shape_rule = scores_rule, .work = scores_work,
@@ -170,8 +185,19 @@ lt_tensor lt_attention_scores(lt_context *ctx, const lt_attending *at, lt_tensor
                               int64_t keys) {
     lt_attention_attributes how = at->how;
     how.keys = keys;
-    lt_call call = {LT_OP_ATTENTION_SCORES, {at->rows, at->cache, queries}, .attributes = &how};
+    lt_call call = {LT_OP_ATTENTION_SCORES,
+                    {at->rows, at->cache, queries, at->terms.slopes},
+                    .attributes = &how};
     return lt_result(ctx, &call);
+}
+
+void lt_attention_normalise(lt_context *ctx, const lt_attending *at, lt_tensor scores) {
+    const lt_softmax_attributes how = {.empty_is_zero = true};
+    lt_tensor sinks = at->terms.sinks;
+    if (lt_present(&sinks) && lt_has_axis(ctx, &scores, 2))
+        sinks = lt_slice(sinks, 0, at->how.first_head, scores.shape[1], 1);
+    lt_call call = {LT_OP_SOFTMAX, {lt_as_rows(ctx, scores), sinks}, .attributes = &how};
+    lt_result_by_rows(ctx, &call, &scores, scores);
 }
 
 static lt_code mask_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
@@ -191,11 +217,15 @@ void lt_attention_mask(lt_context *ctx, const lt_attending *at, lt_tensor patter
 static lt_code mix_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     LT_TRY(check_reader(call, "probabilities", err));
     outputs[0] = lt_like(&call->inputs[2], LT_F32);
-    outputs[0].shape[2] = call->inputs[1].shape[4];
+    outputs[0].shape[2] = lt_value_dim(&call->inputs[1], call->attributes);
     return check_keys(call, &call->inputs[2], err);
 }
 
-LT_SCHEMA(ATTENTION_MIX, READER_POLICY, .shape_rule = mix_rule, .work = product_work,
+static double mix_work(const lt_call *call) {
+    return product_work(call, call->outputs[0].shape[2]);
+}
+
+LT_SCHEMA(ATTENTION_MIX, READER_POLICY, .shape_rule = mix_rule, .work = mix_work,
           .saves = LT_SAVES_INPUTS);
 
 lt_tensor lt_attention_mix(lt_context *ctx, const lt_attending *at, lt_tensor probabilities,

@@ -79,14 +79,20 @@ static lt_code sequence_rule(const lt_call *call, lt_tensor *outputs, lt_error *
     const lt_tensor *queries = &call->inputs[QUERIES], *keys = &call->inputs[KEYS];
     LT_TRY(lt_check_rank(queries, 3, "queries", err));
     LT_TRY(lt_check_rank(keys, 3, "keys", err));
-    LT_TRY(lt_check_shape(&call->inputs[VALUES], 3, keys->shape, "values", err));
+    const int64_t value_dim = lt_max(call->inputs[VALUES].shape[2], 1);
+    LT_TRY(lt_check_shape(&call->inputs[VALUES],
+                          LT_SHAPE(keys->shape[0], keys->shape[1], value_dim), "values", err));
     if (keys->shape[0] < queries->shape[0] || keys->shape[0] > INT32_MAX || keys->shape[1] == 0 ||
         queries->shape[1] % keys->shape[1] != 0 || queries->shape[2] != keys->shape[2])
         return lt_refuse(err, "queries of the shape %s cannot attend to keys of the shape %s",
                          LT_TEXT(queries), LT_TEXT(keys));
     if (how->form.window < 0 || !(how->form.soft_cap >= 0))
         return lt_refuse(err, "an attention window or soft cap cannot be negative");
+    const int terms =
+        call->op == LT_OP_ATTENTION_BACKWARD ? LT_BACKWARD_SLOPES_INPUT : LT_SLOPES_INPUT;
+    LT_TRY(lt_check_head_terms(&how->form, &call->inputs[terms], queries->shape[1], err));
     outputs[0] = lt_like(queries, LT_F32);
+    outputs[0].shape[2] = value_dim;
     return how->ends ? check_sequences(call, err) : LT_OK;
 }
 
@@ -132,13 +138,18 @@ static void attend_through_a_cache(lt_context *ctx, const lt_call *call) {
     const lt_sequence_attributes *how = call->attributes;
     const lt_tensor *queries = &call->inputs[QUERIES], *keys = &call->inputs[KEYS];
     const int64_t row_bytes = sizeof(lt_key_row), key_bytes = keys->shape[0] * row_bytes;
+    const int64_t value_dim = call->inputs[VALUES].shape[2];
     const lt_scope scope = lt_scope_open(ctx);
     const key_table list = list_positions(ctx, call);
     lt_attending at = {
         lt_slice(list.table, 0, 0, key_bytes, 1),
         lt_empty(ctx, ctx->backend ? ctx->backend->cache_dtype : LT_F32,
-                 LT_SHAPE(list.pages, 2, keys->shape[1], LT_PAGE_SLOTS, keys->shape[2])),
-        {.form = how->form, .heads = (int32_t)queries->shape[1], .host_rows = list.on_host}};
+                 LT_SHAPE(list.pages, keys->shape[1], LT_PAGE_SLOTS, keys->shape[2] + value_dim)),
+        {.form = how->form,
+         .heads = (int32_t)queries->shape[1],
+         .value_dim = (int32_t)value_dim,
+         .host_rows = list.on_host},
+        {call->inputs[LT_SLOPES_INPUT], call->inputs[LT_SINKS_INPUT]}};
     lt_cache_write(ctx, &at, *keys, call->inputs[VALUES], LT_NO_TENSOR, LT_NO_TENSOR);
     if (!lt_failed(ctx)) {
         at.rows = lt_slice(list.table, 0, key_bytes, queries->shape[0] * row_bytes, 1);
@@ -149,7 +160,8 @@ static void attend_through_a_cache(lt_context *ctx, const lt_call *call) {
     free(list.on_host);
 }
 
-// One product with the keys or the values, as if every query saw as many as its sequence's last.
+// The mean of the products with the keys and with the values, as if every query saw as many as its
+// sequence's last.
 static double product_work(const lt_call *call) {
     const int32_t window = ((const lt_sequence_attributes *)call->attributes)->form.window;
     const int64_t *shape = call->inputs[QUERIES].shape;
@@ -158,7 +170,7 @@ static double product_work(const lt_call *call) {
         const lt_sequence it = lt_sequence_at(call, i);
         meetings += (double)it.rows * (double)lt_min(it.keys, window ? window : INT32_MAX);
     }
-    return 2 * meetings * (double)(shape[1] * shape[2]);
+    return meetings * (double)(shape[1] * (shape[2] + call->inputs[VALUES].shape[2]));
 }
 
 static double sequence_work(const lt_call *call) {
@@ -177,17 +189,21 @@ const lt_schema lt_schema_SEQUENCE_ATTENTION = {.name = "sequence_attention",
                                                 .gradient = lt_sequence_attention_gradient,
                                                 .expand = lt_expand_sequence_attention};
 
-lt_tensor lt_sequence_attention(lt_context *ctx, lt_sequence_attributes how, lt_tensor queries,
-                                lt_tensor keys, lt_tensor values, lt_tensor out) {
-    return lt_result(ctx,
-                     &(lt_call){LT_OP_SEQUENCE_ATTENTION, {queries, keys, values}, {out}, &how});
+lt_tensor lt_sequence_attention(lt_context *ctx, lt_sequence_attributes how,
+                                const lt_head_terms *terms, lt_tensor queries, lt_tensor keys,
+                                lt_tensor values, lt_tensor out) {
+    return lt_result(ctx, &(lt_call){LT_OP_SEQUENCE_ATTENTION,
+                                     {queries, keys, values, terms->slopes, terms->sinks},
+                                     {out},
+                                     &how});
 }
 
 static lt_code attention_backward_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     LT_TRY(sequence_rule(call, outputs, err));
-    outputs[KEYS] = outputs[QUERIES];
-    outputs[KEYS].shape[0] = call->inputs[KEYS].shape[0];
-    outputs[VALUES] = outputs[KEYS];
+    const lt_tensor result = outputs[0];
+    outputs[QUERIES] = outputs[KEYS] = lt_like(&call->inputs[QUERIES], LT_F32);
+    outputs[VALUES] = result;
+    outputs[KEYS].shape[0] = outputs[VALUES].shape[0] = call->inputs[KEYS].shape[0];
     if (outputs[QUERIES].shape[0] == 0)
         return lt_refuse(err, "attention_backward needs at least one query");
     if (((const lt_sequence_attributes *)call->attributes)->ends) {
@@ -195,8 +211,7 @@ static lt_code attention_backward_rule(const lt_call *call, lt_tensor *outputs, 
         LT_TRY(lt_check_shape(&call->inputs[ENDS], LT_SHAPE(lt_sequence_count(call), 2),
                               "the sequences' ends", err));
     }
-    return lt_check_shape(&call->inputs[GRADIENT], 3, outputs[0].shape, "attention's gradient",
-                          err);
+    return lt_check_shape(&call->inputs[GRADIENT], 3, result.shape, "attention's gradient", err);
 }
 
 static double attention_backward_work(const lt_call *call) {
@@ -207,10 +222,12 @@ LT_SCHEMA(ATTENTION_BACKWARD, .required_inputs = 4, .has_attributes = true,
           .input_policy = {[ENDS] = LT_TABLE}, .attribute_bytes = sizeof(lt_sequence_attributes),
           .shape_rule = attention_backward_rule, .work = attention_backward_work);
 
-void lt_attention_backward(lt_context *ctx, lt_sequence_attributes how, const lt_tensor inputs[4],
-                           lt_tensor outputs[3]) {
+void lt_attention_backward(lt_context *ctx, lt_sequence_attributes how, const lt_head_terms *terms,
+                           const lt_tensor inputs[4], lt_tensor outputs[3]) {
     lt_call call = {LT_OP_ATTENTION_BACKWARD, .attributes = &how};
     memcpy(call.inputs, inputs, 4 * sizeof *inputs);
+    call.inputs[LT_BACKWARD_SLOPES_INPUT] = terms->slopes;
+    call.inputs[LT_BACKWARD_SINKS_INPUT] = terms->sinks;
     if (how.ends)
         call.inputs[ENDS] = lt_upload(ctx, how.ends, LT_I32, LT_SHAPE(how.sequences, 2));
     memcpy(call.outputs, outputs, 3 * sizeof *outputs);

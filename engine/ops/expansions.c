@@ -164,18 +164,21 @@ bool lt_expand_norm(lt_context *ctx, lt_call *call) {
     return true;
 }
 
+// The fused backward op gives no gradient at the sinks.
 bool lt_expand_sequence_attention(lt_context *ctx, lt_call *call) {
-    if (lt_tape_is_first_order(ctx->tape))
-        return false;
     const lt_tensor *inputs = call->inputs;
-    const lt_tensor heads = lt_empty(ctx, LT_F32, inputs[0].rank, inputs[0].shape);
+    const lt_head_terms terms = {inputs[LT_SLOPES_INPUT], inputs[LT_SINKS_INPUT]};
+    if (lt_tape_is_first_order(ctx->tape) && !lt_tape_tracks(ctx->tape, &terms.sinks))
+        return false;
+    const lt_tensor heads =
+        lt_empty(ctx, LT_F32, LT_SHAPE(inputs[0].shape[0], inputs[0].shape[1], inputs[2].shape[2]));
     for (int i = 0; i < lt_sequence_count(call); i++) {
         const lt_sequence it = lt_sequence_at(call, i);
         lt_pattern pattern =
             lt_pattern_scores(ctx, ((const lt_sequence_attributes *)call->attributes)->form,
-                              lt_slice(inputs[0], 0, it.first_row, it.rows, 1),
+                              terms.slopes, lt_slice(inputs[0], 0, it.first_row, it.rows, 1),
                               lt_slice(inputs[1], 0, it.first_key, it.keys, 1), it.keys);
-        lt_pattern_normalise(ctx, &pattern);
+        lt_pattern_normalise(ctx, &pattern, terms.sinks);
         lt_copy(ctx, lt_slice(heads, 0, it.first_row, it.rows, 1),
                 lt_pattern_mix(ctx, &pattern, lt_slice(inputs[2], 0, it.first_key, it.keys, 1)));
     }

@@ -124,6 +124,7 @@ lt_tensor lt_rotary(lt_context *ctx, lt_tensor x, lt_tensor positions, lt_tensor
 typedef struct {
     lt_tensor rows, cache;
     lt_attention_attributes how;
+    lt_head_terms terms;
 } lt_attending;
 
 // Frequencies and queries are both given, or both absent.
@@ -132,12 +133,15 @@ void lt_cache_write(lt_context *ctx, const lt_attending *at, lt_tensor keys, lt_
 lt_tensor lt_attention(lt_context *ctx, const lt_attending *at, lt_tensor queries, lt_tensor out);
 lt_tensor lt_attention_scores(lt_context *ctx, const lt_attending *at, lt_tensor queries,
                               int64_t keys);
+// Turns scores into probabilities, in place.
+void lt_attention_normalise(lt_context *ctx, const lt_attending *at, lt_tensor scores);
 void lt_attention_mask(lt_context *ctx, const lt_attending *at, lt_tensor pattern, float fill);
 lt_tensor lt_attention_mix(lt_context *ctx, const lt_attending *at, lt_tensor probabilities,
                            lt_tensor out);
 
-lt_tensor lt_sequence_attention(lt_context *ctx, lt_sequence_attributes how, lt_tensor queries,
-                                lt_tensor keys, lt_tensor values, lt_tensor out);
+lt_tensor lt_sequence_attention(lt_context *ctx, lt_sequence_attributes how,
+                                const lt_head_terms *terms, lt_tensor queries, lt_tensor keys,
+                                lt_tensor values, lt_tensor out);
 
 // Recurrence
 
@@ -169,8 +173,8 @@ lt_tensor lt_norm_backward(lt_context *ctx, lt_norm_backward_attributes how, lt_
                            lt_tensor x, lt_tensor gain, lt_tensor out);
 void lt_gate_backward(lt_context *ctx, lt_function activation, lt_tensor gradient, lt_tensor gate,
                       lt_tensor up, lt_tensor outputs[2]);
-void lt_attention_backward(lt_context *ctx, lt_sequence_attributes how, const lt_tensor inputs[4],
-                           lt_tensor outputs[3]);
+void lt_attention_backward(lt_context *ctx, lt_sequence_attributes how, const lt_head_terms *terms,
+                           const lt_tensor inputs[4], lt_tensor outputs[3]);
 
 // A step's rows
 

@@ -87,6 +87,8 @@ void lt_reduce_gradient(lt_context *ctx, const lt_call *call, lt_gradients *grad
 void lt_softmax_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const bool log = ((const lt_softmax_attributes *)call->attributes)->log;
     lt_tensor y = call->outputs[0], g = gradients->outputs[0];
+    if (lt_wants(gradients, 1))
+        lt_context_refuse(ctx, "softmax has no gradient for its sinks");
     if (!log) // as the gradient at the logarithm
         g = lt_binary(ctx, LT_FN_MULTIPLY, g, y);
     lt_tensor lost = lt_unary(ctx, LT_FN_NEGATE, lt_reduce(ctx, LT_SUM, g, 1U << 1));
@@ -158,7 +160,10 @@ void lt_gate_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradie
 void lt_sequence_attention_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const lt_tensor *in = call->inputs;
     const int64_t group = in[0].shape[1] / in[1].shape[1];
+    if (lt_wants(gradients, LT_SLOPES_INPUT))
+        lt_context_refuse(ctx, "attention has no gradient for its slopes");
     lt_attention_backward(ctx, *(const lt_sequence_attributes *)call->attributes,
+                          &(lt_head_terms){in[LT_SLOPES_INPUT], in[LT_SINKS_INPUT]},
                           (lt_tensor[]){in[0], in[1], in[2], gradients->outputs[0]},
                           gradients->inputs);
     for (int i = 1; group > 1 && i <= 2; i++)

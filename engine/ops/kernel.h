@@ -111,8 +111,9 @@ typedef struct {
     bool onto;
 } lt_reduce_attributes;
 
-// softmax: [rows, n] -> [rows, n], which may be the input. Entries of -inf after the last finite
-// one change no bit of the others.
+// softmax: [rows, n], optional sinks [m] -> [rows, n], which may be the input. Entries of -inf
+// after the last finite one change no bit of the others. Row r has sinks[r % m] as one more entry,
+// which the result leaves out. A logarithm takes no sinks.
 typedef struct {
     bool log;
     bool empty_is_zero; // a row of -inf gives zeros, not NaN
@@ -215,8 +216,8 @@ typedef struct {
     bool interleaved; // Pair i is of the elements 2i and 2i + 1, and not of i and i + pairs.
 } lt_rotary_attributes;
 
-// One block's cache is a tensor [pages, 2, kv_heads, LT_PAGE_SLOTS, head_dim] of the back end's
-// cache type, contiguous; the order inside a page is the back end's own. A slot is
+// One block's cache is a tensor [pages, kv_heads, LT_PAGE_SLOTS, key_dim + value_dim] of the back
+// end's cache type, contiguous; the order inside a page is the back end's own. A slot is
 // page * LT_PAGE_SLOTS + position % LT_PAGE_SLOTS. Slots that no row sees may hold anything.
 enum { LT_PAGE_SLOTS = 16 };
 
@@ -233,6 +234,7 @@ typedef struct {
     lt_attention_form form;
     // The queries, scores or probabilities are of heads first_head and on, out of `heads`.
     int32_t heads, first_head;
+    int32_t value_dim; // 0: values are as wide as keys
     // A copy of `rows` to plan the launch by. NULL promises that each row is its own sequence, and
     // asks for a launch that does not depend on what `rows` holds, so that a graph can replay it.
     const lt_key_row *host_rows;
@@ -241,28 +243,45 @@ typedef struct {
     int64_t keys;                // attention_scores
 } lt_attention_attributes;
 
-// cache_write: rows, keys and values [rows, kv_heads, head_dim], optional frequencies -> the cache,
-// optional queries [rows, heads, head_dim], both in place. With frequencies, the queries are
-// rotated and so are the keys that the cache gets, to the bits of the rotary op.
+static inline int64_t lt_value_dim(const lt_tensor *cache, const lt_attention_attributes *how) {
+    return how->value_dim ? how->value_dim : cache->shape[3] / 2;
+}
 
-// attention: rows, cache, queries [rows, heads, head_dim] -> the queries' shape. On the CPU it has
-// the bits of attention_scores, a softmax with empty_is_zero, and attention_mix.
+static inline int64_t lt_key_dim(const lt_tensor *cache, const lt_attention_attributes *how) {
+    return cache->shape[3] - lt_value_dim(cache, how);
+}
 
-// attention_scores: rows, cache, queries -> [rows, heads, keys], with -inf at the keys not seen.
+// Where lt_head_terms are among the inputs of attention and sequence_attention, and of
+// attention_backward. They are of all the model's heads, whatever `first_head` is.
+enum { LT_SLOPES_INPUT = 3, LT_SINKS_INPUT, LT_BACKWARD_SLOPES_INPUT, LT_BACKWARD_SINKS_INPUT };
+
+// cache_write: rows, keys [rows, kv_heads, key_dim], values [rows, kv_heads, value_dim], optional
+// frequencies -> the cache, optional queries [rows, heads, key_dim], both in place. With
+// frequencies, the queries are rotated and so are the keys that the cache gets, to the bits of the
+// rotary op.
+
+// attention: rows, cache, queries [rows, heads, key_dim], optional slopes and sinks -> [rows,
+// heads, value_dim]. On the CPU it has the bits of attention_scores, a softmax with empty_is_zero
+// and the sinks, and attention_mix. Slopes and a soft cap do not go together.
+
+// attention_scores: rows, cache, queries, optional slopes -> [rows, heads, keys], with -inf at the
+// keys not seen.
 
 // attention_mask: rows -> [rows, heads, keys] in place, with `fill` at the keys not seen.
 
-// attention_mix: rows, cache, probabilities [rows, heads, keys] -> [rows, heads, head_dim], summed
+// attention_mix: rows, cache, probabilities [rows, heads, keys] -> [rows, heads, value_dim], summed
 // over the keys seen.
 
-// sequence_attention: queries [rows, heads, head_dim], keys and values [keys, kv_heads, head_dim]
-// -> the queries' shape. The keys are of positions 0 and on, and the queries of the last of those.
-// It is cache_write and attention, on a cache of its own.
+// sequence_attention: queries [rows, heads, key_dim], keys [keys, kv_heads, key_dim], values [keys,
+// kv_heads, value_dim], optional slopes and sinks -> [rows, heads, value_dim]. The keys are of
+// positions 0 and on, and the queries of the last of those. It is cache_write and attention, on a
+// cache of its own.
 //
-// attention_backward: the same three, the gradient at the result, and if the attributes have
-// `ends`, a copy of them as int32 [sequences, 2] -> the gradients at the queries, the keys and the
-// values. The last two are [keys, heads, head_dim]: each query head's part. It works the pattern
-// out again, a little at a time. A sequence's bits depend on its own shapes, and not on the others.
+// attention_backward: the same three, the gradient at the result, if the attributes have `ends` a
+// copy of them as int32 [sequences, 2], and optional slopes and sinks -> the gradients at the
+// queries, the keys and the values. The last two have `heads`, not `kv_heads`: each query head's
+// part. It works the pattern out again, a little at a time. A sequence's bits depend on its own
+// shapes, and not on the others.
 //
 // Both take many sequences, one under the other. Each has at least one query, and at least as many
 // keys as queries.

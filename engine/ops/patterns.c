@@ -28,8 +28,23 @@ static lt_tensor seen_keys(lt_context *ctx, int64_t first, int64_t rows, int64_t
                      lt_with_number(ctx, LT_FN_LESS, distance, (float)window, LT_NO_TENSOR));
 }
 
-lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor queries,
-                             lt_tensor keys, int64_t length) {
+// [rows, heads, length], for the rows from position `first` on.
+static lt_tensor alibi_biases(lt_context *ctx, lt_attention_form form, lt_tensor slopes,
+                              int64_t first, int64_t rows, int64_t length) {
+    lt_tensor keys = lt_unsqueeze(lt_count_up(ctx, length), 0), factors = lt_unsqueeze(slopes, 1);
+    if (form.coarse_alibi) {
+        keys = lt_binary(ctx, LT_FN_MULTIPLY, lt_clone(ctx, keys, LT_BF16), factors);
+        keys = lt_clone(ctx, lt_clone(ctx, keys, LT_BF16), LT_F32);
+        factors = lt_full(ctx, form.scale, LT_SHAPE(1));
+    }
+    if (lt_failed(ctx))
+        return LT_NO_TENSOR;
+    const lt_tensor own = lt_unsqueeze(lt_transpose(lt_slice(keys, 1, first, rows, 1), 0, 1), 2);
+    return lt_binary(ctx, LT_FN_MULTIPLY, lt_binary(ctx, LT_FN_SUBTRACT, keys, own), factors);
+}
+
+lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor slopes,
+                             lt_tensor queries, lt_tensor keys, int64_t length) {
     if (lt_failed(ctx))
         return (lt_pattern){0};
     const int64_t rows = queries.shape[0], kv_heads = keys.shape[1];
@@ -41,6 +56,10 @@ lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor 
         scores = lt_with_number(ctx, LT_FN_MULTIPLY, lt_unary(ctx, LT_FN_TANH, scores),
                                 form.soft_cap, LT_NO_TENSOR);
     lt_pattern pattern = {by_row(ctx, scores, length), .fill = -INFINITY};
+    if (lt_present(&slopes))
+        pattern.values =
+            lt_binary(ctx, LT_FN_ADD, pattern.values,
+                      alibi_biases(ctx, form, slopes, keys.shape[0] - rows, rows, length));
     pattern.seen = seen_keys(ctx, keys.shape[0] - rows, rows, length, form.window);
     lt_pattern_mask(ctx, &pattern);
     return pattern;
@@ -52,9 +71,21 @@ void lt_pattern_mask(lt_context *ctx, const lt_pattern *pattern) {
              pattern->values);
 }
 
-void lt_pattern_normalise(lt_context *ctx, lt_pattern *pattern) {
-    pattern->values = lt_softmax(ctx, pattern->values,
-                                 (lt_softmax_attributes){.empty_is_zero = true}, LT_NO_TENSOR);
+void lt_pattern_normalise(lt_context *ctx, lt_pattern *pattern, lt_tensor sinks) {
+    if (lt_failed(ctx))
+        return;
+    lt_tensor logits = pattern->values;
+    const int64_t length = logits.shape[2];
+    if (lt_present(&sinks)) {
+        const lt_tensor column =
+            lt_empty(ctx, LT_F32, LT_SHAPE(logits.shape[0], logits.shape[1], 1));
+        lt_copy(ctx, column, lt_unsqueeze(sinks, 1));
+        logits = lt_concat(ctx, (lt_tensor[]){logits, column}, 2, 2);
+    }
+    pattern->values =
+        lt_softmax(ctx, logits, (lt_softmax_attributes){.empty_is_zero = true}, LT_NO_TENSOR);
+    if (lt_present(&sinks) && !lt_failed(ctx))
+        pattern->values = lt_clone(ctx, lt_slice(pattern->values, 2, 0, length, 1), LT_F32);
     pattern->fill = 0;
 }
 

@@ -11,14 +11,14 @@ typedef struct {
     float fill;       // what it holds at the others
 } lt_pattern;
 
-// Masked scores. `length` is at least the count of keys.
-lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor queries,
-                             lt_tensor keys, int64_t length);
+// Masked scores. `length` is at least the count of keys. The slopes may be absent.
+lt_pattern lt_pattern_scores(lt_context *ctx, lt_attention_form form, lt_tensor slopes,
+                             lt_tensor queries, lt_tensor keys, int64_t length);
 // Puts the fill back, which also stops the gradient there.
 void lt_pattern_mask(lt_context *ctx, const lt_pattern *pattern);
-// Turns scores into probabilities.
-void lt_pattern_normalise(lt_context *ctx, lt_pattern *pattern);
-// [rows, heads, head_dim]
+// Turns scores into probabilities. The sinks may be absent.
+void lt_pattern_normalise(lt_context *ctx, lt_pattern *pattern, lt_tensor sinks);
+// [rows, heads, value_dim]
 lt_tensor lt_pattern_mix(lt_context *ctx, const lt_pattern *pattern, lt_tensor values);
 
 #endif

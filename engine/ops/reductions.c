@@ -78,8 +78,16 @@ void lt_reduce_onto(lt_context *ctx, lt_reduction reduction, lt_tensor total, lt
 }
 
 static lt_code softmax_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
-    outputs[0] = lt_like(&call->inputs[0], LT_F32);
-    return lt_check_rank(&call->inputs[0], 2, "a softmax's input", err);
+    const lt_tensor *source = &call->inputs[0], *sinks = &call->inputs[1];
+    outputs[0] = lt_like(source, LT_F32);
+    LT_TRY(lt_check_rank(source, 2, "a softmax's input", err));
+    if (!lt_present(sinks))
+        return LT_OK;
+    if (((const lt_softmax_attributes *)call->attributes)->log)
+        return lt_refuse(err, "a softmax's logarithm takes no sinks");
+    if (source->shape[0] > 0 && lt_elements(sinks) == 0)
+        return lt_refuse(err, "a softmax's sinks cannot be empty");
+    return lt_check_rank(sinks, 1, "the sinks", err);
 }
 
 LT_SCHEMA(SOFTMAX, .required_inputs = 1, .has_attributes = true, .aliases = {1},

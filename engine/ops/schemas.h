@@ -27,6 +27,8 @@ static inline unsigned lt_output_policy(const lt_schema *schema, const lt_call *
 void lt_tape_run(lt_context *ctx, lt_call *call);
 // Whether the tape is gone over only once, so that the fused backward ops will do.
 bool lt_tape_is_first_order(const struct lt_tape *tape);
+// Whether the view depends on something watched.
+bool lt_tape_tracks(const lt_tape *tape, const lt_tensor *view);
 // Whether the context's queue has dealt with a checked call that has its outputs.
 bool lt_queue_takes(lt_context *ctx, const lt_call *call, double work);
 
@@ -75,6 +77,9 @@ lt_code lt_check_int32(const lt_tensor *tensor, const char *what, lt_error *err)
 // A byte tensor of `count` aligned structs, or of any number if that is negative.
 lt_code lt_check_table(const lt_tensor *tensor, int64_t count, size_t item_bytes, size_t alignment,
                        const char *what, lt_error *err);
+// `terms` is two tensors: the slopes and the sinks.
+lt_code lt_check_head_terms(const lt_attention_form *form, const lt_tensor *terms, int64_t heads,
+                            lt_error *err);
 lt_code lt_check_program(const lt_program *program, lt_error *err);
 // Refuses a shape that no memory could hold, so that no product of its sizes overflows afterwards.
 lt_code lt_check_size(int rank, const int64_t *shape, lt_error *err);

@@ -90,6 +90,10 @@ static buffer_state *find_tracked(const lt_tape *tape, const lt_tensor *view) {
     return state && state->first_entry != UNTRACKED ? state : NULL;
 }
 
+bool lt_tape_tracks(const lt_tape *tape, const lt_tensor *view) {
+    return find_tracked(tape, view) != NULL;
+}
+
 static buffer_state *remember(lt_context *ctx, const lt_tensor *view) {
     lt_tape *tape = ctx->tape;
     buffer_state *state = find(tape, view);

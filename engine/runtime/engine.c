@@ -170,7 +170,7 @@ static lt_code open_cache(lt_engine *engine, lt_error *err) {
     for (;; pages /= 2) { // What is free may not be in one piece.
         engine->caches = lt_empty(
             ctx, dtype,
-            LT_SHAPE(model->blocks, pages, 2, model->kv_heads, LT_PAGE_SLOTS, model->head_dim));
+            LT_SHAPE(model->blocks, pages, model->kv_heads, LT_PAGE_SLOTS, 2LL * model->head_dim));
         *err = ctx->error;
         if (err->code == LT_OK)
             break;

@@ -1,5 +1,6 @@
 // The kernels that read the cache. All cut their queries into the same bundles and run the same
 // steps on them: attention only keeps the steps' results to itself.
+#include "cpu/kernels/head_terms.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/queries.h"
 #include "cpu/kernels/rows.h"
@@ -20,6 +21,7 @@ typedef struct {
     int64_t keys;  // that there is room for in the scores or probabilities
     int64_t group; // heads to a key/value head
     int64_t most_queries, stride;
+    int64_t widest; // of the keys and the values
     // Each pair of these is a bundle.
     span *row_spans, *head_spans;
     int64_t row_span_count, head_span_count;
@@ -44,17 +46,32 @@ static void copy_floats(float *to, const float *from, interval part) {
 }
 
 // Starts on a whole unit, to sum as a softmax of the whole row does.
-static void normalise(float *scores, interval seen) {
+static void normalise(float *scores, interval seen, float sink) {
     int64_t start = seen.first / SUM_UNIT * SUM_UNIT;
     row_fill(scores + start, seen.first - start, -INFINITY);
-    row_softmax(scores + start, scores + start, seen.end - start, true);
+    row_softmax(scores + start, scores + start, seen.end - start, true, sink);
+}
+
+// From products to scores, and for the attention op on to probabilities.
+static void weigh(const attending *all, const bundle *queries, span heads) {
+    const lt_tensor *inputs = all->call->inputs;
+    score_bundle(queries, all->how->form.scale, all->how->form.soft_cap);
+    for (int64_t i = 0; i < queries->count; i++) {
+        const int64_t head = all->how->first_head + heads.first + i % heads.count;
+        const interval seen = queries->seen[i];
+        float *scores = queries->weights + i * queries->stride;
+        add_alibi(scores + seen.first, seen.first, seen.end - 1, &all->how->form,
+                  &inputs[LT_SLOPES_INPUT], head);
+        if (all->call->op == LT_OP_ATTENTION)
+            normalise(scores, seen, sink_of(&inputs[LT_SINKS_INPUT], head));
+    }
 }
 
 static void attend(const attending *all, bundle *queries, span rows, span heads) {
     const lt_tensor *in = &all->call->inputs[2], *out = &all->call->outputs[0];
     lt_op op = all->call->op;
-    int64_t head_dim = queries->cache.head_dim;
-    interval head = {0, head_dim}, first_seen = seen_at(all, rows.first);
+    const int64_t key_dim = queries->cache.key_dim, value_dim = queries->cache.value_dim;
+    interval first_seen = seen_at(all, rows.first);
     bool blind = first_seen.first == first_seen.end; // and then it is the only row
 
     for (int64_t i = 0; i < queries->count; i++) {
@@ -64,14 +81,12 @@ static void attend(const attending *all, bundle *queries, span rows, span heads)
         if (op == LT_OP_ATTENTION_MIX)
             copy_floats(queries->weights + i * queries->stride, given, queries->seen[i]);
         else
-            copy_floats(queries->vectors + i * head_dim, given, head);
+            copy_floats(queries->vectors + i * key_dim, given, (interval){0, key_dim});
     }
     if (op != LT_OP_ATTENTION_MIX && !blind)
-        score_bundle(queries, all->how->form.scale, all->how->form.soft_cap);
-    for (int64_t i = 0; i < queries->count && op == LT_OP_ATTENTION && !blind; i++)
-        normalise(queries->weights + i * queries->stride, queries->seen[i]);
+        weigh(all, queries, heads);
     if (blind)
-        row_fill(queries->vectors, queries->count * head_dim, 0);
+        row_fill(queries->vectors, queries->count * value_dim, 0);
     else if (op != LT_OP_ATTENTION_SCORES)
         mix_bundle(queries);
 
@@ -81,7 +96,7 @@ static void attend(const attending *all, bundle *queries, span rows, span heads)
             copy_floats(result, queries->weights + i * queries->stride, queries->seen[i]);
             fill_unseen(result, all->keys, queries->seen[i], -INFINITY);
         } else {
-            copy_floats(result, queries->vectors + i * head_dim, head);
+            copy_floats(result, queries->vectors + i * value_dim, (interval){0, value_dim});
         }
     }
 }
@@ -92,14 +107,14 @@ static void run_bundle(void *argument, int64_t index, int worker) {
     span rows = all->row_spans[all->row_span_count - 1 - index % all->row_span_count];
     span heads = all->head_spans[index / all->row_span_count];
     bundle queries;
-    queries.cache =
-        head_cache_of(&all->call->inputs[1], (all->how->first_head + heads.first) / all->group);
+    queries.cache = head_cache_of(&all->call->inputs[1], all->how,
+                                  (all->how->first_head + heads.first) / all->group);
     queries.slots = all->rows[rows.first].slots;
     queries.count = rows.count * heads.count;
     queries.stride = all->stride;
     queries.weights = lt_worker_scratch(all->cpu, worker);
     queries.scratch = queries.weights + all->most_queries * all->stride;
-    queries.vectors = queries.scratch + bundle_scratch_floats(queries.cache.head_dim);
+    queries.vectors = queries.scratch + bundle_scratch_floats(all->widest);
     attend(all, &queries, rows, heads);
 }
 
@@ -133,16 +148,18 @@ static lt_code run_bundles(lt_backend *backend, const lt_call *call, int64_t key
     const lt_tensor *cache = &call->inputs[1];
     attending all = {cpu, call, call->attributes, lt_data(&call->inputs[0]), keys};
     int64_t rows = call->outputs[0].shape[0], heads = call->outputs[0].shape[1];
-    int64_t head_dim = cache->shape[4], longest = 0, seen_in_all = 0;
+    all.widest = lt_max(lt_key_dim(cache, all.how), lt_value_dim(cache, all.how));
+    int64_t longest = 0, seen_in_all = 0;
     for (int64_t row = 0; row < rows; row++) {
         interval seen = seen_at(&all, row);
         longest = lt_max(longest, seen.end);
         seen_in_all += seen.end - seen.first;
     }
-    all.group = all.how->heads / cache->shape[2];
+    all.group = all.how->heads / cache->shape[1];
     all.stride = lt_round_up(longest, SUM_UNIT) + LINE_FLOATS; // odd, to spread over cache sets
     all.most_queries = lt_min(BUNDLE, lt_max(WEIGHT_FLOATS / all.stride, TILE_ROWS));
-    int64_t floats = all.most_queries * (all.stride + head_dim) + bundle_scratch_floats(head_dim);
+    int64_t floats =
+        all.most_queries * (all.stride + all.widest) + bundle_scratch_floats(all.widest);
     LT_TRY(lt_cpu_reserve(cpu, (rows + heads) * (int64_t)sizeof(span),
                           floats * (int64_t)sizeof(float), err));
     all.row_spans = lt_shared_scratch(cpu);
@@ -151,7 +168,7 @@ static lt_code run_bundles(lt_backend *backend, const lt_call *call, int64_t key
     int64_t most_heads = lt_min(lt_min(all.group, heads), all.most_queries);
     cut_rows(&all, rows, all.most_queries / most_heads);
     cut_heads(&all, heads, most_heads);
-    double cycles = (double)seen_in_all * (double)(heads * head_dim) / 2;
+    double cycles = (double)seen_in_all * (double)(heads * cache->shape[3]) / 4;
     int threads = cycles < LT_PARALLEL_CYCLES ? 1 : cpu->threads;
     // A group's heads part only when threads would otherwise have nothing to do.
     while (all.row_span_count * all.head_span_count < threads && most_heads > 1)

@@ -3,6 +3,7 @@
 // products' blocks.
 #include "cpu/kernels/block.h"
 #include "cpu/kernels/elementary.h"
+#include "cpu/kernels/head_terms.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
@@ -13,7 +14,7 @@ typedef struct {
     const lt_cpu *cpu;
     const lt_call *call;
     storage inputs[INPUTS];
-    int64_t head_dim;
+    int64_t key_dim, value_dim;
     lt_sequence sequence; // the task's
     int64_t stride;       // of the rows of a task's matrices, which have a column for each key
 } attention;
@@ -22,7 +23,7 @@ typedef struct {
 typedef struct {
     block_memory *block;
     float *shares, *slopes;     // [band, keys]
-    float *at_keys, *at_values; // [head_dim, keys]
+    float *at_keys, *at_values; // [key_dim, keys] and [value_dim, keys]
     float *spare;               // [keys]
 } head_memory;
 
@@ -50,10 +51,11 @@ static void multiply_into(float *to, int64_t stride, bool adds, slab a, slab b,
     }
 }
 
-// Turns a query's products with the n keys that it sees into its probabilities, and the gradients
-// at those into the gradients at the products.
-static void go_back_over_softmax(const lt_sequence_attributes *how, float *shares, float *slopes,
-                                 float *spare, int64_t n) {
+// Turns a query's products with the keys that it sees, from `first_key` on, into its probabilities,
+// and the gradients at those into the gradients at the products.
+static void go_back_over_softmax(const lt_call *call, int64_t head, int64_t first_key, int64_t n,
+                                 float *shares, float *slopes, float *spare) {
+    const lt_sequence_attributes *how = call->attributes;
     const bool capped = how->form.soft_cap > 0;
     for (int64_t at = 0; at < n; at += LANES) {
         vec score = load_part(shares + at, n - at) * how->form.scale,
@@ -66,7 +68,9 @@ static void go_back_over_softmax(const lt_sequence_attributes *how, float *share
         store_part(shares + at, score, n - at);
         store(spare + at, slope);
     }
-    row_softmax(shares, shares, n, true);
+    add_alibi(shares, first_key, first_key + n - 1, &how->form,
+              &call->inputs[LT_BACKWARD_SLOPES_INPUT], head);
+    row_softmax(shares, shares, n, true, sink_of(&call->inputs[LT_BACKWARD_SINKS_INPUT], head));
     double expected = 0;
     for (int64_t first = 0; first < n; first += SUM_UNIT) {
         vec unit[UNIT_VECTORS];
@@ -80,7 +84,7 @@ static void go_back_over_softmax(const lt_sequence_attributes *how, float *share
     }
 }
 
-// [rows, head_dim] of one of the inputs.
+// Some rows of one head of one of the inputs.
 static slab vectors_of(const attention *all, int input, int64_t head, int64_t first, int64_t rows) {
     const lt_tensor *tensor = &all->call->inputs[input];
     first += input == KEYS || input == VALUES ? all->sequence.first_key : all->sequence.first_row;
@@ -90,7 +94,7 @@ static slab vectors_of(const attention *all, int input, int64_t head, int64_t fi
                   tensor->strides[0],
                   1,
                   rows,
-                  all->head_dim};
+                  tensor->shape[2]};
 }
 
 static void go_back_over_band(const attention *all, int64_t head, int64_t first, int64_t rows,
@@ -108,7 +112,8 @@ static void go_back_over_band(const attention *all, int64_t head, int64_t first,
     for (int64_t row = 0; row < rows; row++) {
         const int64_t end = position + row + 1 - low, begin = lt_max(0, end - window);
         float *both[] = {m->shares + row * stride, m->slopes + row * stride};
-        go_back_over_softmax(how, both[0] + begin, both[1] + begin, m->spare, end - begin);
+        go_back_over_softmax(all->call, head, low + begin, end - begin, both[0] + begin,
+                             both[1] + begin, m->spare);
         for (int i = 0; i < LT_COUNT(both); i++) {
             row_fill(both[i], begin, 0);
             row_fill(both[i] + end, span - end, 0);
@@ -124,18 +129,19 @@ static void go_back_over_band(const attention *all, int64_t head, int64_t first,
     multiply_into(m->at_values + low, stride, true, turned(gradient), turned(shares), m->block);
 }
 
-// From [head_dim, keys].
+// From [width, keys].
 static void write_turned(const attention *all, const lt_tensor *out, int64_t head,
                          const float *from) {
+    const int64_t width = out->shape[2];
     for (int64_t key = 0; key < all->sequence.keys; key += LANES) {
-        for (int64_t at = 0; at < all->head_dim; at += LANES) {
+        for (int64_t at = 0; at < width; at += LANES) {
             vec square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] =
-                at + i < all->head_dim ? load(from + (at + i) * all->stride + key) : splat(0);
+                at + i < width ? load(from + (at + i) * all->stride + key) : splat(0);
             transpose(square);
             for (int i = 0; i < lt_min(LANES, all->sequence.keys - key); i++)
                 store_part(head_of(out, all->sequence.first_key + key + i, head) + at, square[i],
-                           all->head_dim - at);
+                           width - at);
         }
     }
 }
@@ -150,13 +156,14 @@ static void go_back_over_head(void *argument, int64_t task, int worker) {
     const int64_t heads = all->call->inputs[QUERIES].shape[1], head = task % heads;
     all->sequence = lt_sequence_at(all->call, (int)(task / heads));
     all->stride = stride_for(all->sequence.keys);
-    const int64_t band = lt_min(BAND, all->sequence.rows) * all->stride,
-                  sums = all->head_dim * all->stride;
+    const int64_t band = lt_min(BAND, all->sequence.rows) * all->stride;
+    const int64_t sums = (all->key_dim + all->value_dim) * all->stride;
     block_memory *block = lt_worker_scratch(all->cpu, worker);
     float *floats = (float *)(block + 1), *at_keys = floats + 2 * band;
-    const head_memory memory = {block,   floats,         floats + band,
-                                at_keys, at_keys + sums, at_keys + 2 * sums};
-    row_fill(at_keys, 2 * sums, 0);
+    const head_memory memory = {
+        block,         floats, floats + band, at_keys, at_keys + all->key_dim * all->stride,
+        at_keys + sums};
+    row_fill(at_keys, sums, 0);
     for (int64_t first = 0; first < all->sequence.rows; first += BAND)
         go_back_over_band(all, head, first, lt_min(BAND, all->sequence.rows - first), &memory);
     write_turned(all, &all->call->outputs[KEYS], head, memory.at_keys);
@@ -166,15 +173,15 @@ static void go_back_over_head(void *argument, int64_t task, int worker) {
 lt_code KERNEL(ATTENTION_BACKWARD)(lt_backend *backend, const lt_call *call, lt_error *err) {
     lt_cpu *cpu = lt_cpu_of(backend);
     const int64_t *shape = call->inputs[QUERIES].shape;
-    attention all = {cpu, call, .head_dim = shape[2]};
+    attention all = {cpu, call, .key_dim = shape[2], .value_dim = call->inputs[VALUES].shape[2]};
     for (int i = 0; i < INPUTS; i++)
         all.inputs[i] = storage_of(&call->inputs[i]);
     int64_t floats = 0;
     double cycles = 0;
     for (int i = 0; i < lt_sequence_count(call); i++) {
         const lt_sequence it = lt_sequence_at(call, i);
-        floats = lt_max(floats,
-                        (2 * lt_min(BAND, it.rows) + 2 * all.head_dim + 1) * stride_for(it.keys));
+        floats = lt_max(floats, (2 * lt_min(BAND, it.rows) + all.key_dim + all.value_dim + 1) *
+                                    stride_for(it.keys));
         cycles += (double)(it.rows * shape[1] * shape[2]) * (double)(it.keys + PANEL) / 2;
     }
     LT_TRY(lt_cpu_reserve(cpu, 0, (int64_t)sizeof(block_memory) + floats * (int64_t)sizeof(float),

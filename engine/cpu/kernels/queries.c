@@ -18,10 +18,10 @@ static interval seen_by(const bundle *queries, int64_t first, int64_t count) {
 }
 
 typedef struct {
-    const float *queries; // [head_dim, height]
+    const float *queries; // [key_dim, height]
     const float *keys[2]; // for each vector of positions
     uintptr_t ahead[2];   // the next two
-    int64_t head_dim;
+    int64_t key_dim;
     float scale;
     float *scores;
     int64_t stride;
@@ -31,7 +31,7 @@ INLINE void score_rows(const score_tile *work, int height) {
     vec sums[TILE_ROWS][2];
     UNROLLED for (int row = 0; row < height; row++) sums[row][0] = sums[row][1] = splat(0);
     const float *query = work->queries;
-    for (int64_t at = 0; at < work->head_dim * LT_PAGE_SLOTS; at += LT_PAGE_SLOTS) {
+    for (int64_t at = 0; at < work->key_dim * LT_PAGE_SLOTS; at += LT_PAGE_SLOTS) {
         prefetch(work->ahead[0] + at * sizeof(float));
         if (LANES == LINE_FLOATS)
             prefetch(work->ahead[1] + at * sizeof(float));
@@ -71,10 +71,10 @@ static const float *keys_from(const bundle *queries, int64_t position, float *sp
         strays |= slots[at] ^ (base + (int32_t)(at - position));
     if (!strays)
         return key_at(&queries->cache, base);
-    row_fill(spare, queries->cache.head_dim * LT_PAGE_SLOTS, 0);
+    row_fill(spare, queries->cache.key_dim * LT_PAGE_SLOTS, 0);
     for (int64_t at = wanted.first; at < wanted.end; at++) {
         const float *key = key_at(&queries->cache, slots[at]);
-        for (int64_t i = 0; i < queries->cache.head_dim; i++)
+        for (int64_t i = 0; i < queries->cache.key_dim; i++)
             spare[i * LT_PAGE_SLOTS + at - position] = key[i * LT_PAGE_SLOTS];
     }
     return spare;
@@ -100,20 +100,19 @@ static void cap_scores(const bundle *queries, float cap) {
 }
 
 void score_bundle(const bundle *queries, float scale, float soft_cap) {
-    int64_t head_dim = queries->cache.head_dim, count = queries->count, height = tile_height(count);
-    float *spare = queries->scratch, *laid_out = spare + 2 * LT_PAGE_SLOTS * head_dim;
+    int64_t key_dim = queries->cache.key_dim, count = queries->count, height = tile_height(count);
+    float *spare = queries->scratch, *laid_out = spare + 2 * LT_PAGE_SLOTS * key_dim;
     storage vectors = {(char *)queries->vectors, LT_F32};
     for (int64_t first = 0; first < count; first += height) {
-        slab rows = {&vectors, first * head_dim, head_dim, 1, lt_min(height, count - first),
-                     head_dim};
-        read_panel(laid_out + first * head_dim, rows.rows, &rows);
+        slab rows = {&vectors, first * key_dim, key_dim, 1, lt_min(height, count - first), key_dim};
+        read_panel(laid_out + first * key_dim, rows.rows, &rows);
     }
     interval seen = seen_by(queries, 0, count);
     for (int64_t position = seen.first / PANEL * PANEL; position < seen.end; position += PANEL) {
-        score_tile work = {.head_dim = head_dim, .scale = scale, .stride = queries->stride};
+        score_tile work = {.key_dim = key_dim, .scale = scale, .stride = queries->stride};
         for (int64_t half = 0; half < 2; half++) {
-            work.keys[half] = keys_from(queries, position + half * LANES,
-                                        spare + half * LT_PAGE_SLOTS * head_dim);
+            work.keys[half] =
+                keys_from(queries, position + half * LANES, spare + half * LT_PAGE_SLOTS * key_dim);
             work.ahead[half] =
                 page_ahead(queries, position + lt_max(PANEL, LT_PAGE_SLOTS) + half * LANES);
         }
@@ -122,7 +121,7 @@ void score_bundle(const bundle *queries, float scale, float soft_cap) {
             interval here = {position, position + PANEL};
             if (is_empty(overlap(here, seen_by(queries, first, rows))))
                 continue;
-            work.queries = laid_out + first * head_dim;
+            work.queries = laid_out + first * key_dim;
             work.scores = queries->weights + first * queries->stride + position;
             score_any_rows(&work, rows);
         }
@@ -140,7 +139,7 @@ typedef struct {
     const float *const *values; // and VALUES_AHEAD more, to prefetch
     int64_t count;
     float *chains;
-    int64_t head_dim, chain_stride;
+    int64_t value_dim, chain_stride;
 } mix_tile;
 
 // Over `vectors` vectors of the head from `column` on. A single one may be incomplete.
@@ -155,7 +154,7 @@ INLINE void mix_columns(const mix_tile *work, int64_t column, int height, int ve
         vec parts[4];
         UNROLLED for (int i = 0; i < vectors; i++) {
             parts[i] =
-                vectors > 1 ? load(value + i * LANES) : load_part(value, work->head_dim - column);
+                vectors > 1 ? load(value + i * LANES) : load_part(value, work->value_dim - column);
             if (i * LANES % LINE_FLOATS == 0)
                 prefetch((uintptr_t)(work->values[key + VALUES_AHEAD] + column + i * LANES));
         }
@@ -172,9 +171,9 @@ INLINE void mix_columns(const mix_tile *work, int64_t column, int height, int ve
 INLINE void mix_rows(const mix_tile *work, int height) {
     const int vectors = TILE_ROWS >= 2 * MIX_ROWS || height <= 2 ? 4 : 2;
     int64_t column = 0;
-    for (; column + vectors * LANES <= work->head_dim; column += vectors * LANES)
+    for (; column + vectors * LANES <= work->value_dim; column += vectors * LANES)
         mix_columns(work, column, height, vectors);
-    for (; column < work->head_dim; column += LANES)
+    for (; column < work->value_dim; column += LANES)
         mix_columns(work, column, height, 1);
 }
 
@@ -196,7 +195,7 @@ static void mix_interval(const value_block *block, int64_t first, int64_t height
                      block->values + (keys.first - block->positions.first),
                      keys.end - keys.first,
                      queries->scratch + first * block->chain_stride,
-                     queries->cache.head_dim,
+                     queries->cache.value_dim,
                      block->chain_stride};
 #define MIX_CASE(rows)         \
     case rows:                 \
@@ -217,11 +216,11 @@ static void mix_queries(const value_block *block, int64_t first, int64_t height)
 }
 
 void mix_bundle(const bundle *queries) {
-    int64_t head_dim = queries->cache.head_dim, count = queries->count;
+    int64_t value_dim = queries->cache.value_dim, count = queries->count;
     int64_t height = lt_div_up(count, lt_div_up(count, MIX_ROWS));
     interval seen = seen_by(queries, 0, count);
-    value_block block = {queries, .chain_stride = lt_round_up(head_dim, LINE_FLOATS)};
-    row_fill(queries->vectors, count * head_dim, 0);
+    value_block block = {queries, .chain_stride = lt_round_up(value_dim, LINE_FLOATS)};
+    row_fill(queries->vectors, count * value_dim, 0);
     for (int64_t start = seen.first / MIX_BLOCK * MIX_BLOCK; start < seen.end; start += MIX_BLOCK) {
         block.positions = overlap(seen, (interval){start, start + MIX_BLOCK});
         for (int64_t at = block.positions.first; at < block.positions.end + VALUES_AHEAD; at++)
@@ -231,11 +230,11 @@ void mix_bundle(const bundle *queries) {
         for (int64_t first = 0; first < count; first += height)
             mix_queries(&block, first, lt_min(height, count - first));
         for (int64_t query = 0; query < count; query++) {
-            float *mix = queries->vectors + query * head_dim;
+            float *mix = queries->vectors + query * value_dim;
             const float *chain = queries->scratch + query * block.chain_stride;
-            for (int64_t at = 0; at < head_dim; at += LANES)
-                store_part(mix + at, load_part(mix + at, head_dim - at) + load(chain + at),
-                           head_dim - at);
+            for (int64_t at = 0; at < value_dim; at += LANES)
+                store_part(mix + at, load_part(mix + at, value_dim - at) + load(chain + at),
+                           value_dim - at);
         }
     }
 }

@@ -25,10 +25,11 @@ typedef struct {
     // position seen, rounded up to SUM_UNIT.
     float *weights;
     int64_t stride;
-    float *vectors; // [count, head_dim]: the queries and then the mixes
+    float *vectors; // the queries [count, key_dim], and then the mixes [count, value_dim]
     float *scratch; // bundle_scratch_floats of them
 } bundle;
 
+// `head_dim` is the larger of the two widths.
 static inline int64_t bundle_scratch_floats(int64_t head_dim) {
     return (BUNDLE + 2 * LT_PAGE_SLOTS) * lt_round_up(head_dim, LINE_FLOATS);
 }

@@ -1,5 +1,6 @@
 // The kernels that fold an axis: reduce and softmax.
 #include "cpu/kernels/elementary.h"
+#include "cpu/kernels/head_terms.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
@@ -120,10 +121,17 @@ static void softmax_range(void *argument, int64_t begin, int64_t end, int worker
     (void)worker;
     const lt_call *call = ((const kernel_job *)argument)->call;
     const lt_softmax_attributes *how = call->attributes;
-    for (int64_t row = begin; row < end; row++)
-        (how->log ? log_softmax : row_softmax)(row_of(&call->outputs[0], row),
-                                               row_of(&call->inputs[0], row),
-                                               call->inputs[0].shape[1], how->empty_is_zero);
+    const lt_tensor *sinks = &call->inputs[1];
+    const int64_t count = call->inputs[0].shape[1],
+                  period = lt_present(sinks) ? sinks->shape[0] : 1;
+    for (int64_t row = begin; row < end; row++) {
+        float *to = row_of(&call->outputs[0], row);
+        const float *from = row_of(&call->inputs[0], row);
+        if (how->log)
+            log_softmax(to, from, count, how->empty_is_zero);
+        else
+            row_softmax(to, from, count, how->empty_is_zero, sink_of(sinks, row % period));
+    }
 }
 
 lt_code KERNEL(SOFTMAX)(lt_backend *backend, const lt_call *call, lt_error *err) {

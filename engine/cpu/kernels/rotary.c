@@ -92,12 +92,13 @@ static void write_row(const lt_call *call, int64_t row, float *scratch) {
     rotation turn =
         rotation_at(scratch + head_dim, place->position, &call->inputs[3], &how->rotary);
     for (int64_t head = 0; head < keys->shape[1]; head++) {
-        head_cache cache = head_cache_of(&call->outputs[0], head);
+        head_cache cache = head_cache_of(&call->outputs[0], how, head);
         float *key = key_at(&cache, slot);
         rotate(scratch, head_of(keys, row, head), head_dim, &turn);
         for (int64_t i = 0; i < head_dim; i++)
             key[i * LT_PAGE_SLOTS] = scratch[i];
-        memcpy(value_at(&cache, slot), head_of(values, row, head), (size_t)head_dim * sizeof *key);
+        memcpy(value_at(&cache, slot), head_of(values, row, head),
+               (size_t)cache.value_dim * sizeof *key);
     }
     for (int64_t head = 0; lt_present(queries) && head < queries->shape[1]; head++)
         rotate(head_of(queries, row, head), head_of(queries, row, head), head_dim, &turn);

@@ -79,13 +79,15 @@ double row_exp(float *terms, const float *row, int64_t count, float shift) {
     return total;
 }
 
-void row_softmax(float *to, const float *row, int64_t count, bool empty_is_zero) {
+void row_softmax(float *to, const float *row, int64_t count, bool empty_is_zero, float sink) {
     float largest = row_max(row, count);
+    largest = sink > largest ? sink : largest;
     if (empty_is_zero && largest == -INFINITY) {
         row_fill(to, count, 0);
         return;
     }
-    float share = (float)(1 / row_exp(to, row, count, largest));
+    const double sunk = sink == -INFINITY ? 0 : exp((double)sink - largest);
+    float share = (float)(1 / (row_exp(to, row, count, largest) + sunk));
     for (int64_t at = 0; at < count; at += LANES)
         store_part(to + at, load_part(to + at, count - at) * share, count - at);
 }

@@ -27,7 +27,8 @@ int64_t row_argmax(const float *row, int64_t count) PER_SET(row_argmax);
 
 // The sum of exp(row - shift). The terms go to `terms`, which may be the row or NULL.
 double row_exp(float *terms, const float *row, int64_t count, float shift) PER_SET(row_exp);
-void row_softmax(float *to, const float *row, int64_t count, bool empty_is_zero)
+// `sink` is one more entry, which the result leaves out; -inf for none.
+void row_softmax(float *to, const float *row, int64_t count, bool empty_is_zero, float sink)
     PER_SET(row_softmax);
 void row_fill(float *row, int64_t count, float value) PER_SET(row_fill);
 

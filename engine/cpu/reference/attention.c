@@ -35,9 +35,11 @@ LT_REFERENCE_KERNEL(ROTARY) {
     return LT_OK;
 }
 
-static float *cached(const lt_tensor *cache, int which, int64_t kv_head, int32_t slot) {
-    return lt_reference_row(cache, slot / LT_PAGE_SLOTS) + which * cache->strides[1] +
-           (kv_head * LT_PAGE_SLOTS + slot % LT_PAGE_SLOTS) * cache->shape[4];
+static float *cached(const lt_tensor *cache, const lt_attention_attributes *how, int which,
+                     int64_t kv_head, int32_t slot) {
+    return lt_reference_row(cache, slot / LT_PAGE_SLOTS) +
+           (kv_head * LT_PAGE_SLOTS + slot % LT_PAGE_SLOTS) * cache->shape[3] +
+           (which == VALUES ? lt_key_dim(cache, how) : 0);
 }
 
 static const lt_key_row *key_row(const lt_call *call, int64_t row) {
@@ -47,19 +49,21 @@ static const lt_key_row *key_row(const lt_call *call, int64_t row) {
 LT_REFERENCE_KERNEL(CACHE_WRITE) {
     const lt_tensor *cache = &call->outputs[0], *queries = &call->outputs[1];
     const lt_tensor *frequencies = &call->inputs[3];
-    const lt_rotary_attributes *rotary =
-        &((const lt_attention_attributes *)call->attributes)->rotary;
-    size_t bytes = (size_t)cache->shape[4] * sizeof(float);
+    const lt_attention_attributes *how = call->attributes;
+    const lt_rotary_attributes *rotary = &how->rotary;
     for (int64_t row = 0; row < call->inputs[1].shape[0]; row++) {
         int32_t position = key_row(call, row)->position;
         if (position < 0)
             continue;
         int32_t slot = key_row(call, row)->slots[position];
-        for (int64_t head = 0; head < cache->shape[2]; head++) {
-            memcpy(cached(cache, KEYS, head, slot), head_of(&call->inputs[1], row, head), bytes);
-            memcpy(cached(cache, VALUES, head, slot), head_of(&call->inputs[2], row, head), bytes);
+        for (int64_t head = 0; head < cache->shape[1]; head++) {
+            for (int which = KEYS; which <= VALUES; which++) {
+                const lt_tensor *given = &call->inputs[1 + which];
+                memcpy(cached(cache, how, which, head, slot), head_of(given, row, head),
+                       (size_t)given->shape[2] * sizeof(float));
+            }
             if (lt_present(frequencies))
-                rotate(cached(cache, KEYS, head, slot), frequencies, position, rotary);
+                rotate(cached(cache, how, KEYS, head, slot), frequencies, position, rotary);
         }
         for (int64_t head = 0; lt_present(queries) && head < queries->shape[1]; head++)
             rotate(head_of(queries, row, head), frequencies, position, rotary);
@@ -77,8 +81,27 @@ static bool sees(const lt_call *call, int64_t row, int64_t key) {
 static const float *seen(const lt_call *call, int which, int64_t row, int64_t head, int64_t key) {
     const lt_attention_attributes *how = call->attributes;
     const lt_tensor *cache = &call->inputs[1];
-    int64_t kv_head = (how->first_head + head) / (how->heads / cache->shape[2]);
-    return cached(cache, which, kv_head, key_row(call, row)->slots[key]);
+    int64_t kv_head = (how->first_head + head) / (how->heads / cache->shape[1]);
+    return cached(cache, how, which, kv_head, key_row(call, row)->slots[key]);
+}
+
+float lt_reference_sink(const lt_tensor *sinks, int64_t head) {
+    return lt_present(sinks) ? (float)lt_reference_get(sinks, head) : -INFINITY;
+}
+
+static float as_bfloat16(float value) {
+    return lt_bf16_to_float(lt_float_to_bf16(value));
+}
+
+double lt_reference_alibi(const lt_attention_form *form, const lt_tensor *slopes, int64_t head,
+                          int64_t key, int64_t position) {
+    if (!lt_present(slopes))
+        return 0;
+    const float slope = (float)lt_reference_get(slopes, head);
+    if (!form->coarse_alibi)
+        return slope * (double)(key - position);
+    return form->scale * ((double)as_bfloat16(slope * as_bfloat16((float)key)) -
+                          as_bfloat16(slope * as_bfloat16((float)position)));
 }
 
 static void score(const lt_call *call, int64_t row, int64_t head, float *scores, int64_t keys) {
@@ -92,7 +115,9 @@ static void score(const lt_call *call, int64_t row, int64_t head, float *scores,
         double sum = 0;
         for (int64_t i = 0; i < call->inputs[2].shape[2]; i++)
             sum += (double)query[i] * other[i];
-        sum *= how->form.scale;
+        sum = sum * how->form.scale + lt_reference_alibi(&how->form, &call->inputs[LT_SLOPES_INPUT],
+                                                         how->first_head + head, key,
+                                                         key_row(call, row)->position);
         scores[key] =
             (float)(how->form.soft_cap > 0 ? how->form.soft_cap * tanh(sum / how->form.soft_cap)
                                            : sum);
@@ -111,6 +136,7 @@ static void mix(const lt_call *call, int64_t row, int64_t head, const float *sha
 }
 
 LT_REFERENCE_KERNEL(ATTENTION) {
+    const lt_attention_attributes *how = call->attributes;
     const lt_tensor *out = &call->outputs[0];
     for (int64_t row = 0; row < out->shape[0]; row++) {
         int64_t keys = lt_max(key_row(call, row)->position, 0) + 1;
@@ -119,8 +145,9 @@ LT_REFERENCE_KERNEL(ATTENTION) {
             return lt_fail_memory(err);
         for (int64_t head = 0; head < out->shape[1]; head++) {
             score(call, row, head, pattern, keys);
-            lt_reference_softmax(pattern, pattern, keys,
-                                 (lt_softmax_attributes){.empty_is_zero = true});
+            lt_reference_softmax(
+                pattern, pattern, keys, (lt_softmax_attributes){.empty_is_zero = true},
+                lt_reference_sink(&call->inputs[LT_SINKS_INPUT], how->first_head + head));
             mix(call, row, head, pattern, keys);
         }
         free(pattern);

@@ -75,26 +75,30 @@ static double dot(const float *a, const float *b, int64_t n) {
     return sum;
 }
 
-// `sums` is [keys, 2, head_dim], for the gradients at the keys and the values.
+// `sums` is [keys, key_dim + value_dim], for the gradients at the keys and the values.
 static void go_back_over_query(const lt_call *call, int64_t row, int64_t head, meeting *met,
                                double *sums) {
     const lt_sequence_attributes *how = call->attributes;
     const lt_tensor *in = call->inputs;
-    const int64_t n = in[KEYS].shape[2],
+    const int64_t n = in[KEYS].shape[2], m = in[VALUES].shape[2],
                   kv_head = head / (in[QUERIES].shape[1] / in[KEYS].shape[1]);
     const int64_t end = in[KEYS].shape[0] - in[QUERIES].shape[0] + row + 1;
     const int64_t first = how->form.window ? lt_max(0, end - how->form.window) : 0;
     const float *query = vector_of(&in[QUERIES], row, head);
     const float *g = vector_of(&in[GRADIENT], row, head);
-    double largest = -INFINITY, total = 0, expected = 0;
+    const double sink = lt_reference_sink(&in[LT_BACKWARD_SINKS_INPUT], head);
+    double largest = sink, expected = 0;
     for (int64_t key = first; key < end; key++) {
-        const double score = how->form.scale * dot(query, vector_of(&in[KEYS], key, kv_head), n);
+        const double score =
+            how->form.scale * dot(query, vector_of(&in[KEYS], key, kv_head), n) +
+            lt_reference_alibi(&how->form, &in[LT_BACKWARD_SLOPES_INPUT], head, key, end - 1);
         const double t = how->form.soft_cap > 0 ? tanh(score / how->form.soft_cap) : 0;
         met[key] = (meeting){how->form.soft_cap > 0 ? how->form.soft_cap * t : score,
-                             dot(g, vector_of(&in[VALUES], key, kv_head), n),
+                             dot(g, vector_of(&in[VALUES], key, kv_head), m),
                              how->form.scale * (1 - t * t)};
         largest = fmax(largest, met[key].share);
     }
+    double total = exp(sink - largest);
     for (int64_t key = first; key < end; key++)
         total += met[key].share = exp(met[key].share - largest);
     for (int64_t key = first; key < end; key++)
@@ -105,16 +109,18 @@ static void go_back_over_query(const lt_call *call, int64_t row, int64_t head, m
             const double at_product =
                 met[key].share * (met[key].at_share - expected) * met[key].slope;
             at_query += at_product * vector_of(&in[KEYS], key, kv_head)[i];
-            sums[2 * key * n + i] += at_product * query[i];
-            sums[(2 * key + 1) * n + i] += met[key].share * g[i];
+            sums[key * (n + m) + i] += at_product * query[i];
         }
         vector_of(&call->outputs[QUERIES], row, head)[i] = (float)at_query;
     }
+    for (int64_t key = first; key < end; key++)
+        for (int64_t i = 0; i < m; i++)
+            sums[key * (n + m) + n + i] += met[key].share * g[i];
 }
 
 static lt_code go_back_over_sequence(const lt_call *call, lt_error *err) {
     const int64_t *shape = call->inputs[QUERIES].shape, keys = call->inputs[KEYS].shape[0];
-    const size_t count = (size_t)(keys * 2 * shape[2]);
+    const size_t count = (size_t)(keys * (shape[2] + call->inputs[VALUES].shape[2]));
     meeting *met = calloc((size_t)keys, sizeof *met);
     double *sums = calloc(count, sizeof *sums);
     const lt_code code = met && sums ? LT_OK : lt_fail_memory(err);
@@ -122,10 +128,12 @@ static lt_code go_back_over_sequence(const lt_call *call, lt_error *err) {
         memset(sums, 0, count * sizeof *sums);
         for (int64_t row = 0; row < shape[0]; row++)
             go_back_over_query(call, row, head, met, sums);
-        for (int64_t at = 0; at < 2 * keys; at++)
-            for (int64_t i = 0; i < shape[2]; i++)
-                vector_of(&call->outputs[KEYS + at % 2], at / 2, head)[i] =
-                    (float)sums[at * shape[2] + i];
+        const double *sum = sums;
+        for (int64_t at = 0; at < 2 * keys; at++) {
+            const lt_tensor *out = &call->outputs[KEYS + at % 2];
+            for (int64_t i = 0; i < out->shape[2]; i++)
+                vector_of(out, at / 2, head)[i] = (float)*sum++;
+        }
     }
     free(met);
     free(sums);

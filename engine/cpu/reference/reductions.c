@@ -41,8 +41,11 @@ LT_REFERENCE_KERNEL(REDUCE) {
     return LT_OK;
 }
 
-void lt_reference_softmax(const float *row, float *out, int64_t n, lt_softmax_attributes how) {
-    double largest = reduce_line(LT_MAX, row, n, 1), sum = 0;
+void lt_reference_softmax(const float *row, float *out, int64_t n, lt_softmax_attributes how,
+                          float sink) {
+    double largest = reduce_line(LT_MAX, row, n, 1);
+    largest = sink > largest ? sink : largest;
+    double sum = exp(sink - largest);
     for (int64_t i = 0; i < n; i++)
         sum += exp(row[i] - largest);
     for (int64_t i = 0; i < n; i++) {
@@ -54,11 +57,12 @@ void lt_reference_softmax(const float *row, float *out, int64_t n, lt_softmax_at
 }
 
 LT_REFERENCE_KERNEL(SOFTMAX) {
-    const lt_tensor *source = &call->inputs[0];
+    const lt_tensor *source = &call->inputs[0], *sinks = &call->inputs[1];
     for (int64_t row = 0; row < source->shape[0]; row++)
-        lt_reference_softmax(lt_reference_row(source, row),
-                             lt_reference_row(&call->outputs[0], row), source->shape[1],
-                             *(const lt_softmax_attributes *)call->attributes);
+        lt_reference_softmax(
+            lt_reference_row(source, row), lt_reference_row(&call->outputs[0], row),
+            source->shape[1], *(const lt_softmax_attributes *)call->attributes,
+            lt_reference_sink(sinks, lt_present(sinks) ? row % sinks->shape[0] : 0));
     return LT_OK;
 }
 

@@ -31,7 +31,13 @@ void lt_reference_program(const lt_program *program, const float *inputs, float 
 // Sum, max or min.
 double lt_reference_combine(lt_reduction reduction, double total, double item);
 // `out` may be `row`.
-void lt_reference_softmax(const float *row, float *out, int64_t n, lt_softmax_attributes how);
+// `sink` is one more entry, which the result leaves out; -inf for none.
+void lt_reference_softmax(const float *row, float *out, int64_t n, lt_softmax_attributes how,
+                          float sink);
+// A head's sink and ALiBi's part of its score, from tensors that may be absent.
+float lt_reference_sink(const lt_tensor *sinks, int64_t head);
+double lt_reference_alibi(const lt_attention_form *form, const lt_tensor *slopes, int64_t head,
+                          int64_t key, int64_t position);
 // The indices of a row in topk's order, to be freed. NULL when memory runs out.
 int32_t *lt_reference_ranking(const float *row, int64_t n);
 

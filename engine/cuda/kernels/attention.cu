@@ -52,7 +52,8 @@ int64_t plan_launch(const lt_cuda_device *device, const attention_task &task, co
         return 0;
 
     const int64_t chunk_bytes = bundles * plan->tile_rows * plan->bundles.heads *
-                                partial_floats(task.cache.head_dim) * (int64_t)sizeof(float);
+                                partial_floats(smaller(task.cache.value_dim, MOST_COLUMNS)) *
+                                (int64_t)sizeof(float);
     const int64_t whole_tiles = device->backend.invariant ? list.count : 0;
     const int64_t room =
         lt_min(((int64_t)tuning.attention_partial_mib << 20) / chunk_bytes - whole_tiles,

@@ -26,7 +26,7 @@ struct backward_task {
     lt_sequence_attributes how;  // with a window, if only as long as the keys
     const lt_sequence_end *ends; // in device memory; NULL for one sequence
     lt_sequence_end all;
-    int heads, group, head_dim;
+    int heads, group, key_dim, value_dim;
     rows_of<const float> in[INPUTS];
     rows_of<float> out[QUERIES + 1];
     lt_dtype dtype;
@@ -34,7 +34,13 @@ struct backward_task {
     char *packed[INPUTS]; // [heads, rows or keys, packed_width]
     summary *summaries;   // [heads, rows]
     int32_t *faults;
+    head_terms terms;
+    int first_column; // of the outputs, from which this launch works them out
 };
+
+DEVICE int width_of(const backward_task &task, int input) {
+    return input == KEYS || input == QUERIES ? task.key_dim : task.value_dim;
+}
 
 HOST_DEVICE bool is_by_key(int input) {
     return input <= VALUES;
@@ -70,7 +76,8 @@ __global__ void __launch_bounds__(ITEM_THREADS)
     float values[MAX_HEAD_DIM / WARP], largest = 0, unit = 1;
 #pragma unroll
     for (int i = 0; i < MAX_HEAD_DIM / WARP; i++) {
-        values[i] = i * WARP + lane_index() < task.head_dim ? from[i * WARP + lane_index()] : 0.0F;
+        values[i] =
+            i * WARP + lane_index() < width_of(task, input) ? from[i * WARP + lane_index()] : 0.0F;
         largest = fmaxf(largest, is_finite(values[i]) ? fabsf(values[i]) : 0.0F);
     }
     if (task.dtype == LT_F16 && input == GRADIENT)
@@ -140,10 +147,16 @@ DEVICE seen_range met_by(const backward_task &task, const assignment &at, int fi
             smaller(last + ahead + task.how.form.window, at.others.count) - 1};
 }
 
+// The widest float32 vectors leave room for one step of the others, and so none is fetched ahead.
 template <typename F> struct __align__(16) other_stages {
-    typename F::vector vectors[2][MIXED + 1][F::STEP];
-    summary summaries[2][F::STEP]; // if the others are queries
+    static constexpr int COUNT = F::BYTES > 1024 ? 1 : 2;
+    typename F::vector vectors[COUNT][MIXED + 1][F::STEP];
+    summary summaries[COUNT][F::STEP]; // if the others are queries
 };
+
+template <typename F> DEVICE int other_stage_of(int step) {
+    return stage_of<F>(step) % other_stages<F>::COUNT;
+}
 
 template <typename F> struct __align__(16) warp_memory {
     typename F::vector vectors[MIXED + 1][WARP_ROWS];
@@ -171,9 +184,9 @@ DEVICE void fetch(typename F::vector (&to)[MIXED + 1][COUNT], const backward_tas
 template <typename F>
 DEVICE void fetch_others(other_stages<F> &stages, const backward_task &task, const assignment &at,
                          int step) {
-    fetch<F>(stages.vectors[stage_of<F>(step)], task, at.others, step, blockDim.x);
+    fetch<F>(stages.vectors[other_stage_of<F>(step)], task, at.others, step, blockDim.x);
     if (at.output != QUERIES && threadIdx.x < F::STEP)
-        copy_async(&stages.summaries[stage_of<F>(step)][threadIdx.x],
+        copy_async(&stages.summaries[other_stage_of<F>(step)][threadIdx.x],
                    &at.summaries[smaller(step + (int)threadIdx.x, at.others.count - 1)]);
     commit_copies();
 }
@@ -204,13 +217,21 @@ DEVICE void add_to_summaries(lane_work<F> &work, typename F::step_matrix &scores
 }
 
 template <typename F>
-DEVICE void finish_summaries(lane_work<F> &work, const assignment &at, int first) {
+DEVICE void finish_summaries(lane_work<F> &work, const backward_task &task, const assignment &at,
+                             int first) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         summary &query = work.queries[half];
-        query.top = work.softmax[half].top;
-        query.inverse_total = 1.0F / row_sum(work.softmax[half].total);
-        query.expected = row_sum(query.expected) * query.inverse_total;
+        softmax_state state = {work.softmax[half].top, row_sum(work.softmax[half].total)};
+        query.expected = row_sum(query.expected);
+        if (task.terms.sinks) {
+            const softmax_merge merge = merge_sink(state, task.terms.sinks[at.head]);
+            state = merge.state;
+            query.expected *= merge.earlier;
+        }
+        query.top = state.top;
+        query.inverse_total = 1.0F / state.total;
+        query.expected *= query.inverse_total;
         if (first + lane_row(half) < at.own.count && lane_index() % 4 == 0)
             at.summaries[first + lane_row(half)] = query;
     }
@@ -250,16 +271,32 @@ DEVICE void fit_float16(lane_work<F> &work, typename F::step_matrix &weights) {
     scale_rows(work.sums, kept);
 }
 
+// `first` is the warp's first vector. The queries are of their sequence's last positions.
+template <typename F>
+DEVICE void add_alibi(typename F::step_matrix &scores, const backward_task &task,
+                      const assignment &at, int first, int step) {
+    const float slope = task.terms.slopes[at.head];
+    const int ahead = at.others.count - at.own.count;
+    const bool by_key = at.output != QUERIES;
+    FOR_EACH_SUM(tile, i, scores) {
+        const int own = first + lane_row(i / 2), other = step + step_column(tile) + i % 2;
+        scores[tile][i] = with_alibi(scores[tile][i], task.how.form, slope, by_key ? own : other,
+                                     by_key ? other - ahead : own + ahead);
+    }
+}
+
 template <typename F>
 DEVICE void meet(lane_work<F> &work, const backward_task &task, backward_memory<F> &shared,
-                 int output, int step) {
-    const auto &others = shared.common.vectors[stage_of<F>(step)];
-    const summary *summaries = shared.common.summaries[stage_of<F>(step)];
+                 const assignment &at, int first, int output, int step) {
+    const auto &others = shared.common.vectors[other_stage_of<F>(step)];
+    const summary *summaries = shared.common.summaries[other_stage_of<F>(step)];
     typename F::step_matrix weights, at_shares = {};
     dot_vectors(weights, work.vectors[SCORED], others[SCORED]);
     if (output != VALUES)
         dot_vectors(at_shares, work.vectors[MIXED], others[MIXED]);
     to_scores(weights, task.how.form.scale, task.how.form.soft_cap);
+    if (task.terms.slopes)
+        add_alibi<F>(weights, task, at, first, step);
     if (output == SUMMARIES)
         return add_to_summaries(work, weights, at_shares, step);
     if (output == QUERIES)
@@ -271,8 +308,11 @@ DEVICE void meet(lane_work<F> &work, const backward_task &task, backward_memory<
     fill_unseen(weights, work.met, step, 0);
     if constexpr (F::FLOAT16)
         fit_float16(work, weights);
-    add_weighted<F>(work.sums, weights, others[output == VALUES ? MIXED : SCORED],
-                    shared.own().exchange, work.vectors[SCORED].idle);
+    const typename F::element *weighed = others[output == VALUES ? MIXED : SCORED][0];
+    if constexpr (F::COLUMNS < F::WIDTH)
+        weighed += task.first_column;
+    add_weighted<F>(work.sums, weights, (const typename F::vector *)weighed, shared.own().exchange,
+                    work.vectors[SCORED].idle);
 }
 
 template <typename F>
@@ -280,11 +320,12 @@ DEVICE void write_sums(const lane_work<F> &work, const backward_task &task, cons
                        int first) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int row = first + lane_row(half), columns = row < at.own.count ? task.head_dim : 0;
+        const int row = first + lane_row(half),
+                  columns = row < at.own.count ? width_of(task, at.output) : 0;
         float *to =
             row_at(task.out[at.output], at.own.first + smaller(row, at.own.count - 1), at.head);
         FOR_EACH_SUM(tile, i, work.sums) {
-            const int column = head_column<F>(tile) + i % 2;
+            const int column = task.first_column + head_column<F>(tile) + i % 2;
             if (i / 2 == half && column < columns)
                 to[column] = work.sums[tile][i] * work.units[half];
         }
@@ -327,14 +368,19 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
         for (; step <= by_block.last; step += F::STEP) {
             wait_for_copies<0>();
             __syncthreads();
-            if (step + F::STEP <= by_block.last)
+            const bool more = step + F::STEP <= by_block.last;
+            if (more && other_stages<F>::COUNT > 1)
                 fetch_others(shared.common, task, at, step + F::STEP);
             if (step <= by_warp.last && step + F::STEP > by_warp.first)
-                meet(work, task, shared, output, step);
+                meet(work, task, shared, at, first, output, step);
+            if (more && other_stages<F>::COUNT == 1) {
+                __syncthreads();
+                fetch_others(shared.common, task, at, step + F::STEP);
+            }
         }
         if (output != SUMMARIES)
             break;
-        finish_summaries(work, at, first);
+        finish_summaries(work, task, at, first);
         __syncthreads();
     }
     write_sums(work, task, at, first);
@@ -363,7 +409,8 @@ backward_task describe(const lt_call *call, lt_dtype dtype) {
                           {(int32_t)queries->shape[0], (int32_t)keys->shape[0]},
                           (int)queries->shape[1],
                           (int)(queries->shape[1] / keys->shape[1]),
-                          (int)queries->shape[2]};
+                          (int)queries->shape[2],
+                          (int)call->inputs[2].shape[2]};
     task.how.form.window =
         (int32_t)lt_min(task.how.form.window ? task.how.form.window : INT32_MAX, task.all.keys);
     task.how.sequences = lt_sequence_count(call);
@@ -374,8 +421,10 @@ backward_task describe(const lt_call *call, lt_dtype dtype) {
             task.out[in_call_order[i]] = as_rows<float>(&call->outputs[i]);
     }
     task.dtype = dtype;
-    task.packed_width = (int)lt_round_up(task.head_dim, 16 / lt_dtype_bytes(dtype));
+    task.packed_width =
+        (int)lt_round_up(larger(task.key_dim, task.value_dim), 16 / lt_dtype_bytes(dtype));
     task.faults = call->faults;
+    task.terms = as_head_terms(&call->inputs[LT_BACKWARD_SLOPES_INPUT]);
     return task;
 }
 
@@ -399,9 +448,14 @@ lt_code pack_inputs(lt_cuda_device *device, backward_task *task, lt_error *err) 
 
 lt_code lt_cuda_run_ATTENTION_BACKWARD(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     backward_task task = describe(call, device->backend.cache_dtype);
-    return with_head_form(task.dtype, task.head_dim, err, [&](auto form) {
+    const int width = larger(task.key_dim, task.value_dim);
+    return with_head_form(task.dtype, width, err, [&](auto form) {
+        typedef decltype(form) F;
         LT_TRY(pack_inputs(device, &task, err));
-        LT_TRY(go_along<decltype(form)>(device, call, task, false, err));
-        return go_along<decltype(form)>(device, call, task, true, err);
+        for (; task.first_column < width; task.first_column += F::COLUMNS) {
+            LT_TRY(go_along<F>(device, call, task, false, err));
+            LT_TRY(go_along<F>(device, call, task, true, err));
+        }
+        return LT_OK;
     });
 }

@@ -16,11 +16,13 @@ struct fused_task {
     bool narrow_out, paired_out; // It has the cache's type; two columns can be stored at once.
     unsigned *arrivals;
     overflow_report overflows;
+    int first_column, columns; // of the result, that this launch works out
 };
 
 template <typename F> struct __align__(16) warp_memory {
     typename F::vector queries[WARP_ROWS];
     weight_exchange<F> exchange;
+    float slopes[WARP_ROWS]; // with ALiBi
 };
 
 template <typename F> using fused_memory = block_memory<key_stages<F>, warp_memory<F>>;
@@ -61,20 +63,23 @@ DEVICE query_place place_of(const fused_task &task, const assignment &own, int q
 // Puts the lane's columns of one of its rows in shared memory, and gives the keys that it sees.
 template <typename F>
 DEVICE seen_range stage_query(const fused_task &task, const assignment &own, int half,
-                              typename F::vector *queries) {
+                              warp_memory<F> &mine) {
     const query_place place = place_of(task, own, query_index(lane_row(half)));
     const int position = place.row < 0 ? -1 : task.of.rows[place.row].position;
-    const int columns = position < 0 ? 0 : task.of.cache.head_dim;
+    const int columns = position < 0 ? 0 : task.of.cache.key_dim;
     const float *from = row_at(task.of.in, larger(place.row, 0), larger(place.head, 0));
     bool overflowed = false;
 #pragma unroll 16
     for (int i = lane_index() % 4; i < F::WIDTH; i += 4) {
         const float value = i < columns ? from[i] : 0.0F;
-        put(&queries[lane_row(half)][i], value);
+        put(&mine.queries[lane_row(half)][i], value);
         overflowed |= overflows<typename F::element>(value);
     }
     if (overflowed)
         raise_overflow(task.overflows, place.row);
+    if (task.of.terms.slopes && lane_index() % 4 == 0)
+        mine.slopes[lane_row(half)] =
+            place.row < 0 ? 0.0F : task.of.terms.slopes[task.of.first_head + place.head];
     return {first_seen(position, task.of.form.window), position};
 }
 
@@ -89,7 +94,7 @@ DEVICE void write_pair(const fused_task &task, T *to, int column, float first, f
     pair_of<T> pair;
     put(&pair.first, first);
     put(&pair.second, second);
-    const int left = task.of.cache.head_dim - column;
+    const int left = task.columns - column;
     if (left > 0 && task.paired_out)
         *(pair_of<T> *)(to + column) = pair;
     if (left > 0 && !task.paired_out)
@@ -103,8 +108,14 @@ template <typename T, int PAIRS, typename PairAt>
 DEVICE void write_as(const fused_task &task, query_place place, softmax_state state,
                      PairAt pair_at) {
     const rows_of<float> &out = task.of.out;
-    T *to = (T *)out.data + place.row * out.row_stride + place.head * out.head_stride;
-    const float inverse = inverse_total(state);
+    T *to = (T *)out.data + place.row * out.row_stride + place.head * out.head_stride +
+            task.first_column;
+    float inverse = inverse_total(state);
+    if (task.of.terms.sinks) {
+        const softmax_merge merge =
+            merge_sink(state, task.of.terms.sinks[task.of.first_head + place.head]);
+        inverse = merge.earlier * inverse_total(merge.state);
+    }
     bool overflowed = false;
 #pragma unroll
     for (int i = 0; i < PAIRS; i++) {
@@ -142,7 +153,7 @@ DEVICE void write_result(const fused_task &task, const assignment &own,
         const query_place place = place_of(task, own, query_index(lane_row(half)));
         if (place.row < 0)
             continue;
-        write_query<F, F::WIDTH / 8>(task, place, result.rows[half], [&](int tile, int *column) {
+        write_query<F, F::COLUMNS / 8>(task, place, result.rows[half], [&](int tile, int *column) {
             *column = head_column<F>(tile);
             return &result.sums[tile][half * 2];
         });
@@ -154,8 +165,8 @@ DEVICE void write_result(const fused_task &task, const assignment &own,
 DEVICE float *partial_at(const fused_task &task, const assignment &own, int chunk, int query) {
     const fused_plan &plan = task.plan;
     const int64_t of_block = (int64_t)(own.first_partial + chunk) * plan.bundles.count + own.bundle;
-    return plan.partials + (of_block * plan.tile_rows * plan.bundles.heads + query) *
-                               partial_floats(task.of.cache.head_dim);
+    return plan.partials +
+           (of_block * plan.tile_rows * plan.bundles.heads + query) * partial_floats(task.columns);
 }
 
 // Calls `use` with each of the lane's rows that is a query, and its partial result.
@@ -172,10 +183,10 @@ DEVICE void for_own_partials(const fused_task &task, const assignment &own, Use 
 template <typename F>
 DEVICE void save_partial(const fused_task &task, const assignment &own,
                          const running_result<F> &result) {
-    const int columns = partial_sums(task.of.cache.head_dim);
+    const int columns = partial_sums(task.columns);
     for_own_partials(task, own, [&](int half, float *partial) {
 #pragma unroll
-        for (int tile = 0; tile < F::WIDTH / 8; tile++)
+        for (int tile = 0; tile < F::COLUMNS / 8; tile++)
             if (tile * 8 < columns)
                 (float2 &)partial[head_column<F>(tile)] = {result.sums[tile][half * 2],
                                                            result.sums[tile][half * 2 + 1]};
@@ -187,13 +198,13 @@ DEVICE void save_partial(const fused_task &task, const assignment &own,
 // Merges in what this block has saved of the chunks before.
 template <typename F>
 DEVICE void add_saved(const fused_task &task, const assignment &own, running_result<F> &result) {
-    const int columns = partial_sums(task.of.cache.head_dim);
+    const int columns = partial_sums(task.columns);
     for_own_partials(task, own, [&](int half, const float *partial) {
         const softmax_merge merge =
             merge_of((const softmax_state &)partial[columns], result.rows[half]);
         result.rows[half] = merge.state;
 #pragma unroll
-        for (int tile = 0; tile < F::WIDTH / 8; tile++) {
+        for (int tile = 0; tile < F::COLUMNS / 8; tile++) {
             float *sums = &result.sums[tile][half * 2];
             const float2 saved =
                 tile * 8 < columns ? (const float2 &)partial[head_column<F>(tile)] : float2{};
@@ -219,7 +230,7 @@ DEVICE bool arrives_last(const fused_task &task, const assignment &own) {
 // A thread takes 16 columns of a query. It reads past the L1 cache, which may be stale.
 template <typename F> DEVICE void merge_chunks(const fused_task &task, const assignment &own) {
     constexpr int COLUMNS = 16, AT_ONCE = 4;
-    const int columns = partial_sums(task.of.cache.head_dim), parts = columns / COLUMNS;
+    const int columns = partial_sums(task.columns), parts = columns / COLUMNS;
     const int items = own.tile.count * task.plan.bundles.heads * parts;
     for (int item = threadIdx.x; item < items; item += blockDim.x) {
         const int query = item / parts, first_column = item % parts * COLUMNS;
@@ -262,11 +273,12 @@ template <typename F> DEVICE void merge_chunks(const fused_task &task, const ass
 
 // Calls `use` with each of this thread's share of a step's values.
 template <typename F, typename Use> DEVICE void for_values(typename F::vector *values, Use use) {
+    constexpr int PIECES = F::COLUMNS / F::PIECE;
 #pragma unroll 1
-    for (unsigned piece = threadIdx.x; piece < F::STEP * F::PIECES; piece += blockDim.x)
+    for (unsigned piece = threadIdx.x; piece < F::STEP * PIECES; piece += blockDim.x)
 #pragma unroll
         for (int i = 0; i < F::PIECE; i++)
-            use(values[piece / F::PIECES][piece % F::PIECES * F::PIECE + i]);
+            use(values[piece / PIECES][piece % PIECES * F::PIECE + i]);
 }
 
 // A product would multiply an infinite value by the zero weight of a row that does not see it, and
@@ -300,6 +312,15 @@ DEVICE void take_out_non_finite(typename F::head_matrix &sums,
     __syncthreads();
 }
 
+template <typename F>
+DEVICE void add_alibi(typename F::step_matrix &scores, const lt_attention_form &form,
+                      const float *slopes, const seen_range (&seen)[2], int step) {
+    FOR_EACH_SUM(tile, i, scores) {
+        scores[tile][i] = with_alibi(scores[tile][i], form, slopes[lane_row(i / 2)],
+                                     step + step_column(tile) + i % 2, seen[i / 2].last);
+    }
+}
+
 DEVICE seen_range seen_by_all(const fused_task &task, row_tile tile) {
     const lt_key_row *rows = task.of.rows + tile.first;
     return {first_seen(rows[tile.count - 1].position, task.of.form.window), rows[0].position};
@@ -308,7 +329,11 @@ DEVICE seen_range seen_by_all(const fused_task &task, row_tile tile) {
 DEVICE key_stream stream_of(const fused_task &task, const assignment &own) {
     const seen_range seen = seen_by_any(task.of.rows, own.tile, task.of.form.window);
     key_stream stream = {task.of.rows[own.tile.first].slots,
-                         kv_head_of(task.plan.bundles, own.bundle), seen.first, seen.last + 1};
+                         kv_head_of(task.plan.bundles, own.bundle),
+                         seen.first,
+                         seen.last + 1,
+                         task.first_column,
+                         task.columns};
     if (own.chunks > 1) {
         const int start = (seen.first / task.plan.chunk_keys + own.chunk) * task.plan.chunk_keys;
         stream.first = larger(stream.first, start);
@@ -324,8 +349,8 @@ DEVICE void attend(const fused_task &task, const assignment &own, fused_memory<F
     const seen_range by_all = seen_by_all(task, own.tile);
     const int first_step = open_stream(shared.common, of.cache, stream);
     warp_memory<F> &mine = shared.own();
-    const seen_range seen[2] = {stage_query<F>(task, own, 0, mine.queries),
-                                stage_query<F>(task, own, 1, mine.queries)};
+    const seen_range seen[2] = {stage_query<F>(task, own, 0, mine),
+                                stage_query<F>(task, own, 1, mine)};
     __syncwarp();
     held_vectors<F> queries;
     hold_vectors(queries, mine.queries, seen[0].last < 0 && seen[1].last < 0);
@@ -344,6 +369,8 @@ DEVICE void attend(const fused_task &task, const assignment &own, fused_memory<F
                 if (warp_works) {
                     dot_vectors(weights, queries, keys);
                     to_scores(weights, of.form.scale, of.form.soft_cap);
+                    if (of.terms.slopes)
+                        add_alibi<F>(weights, of.form, mine.slopes, seen, step);
                     if (masked)
                         fill_unseen(weights, seen, step, -INFINITY);
                     float kept[2];
@@ -420,10 +447,14 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, 2)
     }
 }
 
+template <typename Use> lt_code with_form_of(const paged_cache &cache, lt_error *err, Use use) {
+    return with_head_form(cache.dtype, larger(cache.key_dim, cache.value_dim), err, use);
+}
+
 } // namespace
 
 lt_code lt_cuda_attention_warps(const paged_cache &cache, int *warps, lt_error *err) {
-    return with_head_form(cache.dtype, cache.head_dim, err, [&](auto form) {
+    return with_form_of(cache, err, [&](auto form) {
         *warps = fused_memory<decltype(form)>::most_warps();
         return LT_OK;
     });
@@ -434,13 +465,17 @@ lt_code lt_cuda_attend(lt_cuda_device *device, const lt_call *call, const fused_
     const lt_tensor *out = &call->outputs[0];
     const bool paired = (out->strides[0] | out->strides[1] | out->shape[2]) % 2 == 0 &&
                         (uintptr_t)address(out) % (2 * lt_dtype_bytes(out->dtype)) == 0;
-    const fused_task task = {as_attention(call),   plan,
-                             out->dtype != LT_F32, paired,
-                             device->arrivals,     overflow_report_of(call)};
-    return with_head_form(task.of.cache.dtype, task.of.cache.head_dim, err, [&](auto form) {
+    fused_task task = {as_attention(call),   plan,
+                       out->dtype != LT_F32, paired,
+                       device->arrivals,     overflow_report_of(call)};
+    return with_form_of(task.of.cache, err, [&](auto form) {
         typedef decltype(form) F;
-        return launch(device, err,
-                      {plan.blocks, plan.warps * WARP, fused_memory<F>::bytes(plan.warps)},
-                      attend_kernel<F>, task);
+        const launch_shape shape = {plan.blocks, plan.warps * WARP,
+                                    fused_memory<F>::bytes(plan.warps)};
+        for (; task.first_column < task.of.cache.value_dim; task.first_column += F::COLUMNS) {
+            task.columns = (int)lt_min(F::COLUMNS, task.of.cache.value_dim - task.first_column);
+            LT_TRY(launch(device, err, shape, attend_kernel<F>, task));
+        }
+        return LT_OK;
     });
 }

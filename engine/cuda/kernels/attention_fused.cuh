@@ -43,12 +43,12 @@ struct fused_plan {
 };
 
 // A partial result is a query's sums, padded to this, and then its softmax_state.
-HOST_DEVICE int partial_sums(int head_dim) {
-    return (head_dim + 15) / 16 * 16;
+HOST_DEVICE int partial_sums(int columns) {
+    return (columns + 15) / 16 * 16;
 }
 
-HOST_DEVICE int partial_floats(int head_dim) {
-    return partial_sums(head_dim) + 4;
+HOST_DEVICE int partial_floats(int columns) {
+    return partial_sums(columns) + 4;
 }
 
 // The most warps whose shared memory fits a block.

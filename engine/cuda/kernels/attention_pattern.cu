@@ -10,12 +10,12 @@ template <typename T> struct __align__(16) chunk_of {
     T at[CHUNK];
 };
 
-// A vector's elements from `first`, a multiple of CHUNK, with zeros past its end.
+// A key's elements from `first`, a multiple of CHUNK, with zeros past its end.
 template <typename T>
 DEVICE chunk_of<T> load_chunk(const paged_cache &cache, int64_t vector, int first) {
     const T *from = (const T *)cache.data + vector + first;
     chunk_of<T> chunk;
-    if (first + CHUNK <= cache.head_dim && (uintptr_t)from % sizeof(uint4) == 0) {
+    if (first + CHUNK <= cache.key_dim && (uintptr_t)from % sizeof(uint4) == 0) {
 #pragma unroll
         for (int i = 0; i < (int)(sizeof chunk / sizeof(uint4)); i++)
             ((uint4 *)&chunk)[i] = ((const uint4 *)from)[i];
@@ -23,7 +23,7 @@ DEVICE chunk_of<T> load_chunk(const paged_cache &cache, int64_t vector, int firs
     }
 #pragma unroll
     for (int i = 0; i < CHUNK; i++)
-        put(&chunk.at[i], first + i < cache.head_dim ? widen(from[i]) : 0.0F);
+        put(&chunk.at[i], first + i < cache.key_dim ? widen(from[i]) : 0.0F);
     return chunk;
 }
 
@@ -51,14 +51,17 @@ __global__ void scores_kernel(const attention_task task, int64_t keys, int64_t i
             int64_t vector =
                 vector_at(task.cache, key_row.slots[key], KEYS, kv_head_of(task, head));
             float product = 0;
-            for (int first = 0; first < task.cache.head_dim; first += CHUNK) {
+            for (int first = 0; first < task.cache.key_dim; first += CHUNK) {
                 chunk_of<T> chunk = load_chunk<T>(task.cache, vector, first);
 #pragma unroll
                 for (int i = 0; i < CHUNK; i++)
-                    if (first + i < task.cache.head_dim)
+                    if (first + i < task.cache.key_dim)
                         product = fmaf(query[first + i], widen(chunk.at[i]), product);
             }
             score = score_of(task, product);
+            if (task.terms.slopes)
+                score = with_alibi(score, task.form, task.terms.slopes[task.first_head + head],
+                                   (int)key, key_row.position);
         }
         row_at(task.out, row, head)[key] = score;
     }
@@ -89,7 +92,7 @@ __global__ void mask_kernel(const mask_task task) {
 
 __global__ void mix_kernel(const attention_task task, int64_t keys, int64_t items) {
     FOR_EACH_ITEM(item, items) {
-        int64_t row = item, i = divide(&row, task.cache.head_dim), head = divide(&row, task.heads);
+        int64_t row = item, i = divide(&row, task.cache.value_dim), head = divide(&row, task.heads);
         const lt_key_row key_row = task.rows[row];
         const float *probabilities = row_at(task.in, row, head);
         int64_t end = smaller((int64_t)key_row.position + 1, keys);

@@ -16,6 +16,7 @@ template <typename F> struct __align__(16) key_stages {
 struct key_stream {
     const int32_t *slots;
     int kv_head, first, end;
+    int first_column, columns; // of the values that are wanted
 };
 
 template <typename F> DEVICE int32_t read_slot(const key_stream &stream, int step) {
@@ -34,16 +35,18 @@ DEVICE void note_slot(key_stages<F> &stages, const paged_cache &cache, const key
 
 // Needs a barrier since the step's note_slot. Eight lanes take 128 bytes of a key and of its value.
 template <typename F>
-DEVICE void fetch_step(key_stages<F> &stages, const paged_cache &cache, int step) {
+DEVICE void fetch_step(key_stages<F> &stages, const paged_cache &cache, const key_stream &stream,
+                       int step) {
     typedef typename F::element T;
     const int64_t *offsets = stages.offsets[stage_of<F>(step)];
-    const int64_t to_value = vector_at(cache, 0, VALUES, 0);
+    const int64_t to_value = vector_at(cache, 0, VALUES, 0) + stream.first_column;
     auto &to = stages.vectors[stage_of<F>(step)];
-    if (cache.head_dim % F::PIECE != 0 || (uintptr_t)cache.data % 16 != 0) {
+    if ((cache.key_dim | cache.value_dim) % F::PIECE != 0 || (uintptr_t)cache.data % 16 != 0) {
 #pragma unroll 1
         for (unsigned item = threadIdx.x; item < 2 * F::STEP * F::WIDTH; item += blockDim.x) {
             const int i = item % F::WIDTH, key = item / F::WIDTH / 2, which = item / F::WIDTH % 2;
-            const bool real = offsets[key] >= 0 && i < cache.head_dim;
+            const bool real =
+                offsets[key] >= 0 && i < (which == KEYS ? cache.key_dim : stream.columns);
             to[which][key][i] =
                 real ? ((const T *)cache.data)[offsets[key] + which * to_value + i] : T();
         }
@@ -55,10 +58,13 @@ DEVICE void fetch_step(key_stages<F> &stages, const paged_cache &cache, int step
 #pragma unroll
         for (int pass = 0; pass < F::PIECES / 8; pass++) {
             const int i = (pass * 8 + threadIdx.x % 8) * F::PIECE;
-            const bool real = offset >= 0 && i < cache.head_dim;
-            const T *from = (const T *)cache.data + (real ? offset + i : 0);
-            copy_async(&to[KEYS][key][i], from, real ? 16 : 0);
-            copy_async(&to[VALUES][key][i], from + to_value, real ? 16 : 0);
+            const bool of_key = offset >= 0 && i < cache.key_dim;
+            const bool of_value = offset >= 0 && i < stream.columns;
+            const T *data = (const T *)cache.data;
+            copy_async(&to[KEYS][key][i], data + (of_key ? offset + i : 0), of_key ? 16 : 0);
+            if (pass * 8 * F::PIECE < F::COLUMNS)
+                copy_async(&to[VALUES][key][i], data + (of_value ? offset + to_value + i : 0),
+                           of_value ? 16 : 0);
         }
     }
     commit_copies();
@@ -74,7 +80,7 @@ DEVICE int open_stream(key_stages<F> &stages, const paged_cache &cache, const ke
     note_slot(stages, cache, stream, step + F::STEP, slots[1]);
     __syncthreads();
     if (step < stream.end)
-        fetch_step(stages, cache, step);
+        fetch_step(stages, cache, stream, step);
     return step;
 }
 
@@ -85,7 +91,7 @@ DEVICE void take_step(key_stages<F> &stages, const paged_cache &cache, const key
     wait_for_copies<0>();
     __syncthreads();
     if (step + F::STEP < stream.end)
-        fetch_step(stages, cache, step + F::STEP);
+        fetch_step(stages, cache, stream, step + F::STEP);
     const int32_t slot = read_slot<F>(stream, step + 2 * F::STEP);
     use(stages.vectors[stage_of<F>(step)][KEYS], stages.vectors[stage_of<F>(step)][VALUES]);
     note_slot(stages, cache, stream, step + 2 * F::STEP, slot);

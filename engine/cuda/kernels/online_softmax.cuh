@@ -78,6 +78,11 @@ DEVICE softmax_merge merge_of(softmax_state earlier, softmax_state later) {
     return merge;
 }
 
+// A sink is a last stretch, of one key, whose value is 0.
+DEVICE softmax_merge merge_sink(softmax_state row, float sink) {
+    return merge_of(row, {sink, 1});
+}
+
 // What normalises a row's sums. A row that saw nothing is 0.
 DEVICE float inverse_total(softmax_state row) {
     return row.total == 0 ? 0.0F : 1.0F / row.total;

@@ -60,9 +60,10 @@ __global__ void __launch_bounds__(MAX_THREADS) reduce_in_block_kernel(const redu
 // entries of -inf only add zeros.
 __global__ void __launch_bounds__(MAX_THREADS)
     softmax_kernel(rows_of<const float> from, rows_of<float> to, int64_t n,
-                   lt_softmax_attributes how) {
+                   lt_softmax_attributes how, const float *sinks, int64_t period) {
+    const float sink = sinks ? sinks[blockIdx.x % period] : -INFINITY;
     const float *x = row_at(from, blockIdx.x);
-    float *y = row_at(to, blockIdx.x), top = -INFINITY, sum = 0;
+    float *y = row_at(to, blockIdx.x), top = sink, sum = 0;
     FOR_BLOCK_ITEM(i, n) {
         top = fold(LT_MAX, top, x[i]);
     }
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(MAX_THREADS)
     FOR_BLOCK_ITEM(i, n) {
         sum += expf(x[i] - top);
     }
-    sum = fold_block(LT_SUM, sum);
+    sum = fold_block(LT_SUM, sum) + expf(sink - top);
     float log_sum = logf(sum);
     bool zero = how.empty_is_zero && top == -INFINITY;
     FOR_BLOCK_ITEM(i, n) {
@@ -102,5 +103,6 @@ lt_code lt_cuda_run_SOFTMAX(lt_cuda_device *device, const lt_call *call, lt_erro
     const lt_tensor *to = &call->outputs[0];
     return launch(device, err, {to->shape[0], threads_for(to->shape[1], 1), 0}, softmax_kernel,
                   as_rows<const float>(&call->inputs[0]), as_rows<float>(to), to->shape[1],
-                  *(const lt_softmax_attributes *)call->attributes);
+                  *(const lt_softmax_attributes *)call->attributes,
+                  (const float *)address(&call->inputs[1]), call->inputs[1].shape[0]);
 }

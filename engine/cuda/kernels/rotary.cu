@@ -94,7 +94,7 @@ __global__ void cache_write_kernel(const write_task task) {
             continue;
         }
         const float *value = row_at(task.values, row, kv_head);
-        for (int i = part; i < task.cache.head_dim; i += task.how.parts)
+        for (int i = part; i < task.cache.value_dim; i += task.how.parts)
             write_element(to, i, value[i]);
     }
 }
@@ -119,14 +119,15 @@ lt_code lt_cuda_run_CACHE_WRITE(lt_cuda_device *device, const lt_call *call, lt_
     rotation how = plan_rotation(&call->inputs[3], keys->shape[2],
                                  ((const lt_attention_attributes *)call->attributes)->rotary);
     int64_t heads = 2 * keys->shape[1] + (lt_present(queries) ? queries->shape[1] : 0);
-    write_task task = {how,
-                       (const lt_key_row *)address(&call->inputs[0]),
-                       as_cache(&call->outputs[0]),
-                       as_rows<const float>(keys),
-                       as_rows<const float>(&call->inputs[2]),
-                       as_rows<float>(queries),
-                       heads,
-                       keys->shape[0] * heads * how.parts,
-                       overflow_report_of(call)};
+    write_task task = {
+        how,
+        (const lt_key_row *)address(&call->inputs[0]),
+        as_cache(&call->outputs[0], (const lt_attention_attributes *)call->attributes),
+        as_rows<const float>(keys),
+        as_rows<const float>(&call->inputs[2]),
+        as_rows<float>(queries),
+        heads,
+        keys->shape[0] * heads * how.parts,
+        overflow_report_of(call)};
     return launch(device, err, each_item(device, task.items), cache_write_kernel, task);
 }

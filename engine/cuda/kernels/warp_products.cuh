@@ -10,7 +10,9 @@
 #include "cuda/kernels/block.cuh"
 #include "cuda/kernels/tensor_cores.cuh"
 
-constexpr int WARP_ROWS = 16, MOST_WARPS = 4, MAX_HEAD_DIM = 256;
+constexpr int WARP_ROWS = 16, MOST_WARPS = 4, MAX_HEAD_DIM = 512;
+// A warp's registers hold the sums of this many columns. Wider results take a launch for each part.
+constexpr int MOST_COLUMNS = 256;
 constexpr int MOST_SHARED_BYTES = 99 << 10; // for a block, on every card
 
 // The sizes for heads of type T. WIDTH is head_dim rounded up, and the difference is zeros.
@@ -18,13 +20,14 @@ template <typename T, int WIDTH_> struct head_form {
     typedef T element;
     static constexpr bool FLOAT32 = std::is_same_v<T, float>, FLOAT16 = std::is_same_v<T, __half>;
     static constexpr int WIDTH = WIDTH_, BYTES = WIDTH * sizeof(T);
-    static constexpr int PIECE = 16 / sizeof(T), PIECES = WIDTH / PIECE; // of 16 bytes
-    static constexpr int STEP = BYTES <= 256 ? 32 : 8192 / BYTES;
+    static constexpr int PIECE = 16 / sizeof(T), PIECES = WIDTH / PIECE;        // of 16 bytes
+    static constexpr int COLUMNS = WIDTH < MOST_COLUMNS ? WIDTH : MOST_COLUMNS; // of the sums
+    static constexpr int STEP = BYTES <= 256 ? 32 : 8192 / (COLUMNS * sizeof(T));
     // A piece longer than its data, so that eight in a row start in different banks.
     typedef T vector[WIDTH + PIECE];
     // [tile][i] is of the lane's row i / 2, and of column step_column or head_column + i % 2.
     typedef float step_matrix[STEP / 8][4];
-    typedef float head_matrix[WIDTH / 8][4];
+    typedef float head_matrix[COLUMNS / 8][4];
 };
 constexpr int LONGEST_STEP = 32;
 
@@ -32,7 +35,9 @@ constexpr int LONGEST_STEP = 32;
 template <typename T, typename Use> static lt_code with_width(int head_dim, Use use) {
     if (head_dim <= 64)
         return use(head_form<T, 64>());
-    return head_dim <= 128 ? use(head_form<T, 128>()) : use(head_form<T, MAX_HEAD_DIM>());
+    if (head_dim <= 128)
+        return use(head_form<T, 128>());
+    return head_dim <= 256 ? use(head_form<T, 256>()) : use(head_form<T, MAX_HEAD_DIM>());
 }
 
 template <typename Use>
@@ -164,7 +169,7 @@ DEVICE void add_weighted(typename F::head_matrix &sums, const typename F::step_m
 #pragma unroll 2
         for (int other = idle ? F::STEP : 0; other < F::STEP; other++) {
 #pragma unroll
-            for (int tile = 0; tile < F::WIDTH / 8; tile += 2) {
+            for (int tile = 0; tile < F::COLUMNS / 8; tile += 2) {
                 const float4 four = (const float4 &)others[other][head_column<F>(tile)];
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
@@ -185,7 +190,7 @@ DEVICE void add_weighted(typename F::head_matrix &sums, const typename F::step_m
                 left[i] = pack_pair<T>(pair[0], pair[1]);
             }
 #pragma unroll
-            for (int tile = 0; tile < F::WIDTH / 8; tile += 2) {
+            for (int tile = 0; tile < F::COLUMNS / 8; tile += 2) {
                 ldmatrix_transposed(right, square_at<F>(others + part * 16, tile * 8));
                 mma<T>(sums[tile], left, right[0], right[1]);
                 mma<T>(sums[tile + 1], left, right[2], right[3]);

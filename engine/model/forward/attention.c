@@ -9,7 +9,10 @@ static lt_tensor by_head(lt_tensor flat, int width) {
 }
 
 static lt_attention_layer attention_layer(const lt_cursor *at) {
-    return (lt_attention_layer){.block = at->block->index, .form = at->block->form};
+    return (lt_attention_layer){.block = at->block->index,
+                                .form = at->block->form,
+                                .terms = {.slopes = at->model->slopes},
+                                .value_dim = at->block->value_dim};
 }
 
 static void clip(const lt_cursor *at, lt_tensor x) {

@@ -12,6 +12,8 @@ enum { LT_TAP_READS = 1, LT_TAP_EDITS = 2 };
 typedef struct {
     int block;
     lt_attention_form form;
+    lt_head_terms terms;
+    int value_dim;
     // If present, the queries and keys have yet to be rotated by these.
     lt_tensor frequencies;
     lt_rotary_attributes rotary;
@@ -49,7 +51,7 @@ struct lt_forward_hooks {
     // with the value as float32 [rows, width] with any row stride. It edits in place.
     void (*tap)(lt_forward_hooks *hooks, int site, lt_tensor value);
 
-    // The mounted attention layer. Tensors are [rows, heads or kv_heads, head_dim]. `store` rotates
+    // The mounted attention layer. Tensors are [rows, heads or kv_heads, width]. `store` rotates
     // the queries in place where asked to. A block that borrows its keys and values gives it
     // none. `attend` serves the taps on scores and probabilities.
     void (*store)(lt_forward_hooks *hooks, const lt_attention_layer *layer, lt_tensor queries,

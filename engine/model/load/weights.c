@@ -253,6 +253,19 @@ static lt_code make_constants(const loader *l, lt_block_weights *block) {
     return holder_status(l);
 }
 
+static lt_code make_slopes(const loader *l) {
+    const lt_block_spec *spec = &l->model->blocks[0].spec;
+    if (spec->model->alibi == 0)
+        return LT_OK;
+    float *slopes = LT_NEW(&l->in.checkpoint->arena, float, spec->heads);
+    if (!slopes)
+        return lt_fail_memory(l->in.err);
+    for (int head = 0; head < spec->heads; head++)
+        slopes[head] = lt_alibi_slope(spec, head);
+    l->model->slopes = lt_upload(&l->model->holder, slopes, LT_F32, LT_SHAPE(spec->heads));
+    return holder_status(l);
+}
+
 static lt_code check_room(const loader *l) {
     const int64_t needed = l->model->facts.weight_bytes;
     if (needed <= l->free_bytes)
@@ -296,6 +309,7 @@ lt_code lt_load_weights(lt_model *model, lt_checkpoint *checkpoint, const lt_mod
     LT_TRY(load_section(&l, 0, LT_AFTER_BLOCKS));
     LT_TRY(lt_check_leftovers(&l.in));
     LT_TRY(check_room(&l));
+    LT_TRY(make_slopes(&l));
     for (int block = 0; block < model->facts.blocks; block++)
         LT_TRY(make_constants(&l, &model->blocks[block]));
     return lt_pack_chunks(&l.chunks, backend, options->threads, err);

@@ -17,8 +17,10 @@ static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer
         .cache = lt_select(step->engine->caches, 0, layer->block),
         .how = {.form = layer->form,
                 .heads = step->engine->info.model->heads,
+                .value_dim = layer->value_dim,
                 .host_rows = step->replayable ? NULL : on_host,
                 .rotary = layer->rotary},
+        .terms = layer->terms,
     };
 }
 
@@ -28,10 +30,6 @@ void lt_attention_store(lt_forward_hooks *hooks, const lt_attention_layer *layer
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
     lt_cache_write(hooks->ctx, &at, keys, values, layer->frequencies,
                    lt_present(&layer->frequencies) ? queries : LT_NO_TENSOR);
-}
-
-static lt_tensor normalise(lt_context *ctx, lt_tensor scores) {
-    return lt_softmax(ctx, scores, (lt_softmax_attributes){.empty_is_zero = true}, scores);
 }
 
 // One segment's tasks: those of the scores, then those of the probabilities.
@@ -50,8 +48,9 @@ static void recompute(lt_step *step, const lt_attention_layer *layer, lt_tensor 
     queries = lt_slice(queries, 1, at.how.first_head, id->width / id->keys, 1);
     lt_scope scope = lt_scope_open(ctx);
     lt_tensor pattern = lt_attention_scores(ctx, &at, queries, id->keys);
-    lt_copy(ctx, lt_split_axis(save->chunk, 1, id->keys),
-            probabilities ? normalise(ctx, pattern) : pattern);
+    if (probabilities)
+        lt_attention_normalise(ctx, &at, pattern);
+    lt_copy(ctx, lt_split_axis(save->chunk, 1, id->keys), pattern);
     lt_scope_close(ctx, scope);
 }
 
@@ -103,7 +102,7 @@ static void edit_pattern(lt_step *step, const lt_attention_layer *layer, lt_tens
         lt_attention_scores(ctx, &at, lt_slice(queries, 0, first, end - first, 1), keys);
     for (int part = 0; part < 2; part++) {
         if (part == 1)
-            normalise(ctx, pattern);
+            lt_attention_normalise(ctx, &at, pattern);
         for (int i = 0; i < of->counts[part] && lt_job_check(lane->job); i++) {
             lt_tensor flat =
                 lt_reshape(ctx, pattern, LT_SHAPE(end - first, queries.shape[1] * keys));

@@ -130,9 +130,10 @@ static void tap_pattern(const replay *r, lt_point point, const lt_pattern *patte
     keep_inputs(r, site, flat);
 }
 
-static void attend_part(const replay *r, lt_sequence_attributes how, lt_sequence part,
-                        lt_tensor queries, lt_tensor out) {
-    lt_sequence_attention(r->forward.ctx, how, lt_slice(queries, 0, part.first_row, part.rows, 1),
+static void attend_part(const replay *r, lt_sequence_attributes how, const lt_head_terms *terms,
+                        lt_sequence part, lt_tensor queries, lt_tensor out) {
+    lt_sequence_attention(r->forward.ctx, how, terms,
+                          lt_slice(queries, 0, part.first_row, part.rows, 1),
                           lt_slice(r->attended.keys, 0, part.first_key, part.keys, 1),
                           lt_slice(r->attended.values, 0, part.first_key, part.keys, 1),
                           lt_slice(out, 0, part.first_row, part.rows, 1));
@@ -146,11 +147,13 @@ static lt_sequence sequence_of(const replay *r, int index) {
 
 // No op is to take much longer than a step's does. So a long sequence goes a band of queries at a
 // time, and adjacent short ones all at once.
-static lt_tensor attend_in_bands(const replay *r, lt_attention_form form, lt_tensor queries) {
+static lt_tensor attend_in_bands(const replay *r, const lt_attention_layer *layer,
+                                 lt_tensor queries) {
     enum { HOST_BAND = 192, DEVICE_BAND = 2048 };
     lt_context *ctx = r->forward.ctx;
     const int count = r->batch->count, band = ctx->backend->host_memory ? HOST_BAND : DEVICE_BAND;
-    const lt_tensor out = lt_empty(ctx, LT_F32, queries.rank, queries.shape);
+    const lt_tensor out = lt_empty(
+        ctx, LT_F32, LT_SHAPE(queries.shape[0], queries.shape[1], r->attended.values.shape[2]));
     lt_sequence_end *ends = LT_NEW(&r->batch->arena, lt_sequence_end, count);
     if (!ends)
         return lt_context_fail_memory(ctx);
@@ -165,13 +168,13 @@ static lt_tensor attend_in_bands(const replay *r, lt_attention_form form, lt_ten
         if (end > first) {
             attend_part(r,
                         (lt_sequence_attributes){
-                            .form = form, .sequences = end - first, .ends = ends + first},
-                        all, queries, out);
+                            .form = layer->form, .sequences = end - first, .ends = ends + first},
+                        &layer->terms, all, queries, out);
             continue;
         }
         for (int64_t done = 0; done < its.rows; done += band) {
             const int64_t rows = lt_min(band, its.rows - done);
-            attend_part(r, (lt_sequence_attributes){.form = form},
+            attend_part(r, (lt_sequence_attributes){.form = layer->form}, &layer->terms,
                         (lt_sequence){its.first_row + done, rows, its.first_key,
                                       its.keys - its.rows + done + rows},
                         queries, out);
@@ -192,12 +195,12 @@ static lt_tensor attend(lt_forward_hooks *forward, const lt_attention_layer *lay
         return LT_NO_TENSOR;
     if (!forward->tapped[lt_site(r->block, LT_AT_SCORES)] &&
         !forward->tapped[lt_site(r->block, LT_AT_PROBABILITIES)])
-        return attend_in_bands(r, layer->form, queries);
+        return attend_in_bands(r, layer, queries);
     // A pass that taps a pattern is alone.
-    lt_pattern pattern = lt_pattern_scores(ctx, layer->form, queries, r->attended.keys,
-                                           r->batch->plan->replayed->rows);
+    lt_pattern pattern = lt_pattern_scores(ctx, layer->form, layer->terms.slopes, queries,
+                                           r->attended.keys, r->batch->plan->replayed->rows);
     tap_pattern(r, LT_AT_SCORES, &pattern);
-    lt_pattern_normalise(ctx, &pattern);
+    lt_pattern_normalise(ctx, &pattern, layer->terms.sinks);
     tap_pattern(r, LT_AT_PROBABILITIES, &pattern);
     return lt_pattern_mix(ctx, &pattern, r->attended.values);
 }

@@ -57,7 +57,7 @@ static void decode_forks(float (*out)[ROW_FLOATS]) {
     lt_attending at = {
         lt_upload(&on_card, rows, LT_BYTE, LT_SHAPE(sizeof rows)),
         lt_empty(&on_card, card->cache_dtype,
-                 LT_SHAPE(lt_div_up(KEYS, LT_PAGE_SLOTS), 2, 1, LT_PAGE_SLOTS, HEAD_DIM)),
+                 LT_SHAPE(lt_div_up(KEYS, LT_PAGE_SLOTS), 1, LT_PAGE_SLOTS, 2LL * HEAD_DIM)),
         {.form = {.scale = 1}, .heads = HEADS}};
     lt_cache_write(&on_card, &at, noise(KEYS, 1, 1), noise(KEYS, 1, 2), LT_NO_TENSOR, LT_NO_TENSOR);
     for (int i = 0; i < ROWS; i++)

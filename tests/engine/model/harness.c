@@ -68,8 +68,10 @@ static lt_attending attending(const rig *r, const lt_attention_layer *layer) {
                           r->caches[lt_model_block(r->model, layer->block)->keys_from],
                           {.form = layer->form,
                            .heads = r->facts->heads,
+                           .value_dim = layer->value_dim,
                            .host_rows = r->key_rows,
-                           .rotary = layer->rotary}};
+                           .rotary = layer->rotary},
+                          layer->terms};
 }
 
 static void store(lt_forward_hooks *pass, const lt_attention_layer *layer, lt_tensor queries,
@@ -98,7 +100,7 @@ static lt_tensor attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
         return lt_attention(&r->ctx, &at, queries, LT_NO_TENSOR);
     const lt_tensor pattern = lt_attention_scores(&r->ctx, &at, queries, r->first + r->rows);
     tap_pattern(r, &at, scores, pattern, -INFINITY);
-    lt_softmax(&r->ctx, pattern, (lt_softmax_attributes){.empty_is_zero = true}, pattern);
+    lt_attention_normalise(&r->ctx, &at, pattern);
     tap_pattern(r, &at, probabilities, pattern, 0);
     return lt_attention_mix(&r->ctx, &at, pattern, LT_NO_TENSOR);
 }
@@ -135,8 +137,8 @@ rig *rig_try_open(const char *folder, lt_dtype dtype, lt_error *err) {
     for (int block = 0; block < facts->blocks; block++) {
         const lt_block_spec *spec = lt_model_block(r->model, block);
         r->caches[block] = lt_empty(&r->ctx, r->backend->cache_dtype,
-                                    LT_SHAPE(RIG_POSITIONS / LT_PAGE_SLOTS, 2, spec->kv_heads,
-                                             LT_PAGE_SLOTS, spec->key_dim));
+                                    LT_SHAPE(RIG_POSITIONS / LT_PAGE_SLOTS, spec->kv_heads,
+                                             LT_PAGE_SLOTS, spec->key_dim + spec->value_dim));
     }
     r->ctx.workspace = lt_empty(&r->ctx, LT_BYTE, LT_SHAPE(WORKSPACE_BYTES));
     return r;

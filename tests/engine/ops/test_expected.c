@@ -187,7 +187,7 @@ Test(expected, attention) {
     }
     lt_attending at = {
         lt_upload(ctx, rows, LT_BYTE, LT_SHAPE(sizeof rows)),
-        lt_full(ctx, NAN, LT_SHAPE(2, 2, 2, LT_PAGE_SLOTS, 6)),
+        lt_full(ctx, NAN, LT_SHAPE(2, 2, LT_PAGE_SLOTS, 6 + 6)),
         {.form = {.scale = 0.4F}, .heads = 4, .host_rows = rows, .rotary = {.scale = 1.25F}}};
     lt_tensor queries = stored("queries"), frequencies = stored("frequencies");
     expect_stored(lt_rotary(ctx, queries, lt_upload(ctx, positions, LT_I32, LT_SHAPE(ROWS)),

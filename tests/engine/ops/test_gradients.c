@@ -147,17 +147,27 @@ FORMULA(gate) {
 
 FORMULA(sequence_attention) {
     static const lt_sequence_end ends[] = {{1, 2}, {ROWS - 1, ROWS}};
-    const lt_sequence_attributes forms[] = {
-        {.form = {.scale = 0.7F}},
-        {.form = {.scale = 0.7F, .soft_cap = 1.5F}},
-        {.form = {.scale = 0.5F, .window = 2}},
-        {.form = {.scale = 0.7F}, .sequences = 2, .ends = ends}};
+    const lt_sequence_attributes forms[] = {{.form = {.scale = 0.7F}},
+                                            {.form = {.scale = 0.7F, .soft_cap = 1.5F}},
+                                            {.form = {.scale = 0.5F, .window = 2}},
+                                            {.form = {.scale = 0.7F}, .sequences = 2, .ends = ends},
+                                            {.form = {.scale = 0.7F}},
+                                            {.form = {.scale = 0.7F, .coarse_alibi = true}},
+                                            {.form = {.scale = 0.7F}}};
     lt_tensor by_head[INPUTS];
     for (int i = 0; i < INPUTS; i++) // The second form shares one key head.
         by_head[i] = lt_slice(lt_split_axis(x[i], 1, 2), 1, 0, i && variant == 1 ? 1 : 2, 1);
     if (variant >= 2)
         by_head[0] = lt_slice(by_head[0], 0, 1, ROWS - 1, 1);
-    return lt_sequence_attention(ctx, forms[variant], by_head[0], by_head[1], by_head[2], NONE);
+    lt_head_terms terms = {0};
+    if (variant == 4 || variant == 5)
+        terms = (lt_head_terms){FLOATS(0.71F, 0.26F), FLOATS(0.5F, -1)};
+    if (variant == 6) { // Narrow values, which leave a column for sinks that vary.
+        terms.sinks = lt_select(lt_select(by_head[2], 0, 0), 1, 1);
+        by_head[2] = lt_slice(by_head[2], 2, 0, 1, 1);
+    }
+    return lt_sequence_attention(ctx, forms[variant], &terms, by_head[0], by_head[1], by_head[2],
+                                 NONE);
 }
 
 static lt_tensor places(void) {
@@ -230,7 +240,7 @@ static trial trial_of(lt_op op) {
         [LT_OP_RMS_NORM] = {rms_norm, 8},
         [LT_OP_LAYER_NORM] = {layer_norm, 8},
         [LT_OP_GATE] = {gate, 4},
-        [LT_OP_SEQUENCE_ATTENTION] = {sequence_attention, 4},
+        [LT_OP_SEQUENCE_ATTENTION] = {sequence_attention, 7},
         [LT_OP_SPREAD] = {spread, 1},
         [LT_OP_MERGE] = {merge, 2},
         [LT_OP_ROTARY] = {rotary, 2},

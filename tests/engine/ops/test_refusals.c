@@ -128,8 +128,9 @@ Test(refusals, epilogues) {
 Test(refusals, attention_and_rows) {
     lt_key_row rows[] = {{(int32_t[]){0, 1}, 0}, {(int32_t[]){0, 1}, 1}};
     lt_tensor table = lt_upload(ctx, rows, LT_BYTE, LT_SHAPE(sizeof rows));
-    lt_attending at = {
-        table, X(1, 2, 2, LT_PAGE_SLOTS, 4), {.form = {.scale = 1}, .heads = 4, .host_rows = rows}};
+    lt_attending at = {table,
+                       X(1, 2, LT_PAGE_SLOTS, 4 + 4),
+                       {.form = {.scale = 1}, .heads = 4, .host_rows = rows}};
     lt_tensor queries = X(2, 4, 4), keys = X(2, 2, 4), none = LT_NO_TENSOR;
     EXPECT_REFUSED(lt_attention(ctx, &at, X(3, 4, 4), none), "2 entries for 3 rows");
     EXPECT_REFUSED(lt_attention(ctx, &at, X(2, 4, 5), none), "shape [2, 4, 4], not [2, 4, 5]");
@@ -141,12 +142,18 @@ Test(refusals, attention_and_rows) {
     EXPECT_REFUSED(lt_cache_write(ctx, &at, keys, keys, X(3), queries), "too many");
     EXPECT_REFUSED(lt_rotary(ctx, queries, INTS(0), X(2), at.how.rotary, none),
                    "positions must have");
+    at.terms.sinks = X(3);
+    EXPECT_REFUSED(lt_attention(ctx, &at, queries, none), "the sinks must have the shape [4]");
+    at.terms = (lt_head_terms){.slopes = X(4)};
+    at.how.form.soft_cap = 2;
+    EXPECT_REFUSED(lt_attention(ctx, &at, queries, none), "not both");
     at.how.heads = 5;
     EXPECT_REFUSED(lt_attention(ctx, &at, queries, none), "evenly");
     at.cache = lt_clone(ctx, at.cache, LT_BF16);
     EXPECT_REFUSED(lt_attention(ctx, &at, queries, none), "cache type");
     at.cache = keys;
-    EXPECT_REFUSED(lt_attention(ctx, &at, queries, none), "[pages, 2, kv_heads, 16, head_dim]");
+    EXPECT_REFUSED(lt_attention(ctx, &at, queries, none),
+                   "[pages, kv_heads, 16, key_dim + value_dim]");
     EXPECT_REFUSED(lt_row_ops(ctx, X(2, 4), INTS(0, 0), table), "shape [3], not [2]");
     EXPECT_REFUSED(lt_sample(ctx, X(2, 4), table, none, none), "24-byte entries");
 }

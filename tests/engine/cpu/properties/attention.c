@@ -24,8 +24,9 @@ static void fill_cache(trial *t, lt_context *ctx, sequence *to, int forks, lt_te
         to->slots[position] = (int32_t)(fork * pages * LT_PAGE_SLOTS) + position;
         to->places[position] = (lt_key_row){to->slots, position};
     }
-    to->at.cache = lt_full(t->ctx, NAN,
-                           LT_SHAPE(forks * pages, 2, keys.shape[1], LT_PAGE_SLOTS, keys.shape[2]));
+    to->at.cache = lt_full(
+        t->ctx, NAN,
+        LT_SHAPE(forks * pages, keys.shape[1], LT_PAGE_SLOTS, keys.shape[2] + values.shape[2]));
     to->at = with_rows(t, to->at, to->places, length);
     lt_cache_write(ctx, &to->at, keys, values, frequencies, queries);
 }
@@ -41,7 +42,7 @@ static lt_tensor attend(trial *t, lt_context *ctx, const sequence *in, const int
         return lt_attention(ctx, &at, queries, LT_NO_TENSOR);
     lt_tensor scores =
         lt_attention_scores(ctx, &at, queries, positions[count - 1] + pick(t, 1, 70));
-    lt_softmax(ctx, scores, (lt_softmax_attributes){.empty_is_zero = true}, scores);
+    lt_attention_normalise(ctx, &at, scores);
     lt_attention_mask(ctx, &at, scores, NAN);
     return lt_attention_mix(ctx, &at, scores, LT_NO_TENSOR);
 }
@@ -57,10 +58,16 @@ void attention_ignores_batch_and_pages(trial *t) {
     const lt_rotary_attributes rotary = forked.at.how.rotary;
     forked.at.how.form.soft_cap = pick(t, 0, 2) ? 0 : 3;
     forked.at.how.form.window = pick(t, 0, 1) ? 0 : (int32_t)pick(t, 1, t->round % 4 ? 150 : 8);
+    const int64_t value_dim = pick(t, 0, 2) ? head_dim : pick(t, 1, 70);
+    forked.at.how.value_dim = (int32_t)value_dim;
+    if (pick(t, 0, 1))
+        forked.at.terms.sinks = noise(t, 4, LT_SHAPE(heads));
+    if (forked.at.how.form.soft_cap == 0 && pick(t, 0, 1))
+        forked.at.terms.slopes = noise(t, 0.02F, LT_SHAPE(heads));
     sequence straight = forked, plain = forked;
 
     lt_tensor keys = noise(t, 1, LT_SHAPE(length, kv_heads, head_dim));
-    lt_tensor values = noise(t, 1, LT_SHAPE(length, kv_heads, head_dim));
+    lt_tensor values = noise(t, 1, LT_SHAPE(length, kv_heads, value_dim));
     lt_tensor queries = noise(t, 1, LT_SHAPE(length, heads, head_dim));
     // Only the last row may be touched by this.
     ((float *)lt_data(&values))[lt_elements(&values) - 1] = INFINITY;

@@ -133,7 +133,7 @@ static void prepare_attention(bench *state, int64_t sequences) {
                          .how = {.form = {.scale = 0.125F}, .heads = HEADS, .host_rows = place_of}};
     for (int block = 0; block < state->blocks; block++) {
         at->cache = state->weights[block][0] = lt_empty(
-            ctx, LT_F32, LT_SHAPE(slots / LT_PAGE_SLOTS, 2, HEADS, LT_PAGE_SLOTS, HEAD_DIM));
+            ctx, LT_F32, LT_SHAPE(slots / LT_PAGE_SLOTS, HEADS, LT_PAGE_SLOTS, 2LL * HEAD_DIM));
         lt_cache_write(ctx, at, keys, keys, LT_NO_TENSOR, LT_NO_TENSOR);
     }
     for (int64_t row = 0, each = rows / sequences; row < rows; row++) {
