@@ -70,6 +70,7 @@ typedef struct {
     bool scale_by_depth; // block i's scores are divided by i + 1 too
     double score_cap;    // 0: none
     int window;          // of the sliding blocks
+    bool sinks;          // each head has a learned logit that joins its softmax
     lt_rope rope, sliding_rope;
     // ALiBi takes the rotary's place. The slopes fall from head to head, to 2 to the minus this.
     double alibi;      // 0: none

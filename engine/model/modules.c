@@ -62,6 +62,10 @@ static const char *no_mixture_beside(const lt_block_spec *b) {
     return b->model->experts_beside_mlp ? NULL : "this model has no experts beside a dense MLP";
 }
 
+static const char *no_sinks(const lt_block_spec *b) {
+    return b->model->sinks ? NULL : "this family has no attention sinks";
+}
+
 static const char *no_experts(const lt_block_spec *b) {
     if (b->mlp.experts > 0)
         return NULL;
@@ -146,6 +150,8 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
         .parent = LT_ATTENTION, .absence = no_key_norm},
     [LT_V_NORM] = {"self_attn.v_norm", NORM(V_NORM, VALUE_DIM), .heads = LT_AXIS_KV_HEADS,
         .bare = true, .parent = LT_ATTENTION, .absence = no_value_norm},
+    [LT_SINKS] = {"self_attn.sinks", PARAMETER(SCORES, NONE, HEADS),
+        .parent = LT_ATTENTION, .absence = no_sinks},
     [LT_O_PROJ] = {"self_attn.o_proj", PROJECTION(O, FLAT_OUTPUTS, HIDDEN),
         .parent = LT_ATTENTION, .bias = LT_O_BIAS},
     [LT_ATTENTION_POST_NORM] = {"attention_post_norm", NORM(ATTENTION_POST_NORM, HIDDEN),

@@ -25,6 +25,7 @@ typedef enum {
     LT_Q_NORM,
     LT_K_NORM,
     LT_V_NORM,
+    LT_SINKS,
     LT_O_PROJ,
     LT_ATTENTION_POST_NORM,
 

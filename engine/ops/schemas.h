@@ -28,7 +28,7 @@ void lt_tape_run(lt_context *ctx, lt_call *call);
 // Whether the tape is gone over only once, so that the fused backward ops will do.
 bool lt_tape_is_first_order(const struct lt_tape *tape);
 // Whether the view depends on something watched.
-bool lt_tape_tracks(const lt_tape *tape, const lt_tensor *view);
+bool lt_tape_tracks(const struct lt_tape *tape, const lt_tensor *view);
 // Whether the context's queue has dealt with a checked call that has its outputs.
 bool lt_queue_takes(lt_context *ctx, const lt_call *call, double work);
 

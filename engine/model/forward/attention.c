@@ -9,10 +9,11 @@ static lt_tensor by_head(lt_tensor flat, int width) {
 }
 
 static lt_attention_layer attention_layer(const lt_cursor *at) {
-    return (lt_attention_layer){.block = at->block->index,
-                                .form = at->block->form,
-                                .terms = {.slopes = at->model->slopes},
-                                .value_dim = at->block->value_dim};
+    return (lt_attention_layer){
+        .block = at->block->index,
+        .form = at->block->form,
+        .terms = {.slopes = at->model->slopes, .sinks = parameters(at, LT_SINKS)->weight},
+        .value_dim = at->block->value_dim};
 }
 
 static void clip(const lt_cursor *at, lt_tensor x) {

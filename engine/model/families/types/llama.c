@@ -26,6 +26,7 @@ const lt_family lt_family_llama = {
                     [LT_V_PROJ] = "self_attn.v_proj",
                     [LT_Q_NORM] = "self_attn.q_norm",
                     [LT_K_NORM] = "self_attn.k_norm",
+                    [LT_SINKS] = "self_attn.sinks",
                     [LT_O_PROJ] = "self_attn.o_proj",
                     [LT_MLP_NORM] = "post_attention_layernorm",
                     [LT_MLP] = "mlp",
