@@ -1,5 +1,6 @@
 // What a release of the API has, every later one keeps. proto/released.txt lists it, a line for
-// each method, field and enum value. At a release, replace that with the build folder's api.txt.
+// each method, field and enum value, and proto/unreleased.txt lists what has been added since. At a
+// release, move the lines of the second to the first.
 #include "harness.h"
 
 #include "files/file.h"
@@ -59,7 +60,15 @@ static char *read_whole(const char *path, size_t *bytes) {
     return kept;
 }
 
-Test(compatibility, nothing_released_has_changed) {
+static void expect_lines_in(const char *lines, const char *text, const char *complaint) {
+    const char *whole = lt_arena_printf(&arena, "\n%s", text);
+    char *rest = lt_arena_copy(&arena, lines, strlen(lines));
+    for (char *line; (line = strtok_r(rest, "\n", &rest));)
+        cr_expect(strstr(whole, lt_arena_printf(&arena, "\n%s\n", line)), "%s: %s", complaint,
+                  line);
+}
+
+Test(compatibility, nothing_released_has_changed_and_all_else_is_listed) {
     size_t bytes;
     const char *descriptors = read_whole(LT_BUILD_DIR "/server/descriptors.bin", &bytes);
     ProtobufCMessage *files;
@@ -73,13 +82,14 @@ Test(compatibility, nothing_released_has_changed) {
     list_file(out, ((Google__Protobuf__FileDescriptorSet *)files)->file[0]);
     fclose(out);
 
-    const char *today =
-        lt_arena_printf(&arena, "\n%s", read_whole(LT_BUILD_DIR "/api.txt", &bytes));
-    char *rest = read_whole(LT_SOURCE_DIR "/proto/released.txt", &bytes);
+    const char *today = read_whole(LT_BUILD_DIR "/api.txt", &bytes);
+    const char *released = read_whole(LT_SOURCE_DIR "/proto/released.txt", &bytes);
     cr_assert_gt(bytes, 0);
-    for (char *line; (line = strtok_r(rest, "\r\n", &rest));)
-        cr_expect(strstr(today, lt_arena_printf(&arena, "\n%s\n", line)), "gone or changed: %s",
-                  line);
+    const char *added = read_whole(LT_SOURCE_DIR "/proto/unreleased.txt", &bytes);
+    expect_lines_in(released, today, "released, and now gone or changed");
+    expect_lines_in(added, today, "remove this line from proto/unreleased.txt");
+    expect_lines_in(today, lt_arena_printf(&arena, "%s%s", released, added),
+                    "add this line to proto/unreleased.txt");
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): bounded by `levels`

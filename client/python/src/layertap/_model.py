@@ -122,13 +122,16 @@ class Model:
     def decode(self, ids: Tokens | Iterable[int]) -> str:
         return str(self._tokenize(ids, False).text)
 
-    def chat_text(self, messages: Messages, **options: Any) -> str:
+    def chat_text(
+        self, messages: Messages, *, add_generation_prompt: bool | None = None, **options: Any
+    ) -> str:
         """The text that transformers' `apply_chat_template` gives, with the same options.
 
         Those are `add_generation_prompt`, `continue_final_message`, `tools`, `documents`,
         `chat_template` and the template's own variables. Unless it continues the final message,
         the text ends by opening the assistant's turn.
         """
+        options["add_generation_prompt"] = add_generation_prompt
         return _chat.render(self.description, messages, **options)
 
     @without_own_frames
