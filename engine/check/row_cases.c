@@ -111,8 +111,10 @@ static void projections(lt_trial *trial, const void *setup) {
     lt_tensor starts =
         lt_trial_tensor(trial, (double[]){0, 0, 2, 4}, LT_I32, LT_DENSE, LT_SHAPE(4));
     lt_row_ops(ctx, value, starts, lt_trial_table(trial, list, sizeof list));
-    lt_trial_expect(trial, "the sums", parts, (lt_tolerance){1e-5});
-    lt_trial_expect(trial, "the value", value, (lt_tolerance){1e-5});
+    // A float32 sum of n terms rounds n times, at partial sums of about sqrt(n).
+    const lt_tolerance of_a_sum = {fmax(1e-5, (double)s->head_dim * 0x1p-25)};
+    lt_trial_expect(trial, "the sums", parts, of_a_sum);
+    lt_trial_expect(trial, "the value", value, of_a_sum);
     if (!ctx->backend->host_memory)
         return;
     lt_trial_same(trial, "a dot product", lt_select(parts, 0, 0), by_ops[0]);
