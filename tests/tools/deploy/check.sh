@@ -13,6 +13,10 @@ source tests/tools/deploy/packages.sh
 source tests/tools/deploy/image.sh
 # shellcheck source=tests/tools/deploy/kubernetes.sh
 source tests/tools/deploy/kubernetes.sh
+# shellcheck source=tests/tools/deploy/job.sh
+source tests/tools/deploy/job.sh
+# shellcheck source=tests/tools/deploy/slurm.sh
+source tests/tools/deploy/slurm.sh
 
 unset LAYERTAP_ADDRESS LAYERTAP_MODEL
 TOKEN=0123456789abcdef0123456789abcdef
@@ -58,9 +62,9 @@ clean_up() {
     rm -rf --one-file-system "$scratch"
 } 2>/dev/null
 
-(($#)) || set -- packages compose kubernetes image
+(($#)) || set -- packages compose kubernetes job slurm image
 for name; do
-    has "check_$name" || die "there is no check '$name'; give packages, compose, kubernetes or image"
+    has "check_$name" || die "there is no check '$name'; give packages, compose, kubernetes, job, slurm or image"
 done
 for name; do
     echo "== $name"
