@@ -1,12 +1,9 @@
-"""A server process, and the little of trace.proto that the checks use.
-
-Messages are encoded by hand, because a GPU host need not have protobuf.
-"""
+"""A server process, and requests in the Python client's messages, encoded before they are timed."""
 
 import http.client
 import re
-import struct
 import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -15,68 +12,35 @@ import grpc
 import programs
 import torch
 
-FLOAT32, REASON_ERROR = 1, 5
-
-
-def varint(number):
-    out = bytearray()
-    while number > 127:
-        out.append(number & 127 | 128)
-        number >>= 7
-    return bytes([*out, number])
-
-
-def message(*fields):
-    """Each field is its number, and an integer, a string or bytes."""
-    parts = []
-    for number, value in fields:
-        if isinstance(value, int):
-            parts += [varint(number << 3), varint(value)]
-        else:
-            data = value.encode() if isinstance(value, str) else value
-            parts += [varint(number << 3 | 2), varint(len(data)), data]
-    return b"".join(parts)
-
-
-def read_varint(data, at):
-    number = shift = 0
-    while data[at] > 127:
-        number |= (data[at] & 127) << shift
-        at, shift = at + 1, shift + 7
-    return number | data[at] << shift, at + 1
-
-
-def parse(data):
-    """The values of each field, by its number."""
-    fields, at, data = defaultdict(list), 0, memoryview(data)
-    while at < len(data):
-        key, at = read_varint(data, at)
-        if key & 7 == 0:
-            value, at = read_varint(data, at)
-        else:
-            size, at = read_varint(data, at) if key & 7 == 2 else (8 if key & 7 == 1 else 4, at)
-            value, at = data[at : at + size], at + size
-        fields[key >> 3].append(value)
-    return fields
+# Last, so that the host's own protobuf is used where it has one.
+sys.path.append(str(programs.HERE / "python"))
+from layertap._wire import DTYPES, TraceRequest, TraceResponse
 
 
 def tap(path, expr="", name=""):
-    return message((1, path), (2, expr), (3, name))
+    return {"path": path, "expr": expr, "name": name}
 
 
 def run(ids, captures=(), edits=(), vector=None, generate=0, name="", sources=None):
-    """One run. A capture is a path, or like an edit a `tap`'s arguments. `v` is the vector."""
-    fields = [(1, name), (3, message((1, b"".join(map(varint, ids)))))]
-    fields += [(5, tap(*edit)) for edit in edits]
-    fields += [(6, tap(each) if isinstance(each, str) else tap(*each)) for each in captures]
+    """An encoded request of one run; several join into one by concatenation.
+
+    A capture is a path, or like an edit a `tap`'s arguments. `v` is the vector.
+    """
+    fields = {
+        "name": name,
+        "tokens": {"ids": ids},
+        "edits": [tap(*edit) for edit in edits],
+        "captures": [tap(each) if isinstance(each, str) else tap(*each) for each in captures],
+        "sources": sources or {},
+    }
     if generate:
-        fields.append((7, message((1, generate), (6, 1))))
+        fields["generation"] = {"max_new_tokens": generate, "ignore_eos": True}
+    request = TraceRequest(runs=[fields])
     if vector is not None:
-        data = struct.pack(f"<{len(vector)}f", *vector.tolist())
-        operand = message((1, FLOAT32), (2, len(vector)), (3, data))
-        fields.append((8, message((1, "v"), (2, operand))))
-    fields += [(9, message((1, alias), (2, other))) for alias, other in (sources or {}).items()]
-    return message(*fields)
+        operand = request.runs[0].operands["v"]
+        operand.dtype, operand.data = DTYPES["float32"], vector.float().cpu().numpy().tobytes()
+        operand.shape.append(len(vector))
+    return request.SerializeToString()
 
 
 @dataclass
@@ -90,21 +54,18 @@ class Result:
 
 
 def decode(responses):
-    """Each run's result, and the rows that entered a block."""
-    results, block_rows = defaultdict(Result), 0
-    for event in (parse(event) for response in responses for event in parse(response)[1]):
-        for usage in map(parse, event[6]):
-            block_rows = sum(usage[1])
-        for value in map(parse, event[3]):
-            for data in parse(value[3][0])[3]:
-                key = b"".join(value[2]) or b"".join(value[1])
-                results[sum(event[1])].data[key.decode()] += data
-        for token in map(parse, event[4]):
-            results[sum(event[1])].tokens.append(sum(token[1]))
-        for finish in map(parse, event[5]):
-            if sum(finish[1]) == REASON_ERROR:
-                raise RuntimeError(bytes(finish[2][0]).decode())
-    return results, block_rows
+    """Each run's result."""
+    results = defaultdict(Result)
+    for response in map(TraceResponse.FromString, responses):
+        for event in response.events:
+            if event.value.tensor.data:
+                key = event.value.path or event.value.name
+                results[event.run].data[key] += event.value.tensor.data
+            elif event.HasField("token"):
+                results[event.run].tokens.append(event.token.id)
+            elif event.finish.reason == event.finish.REASON_ERROR:
+                raise RuntimeError(event.finish.error)
+    return results
 
 
 class Server:
@@ -157,7 +118,7 @@ class Server:
 
     def responses(self, runs):
         """As they came, so that a timing need not include Python's decoding."""
-        return list(self.call(message(*[(1, each) for each in runs])))
+        return list(self.call(b"".join(runs)))
 
     def trace(self, *runs):
-        return decode(self.responses(runs))[0]
+        return decode(self.responses(runs))
