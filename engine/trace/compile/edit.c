@@ -227,7 +227,8 @@ static bool is_own_read(const lt_term *term) {
 static bool suits_row_ops(const lt_formula *edit) {
     const lt_target *target = &edit->target;
     bool plain = !edit->mixes_rows && !lt_point_is_pattern(target->node->point) &&
-                 !target->inner[0].list && !target->inner[1].list;
+                 !lt_point_is_state(target->node->point) && !target->inner[0].list &&
+                 !target->inner[1].list;
     for (int i = 0; i < edit->terms.count; i++) {
         const lt_term *term = edit->terms.items[i];
         plain &= !is_own_read(term) || lt_read_is_free(&term->read);
@@ -304,10 +305,33 @@ static int copied_run(const lt_binder *b) {
     return name->index;
 }
 
+// Each row of a state follows from the row before as edited, so its rows are edited one by one.
+static lt_code check_state_edit(const lt_binder *b) {
+    const lt_formula *edit = b->formula;
+    const lt_node *node = edit->target.node;
+    if (edit->mixes_rows)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "it mixes or reorders the rows of a state, where each row follows from the "
+                       "one before as edited; edit one position, or each row on its own");
+    for (int i = 0; i < edit->terms.count; i++) {
+        const lt_read *read = &edit->terms.items[i]->read;
+        if (is_own_read(edit->terms.items[i]) && read->block == node->block &&
+            lt_point_is_state(read->point))
+            return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                           "it reads its own run's %s, which it changes for later positions (a "
+                           "cycle); use x, or read it from another run",
+                           read->path);
+    }
+    return LT_OK;
+}
+
 lt_code lt_review_edit(lt_binder *b) {
     lt_formula *edit = b->formula;
     const lt_pick *rows = &edit->target.rows;
     edit->mixes_rows = edit->results.items[0].term->group == LT_WHOLE && rows->count > 1;
+    const bool of_state = lt_point_is_state(edit->target.node->point);
+    if (of_state)
+        LT_TRY(check_state_edit(b));
     if (edit->mixes_rows && reaches_generated_rows(rows, b->compiler->plan->runs[b->run].prompt))
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "it mixes or reorders rows, which it cannot do to generated ones; edit "
@@ -318,6 +342,7 @@ lt_code lt_review_edit(lt_binder *b) {
     if (suits_row_ops(edit))
         LT_TRY(lt_find_row_recipe(edit, &b->compiler->plan->arena, b->scratch, b->err));
     edit->elementwise = edit->recipe && edit->recipe->op_count == 1;
-    edit->copies_run = copied_run(b);
-    return identify(b);
+    // An edited state is in no record, so its run shares no row from there on.
+    edit->copies_run = of_state ? LT_OWN_RUN : copied_run(b);
+    return of_state ? LT_OK : identify(b);
 }

@@ -302,7 +302,7 @@ static lt_code read_value(lt_binder *b, const lt_node *node, int run, bool befor
         return lt_add_head(b, 0, false, term);
     }
     int64_t first = 0, inner = node->rank > 2 ? s->sizes[2] : 1;
-    if (node->rank > 1)
+    if (node->rank > 1 && !lt_point_is_state(node->point)) // A scan saves whole states.
         LT_TRY(crop(b, &s->picks[1], &s->sizes[1], &first));
     lt_tensor row = lt_view(NULL, node->dtype, node->rank - 1, &s->sizes[1]);
     if (lt_times(first, inner) + lt_elements(&row) > INT32_MAX)

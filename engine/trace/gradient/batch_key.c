@@ -11,7 +11,8 @@ typedef struct {
 } outline;
 
 static void note_tap(outline *o, int block, lt_point point, uint8_t flag) {
-    o->alone |= lt_point_is_pattern(point); // A pattern is one sequence's.
+    // A pattern is one sequence's, and a tapped state goes through one sequence row by row.
+    o->alone |= lt_point_is_pattern(point) || lt_point_is_state(point);
     if (!lt_point_is_plain(point) || flag == WATCHED || flag == STORED)
         o->sites[lt_site(block, point)] |= flag;
 }

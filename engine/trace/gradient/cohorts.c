@@ -244,7 +244,7 @@ typedef struct {
     lt_evaluation evaluation;
     const lt_gradient_batch *batch;
     lt_cohort *cohort;
-    lt_tensor result;
+    lt_tensor result; // its rows are those from the evaluation's `selected_begin`
     int64_t elements_done;
 } solitary;
 
@@ -292,7 +292,8 @@ static void take_result(lt_evaluation *evaluation, lt_context *ctx, int result, 
     if (lt_elements(&value) == lt_elements(&s->result))
         lt_copy(ctx, s->result, value);
     else if (lt_elements(&value) > 0)
-        lt_copy(ctx, lt_slice(s->result, 0, begin, value.shape[0], 1), value);
+        lt_copy(ctx, lt_slice(s->result, 0, begin - evaluation->selected_begin, value.shape[0], 1),
+                value);
 }
 
 // Moves a failure that is one pass's own out of the context. The other passes go on. The failed
@@ -309,7 +310,7 @@ static void take_failure(lt_gradient_pass *pass, lt_context *ctx) {
 
 // Evaluates a formula into a new tensor. LT_NO_TENSOR if the pass has failed.
 static lt_tensor evaluate_alone(const lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx,
-                                int number, lt_tensor selected) {
+                                int number, lt_tensor selected, int64_t selected_begin) {
     static const lt_evaluation_host host = {ready, read_rows, read_operand, .result = take_result};
     const lt_formula *formula = formula_of(cohort->plan, number);
     const lt_tensor *shape =
@@ -322,6 +323,7 @@ static lt_tensor evaluate_alone(const lt_gradient_batch *batch, lt_cohort *cohor
     if (!lt_evaluation_open(evaluation, formula, &host, NULL))
         lt_context_fail_memory(ctx);
     evaluation->selected = selected;
+    evaluation->selected_begin = selected_begin;
     evaluation->faults = lt_retain(cohort->faults);
     if (!lt_failed(ctx))
         lt_evaluations_advance(ctx, batch->model, &evaluation, 1);
@@ -352,7 +354,7 @@ lt_tensor lt_cohort_scalar(lt_gradient_batch *batch, lt_cohort *cohort, lt_conte
                            int index) {
     return stacks(cohort->passes[0], index) && !cohort->passes[0]->failure
                ? evaluate_stacked(batch, cohort, ctx, index, LT_NO_TENSOR)
-               : evaluate_alone(batch, cohort, ctx, index, LT_NO_TENSOR);
+               : evaluate_alone(batch, cohort, ctx, index, LT_NO_TENSOR, 0);
 }
 
 static lt_pick edited_rows(const lt_gradient_pass *pass, int number) {
@@ -381,7 +383,7 @@ void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx
             ? lt_reshape(ctx, evaluate_stacked(batch, cohort, ctx, number, old), old.rank,
                          old.shape)
             : lt_target_restore_axes(target, evaluate_alone(batch, cohort, ctx, number,
-                                                            lt_target_drop_axes(target, old)));
+                                                            lt_target_drop_axes(target, old), 0));
     if (!lt_present(&made))
         return;
     if (lt_elements(&made) == lt_elements(&rows) && lt_is_contiguous(&old) &&
@@ -391,4 +393,21 @@ void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx
     }
     lt_selection_write(ctx, &selection, 0, made);
     lt_put_flat_rows(ctx, flat, &edited, rows);
+}
+
+void lt_cohort_edit_row(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx, int index,
+                        int position, lt_tensor row) {
+    const int number = cohort->plan->scalars.count + index;
+    const lt_target *target = &formula_of(cohort->plan, number)->target;
+    if (lt_failed(ctx) || !lt_pick_has(&target->rows, position))
+        return;
+    lt_selection selection;
+    const lt_tensor old = lt_target_select(ctx, target, row, &selection);
+    if (lt_failed(ctx) || lt_elements(&old) == 0)
+        return;
+    const lt_tensor made =
+        evaluate_alone(batch, cohort, ctx, number, lt_target_drop_axes(target, old),
+                       lt_pick_below(&target->rows, position));
+    if (lt_present(&made))
+        lt_selection_write(ctx, &selection, 0, lt_target_restore_axes(target, made));
 }

@@ -15,6 +15,9 @@ lt_tensor lt_cohort_scalar(lt_gradient_batch *batch, lt_cohort *cohort, lt_conte
 // Applies each pass's replayed edit `index` to the flat rows of its site.
 void lt_cohort_edit(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx, int index,
                     lt_tensor flat);
+// The same for a cohort of one pass, and for one position, whose row is [1, width].
+void lt_cohort_edit_row(lt_gradient_batch *batch, lt_cohort *cohort, lt_context *ctx, int index,
+                        int position, lt_tensor row);
 // Fails the cohort's pass if a kernel has found fault with its formulas.
 void lt_cohort_check_faults(lt_cohort *cohort, lt_context *ctx);
 

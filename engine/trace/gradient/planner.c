@@ -367,6 +367,11 @@ static lt_code add_inputs(planner *p) {
 
 // Recalling
 
+// A tapped pattern or state is replayed in simpler ops, which round otherwise than the fused one.
+static bool unfuses_mixer(const lt_read *read) {
+    return lt_point_is_pattern(read->point) || lt_point_is_state(read->point);
+}
+
 // Whether the replay of a block has the very bits of the steps, so that recalling changes none.
 static bool replays_exactly(const lt_gradient_plan *pass, int block) {
     bool exact = !lt_pass_is_nested(pass);
@@ -376,10 +381,11 @@ static bool replays_exactly(const lt_gradient_plan *pass, int block) {
     }
     for (int i = 0; i < pass->gradients.count; i++) {
         const lt_term *target = &pass->gradients.items[i]->target;
-        exact &= target->kind != LT_TERM_READ || target->read.block != block || !target->read.keys;
+        exact &= target->kind != LT_TERM_READ || target->read.block != block ||
+                 !unfuses_mixer(&target->read);
     }
     for (int i = 0; i < pass->inputs.count; i++)
-        exact &= pass->inputs.items[i].part != block || !pass->inputs.items[i].read.keys;
+        exact &= pass->inputs.items[i].part != block || !unfuses_mixer(&pass->inputs.items[i].read);
     return exact;
 }
 

@@ -205,6 +205,82 @@ static lt_tensor attend(lt_forward_hooks *forward, const lt_attention_layer *lay
     return lt_pattern_mix(ctx, &pattern, r->attended.values);
 }
 
+// Recurrent mixers. They come before any row leaves, so each pass's rows are a whole sequence.
+
+static lt_recurring whole_sequences(const lt_forward_hooks *forward,
+                                    const lt_recurrent_layer *layer) {
+    return (lt_recurring){.rows = forward->positions, .form = layer->form};
+}
+
+static lt_tensor convolve(lt_forward_hooks *forward, const lt_recurrent_layer *layer, lt_tensor x,
+                          lt_tensor weight, lt_tensor bias) {
+    const lt_recurring at = whole_sequences(forward, layer);
+    return lt_convolve(forward->ctx, &at, x, weight, bias);
+}
+
+// A site of the state, whose rows exist only one after another. The gradient there is that of a
+// nudge, which is added to each row as it passes.
+typedef struct {
+    int site;
+    lt_tensor nudge, seen; // [rows, floats of the matrices]; absent if the site is not tapped
+} state_tap;
+
+static state_tap open_state_tap(const replay *r, lt_point point, const lt_recurrent_form *form) {
+    lt_context *ctx = r->forward.ctx;
+    state_tap at = {.site = lt_site(r->block, point)};
+    if (!r->forward.tapped[at.site])
+        return at;
+    at.nudge = lt_full(ctx, 0, LT_SHAPE(r->batch->rows[r->zone], lt_matrix_floats(form)));
+    at.seen = lt_empty(ctx, LT_F32, 2, at.nudge.shape);
+    lt_batch_watch(r->batch, ctx, at.site, at.nudge);
+    return at;
+}
+
+// Gives the matrices that the scan goes on with.
+static lt_tensor tap_state(const replay *r, const state_tap *at, int position, lt_tensor matrices) {
+    lt_context *ctx = r->forward.ctx;
+    const lt_gradient_plan *plan = r->batch->plan;
+    if (!lt_present(&at->nudge) || lt_failed(ctx))
+        return matrices;
+    lt_tensor row =
+        lt_reshape(ctx, lt_clone(ctx, matrices, LT_F32), LT_SHAPE(1, at->nudge.shape[1]));
+    for (int i = plan->first_edit; i < plan->end_edit; i++)
+        if (plan->replayed->edits.items[i].site == at->site)
+            lt_cohort_edit_row(r->batch, r->batch->cohorts.items, ctx, i - plan->first_edit,
+                               position, row);
+    row = lt_binary(ctx, LT_FN_ADD, row, lt_slice(at->nudge, 0, position, 1, 1));
+    lt_copy(ctx, lt_slice(at->seen, 0, position, 1, 1), row);
+    return lt_reshape(ctx, row, matrices.rank, matrices.shape);
+}
+
+// A pass that taps a state is alone, so a row's index is its position.
+static void scan_row_by_row(const replay *r, const lt_recurrent_form *form,
+                            const lt_scan_inputs *inputs, lt_tensor out) {
+    lt_context *ctx = r->forward.ctx;
+    const state_tap before = open_state_tap(r, LT_AT_STATE_INPUT, form);
+    const state_tap after = open_state_tap(r, LT_AT_STATE_OUTPUT, form);
+    lt_tensor matrices = lt_full(ctx, 0, LT_SHAPE(form->heads, form->key_dim, form->value_dim));
+    for (int row = 0; row < out.shape[0] && !lt_failed(ctx); row++) {
+        matrices = tap_state(r, &before, row, matrices);
+        matrices = lt_scan_write(ctx, form, inputs, row, matrices);
+        matrices = tap_state(r, &after, row, matrices);
+        lt_copy(ctx, lt_select(out, 0, row), lt_scan_read(ctx, form, inputs, row, matrices));
+    }
+    keep_inputs(r, before.site, before.seen);
+    keep_inputs(r, after.site, after.seen);
+}
+
+static void scan(lt_forward_hooks *forward, const lt_recurrent_layer *layer,
+                 const lt_scan_inputs *inputs, lt_tensor out) {
+    const replay *r = (replay *)forward;
+    const lt_recurring at = whole_sequences(forward, layer);
+    if (forward->tapped[lt_site(r->block, LT_AT_STATE_INPUT)] ||
+        forward->tapped[lt_site(r->block, LT_AT_STATE_OUTPUT)])
+        scan_row_by_row(r, &layer->form, inputs, out);
+    else
+        lt_scan(forward->ctx, &at, inputs, out);
+}
+
 // The part
 
 static lt_pick rows_of_zone(const lt_gradient_pass *pass, int zone) {
@@ -268,7 +344,7 @@ void lt_replay_part(lt_gradient_batch *batch, lt_context *ctx) {
     for (int i = 0; i < batch->cohorts.count; i++)
         flag_sites(batch, &batch->cohorts.items[i], tapped);
     replay r = {{ctx, tapped, .stream = batch->stream, .enter = enter, .tap = tap, .store = store,
-                 .attend = attend, .foresee = foresee},
+                 .attend = attend, .convolve = convolve, .scan = scan, .foresee = foresee},
                 batch,
                 (int)lt_min(part, facts->blocks - 1),
                 part == 0 ? LT_ZONE_BODY
