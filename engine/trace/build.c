@@ -338,7 +338,9 @@ static lt_code build(planner *p) {
     if (!plan->setting.no_sharing && (plan->least_pages > plan->setting.pages ||
                                       plan->least_held > plan->setting.limits->max_held_memory))
         LT_TRY(lay_out_lanes(plan, false, p->compiler.err));
-    return lt_check_lane_cost(plan, p->compiler.err);
+    LT_TRY(lt_check_lane_cost(plan, p->compiler.err));
+    lt_count_rescans(plan);
+    return LT_OK;
 }
 
 lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_setting *setting,

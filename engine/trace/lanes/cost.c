@@ -122,3 +122,23 @@ lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err) {
     }
     return LT_OK;
 }
+
+// A lane's rows join ever earlier as their positions rise, so each that does is the lane's first in
+// some blocks.
+static void count_rescans_of(const lt_model *model, lt_lane *lane) {
+    enum { OPERATIONS_PER_ELEMENT = 5 }; // to decay a matrix, look a key up in it and write to it
+    int started = lt_model_facts_of(model)->blocks;
+    for (int p = lane->first; p < lane->end && started > 0; p++) {
+        lt_row *row = lt_lane_row(lane, p);
+        for (; started > 0 && lt_stage(started - 1, LT_STAGE_KEYS) >= row->join; started--)
+            if (lt_stage(started - 1, LT_STAGE_KEYS) < row->leave)
+                row->effort +=
+                    (float)(OPERATIONS_PER_ELEMENT * (int64_t)p *
+                            lt_matrix_floats(&lt_model_block(model, started - 1)->recurrent));
+    }
+}
+
+void lt_count_rescans(lt_plan *plan) {
+    for (int i = 0; i < plan->lanes.count; i++)
+        count_rescans_of(plan->setting.model, plan->lanes.items[i]);
+}

@@ -9,5 +9,9 @@
 lt_code lt_count_held(lt_plan *plan, lt_error *err);
 // Refuses lanes that would hold too much, or whose edits would hold up a step.
 lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err);
+// A lane that starts after position 0 works out its recurrent states from the earlier positions'
+// records. This adds that work to its rows' `effort`, so that a step takes only so many such lanes.
+// It is never a reason to refuse, so it comes after lt_check_lane_cost.
+void lt_count_rescans(lt_plan *plan);
 
 #endif

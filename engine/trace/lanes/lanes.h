@@ -22,7 +22,7 @@ typedef struct {
     int16_t lends;
     bool read;    // the row is needed for more than its keys
     float bytes;  // what a step holds because of the row
-    float effort; // of the row's edits, constants aside; as in lt_term
+    float effort; // of the row's edits, constants aside, and of any rescan; as in lt_term
 } lt_row;
 
 enum { LT_STAGE_ENTRY = -1 };
