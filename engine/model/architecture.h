@@ -65,8 +65,9 @@ typedef struct {
     bool value_norm; // of each head, without a gain
     int borrowers;   // so many last blocks attend to the keys and values of the last other of their
                      // kind
-    double qkv_clip; // 0: none
-    double score_scale;  // 0: one over the square root of `head_dim`
+    bool output_gate;   // q_proj gives each head a gate too, whose sigmoid scales the head's output
+    double qkv_clip;    // 0: none
+    double score_scale; // 0: one over the square root of `head_dim`
     bool scale_by_depth; // block i's scores are divided by i + 1 too
     double score_cap;    // 0: none
     int window;          // of the sliding blocks
@@ -78,6 +79,10 @@ typedef struct {
 
     // The recurrent mixer: a gated delta net if it has the delta rule, and otherwise Mamba 2
     lt_recurrent_form recurrent;
+    bool recurrent_bias; // of its projections
+    bool convolution_bias;
+    bool stored_by_key_head;      // the checkpoint has each key head's projections side by side
+    double least_step, most_step; // of Mamba's; 0: no limit
 
     // The MLP
     bool ungated, mlp_bias;

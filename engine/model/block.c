@@ -94,7 +94,12 @@ const char *lt_axis_name(lt_axis axis) {
 
 static int64_t qkv_width(const lt_block_spec *b) {
     const int64_t kv_heads = b->keys_from == b->index ? b->kv_heads : 0;
-    return (b->heads + kv_heads) * b->key_dim + (b->values_from_keys ? 0 : kv_heads * b->value_dim);
+    const int64_t queries = (b->model->output_gate ? 2LL : 1LL) * b->heads;
+    return (queries + kv_heads) * b->key_dim + (b->values_from_keys ? 0 : kv_heads * b->value_dim);
+}
+
+static int64_t qkvz_width(const lt_block_spec *b) {
+    return lt_convolved_channels(&b->recurrent) + (int64_t)b->heads * b->value_dim;
 }
 
 int64_t lt_axis_size(const lt_block_spec *b, lt_axis axis) {

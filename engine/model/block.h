@@ -53,6 +53,13 @@ float lt_alibi_slope(const lt_block_spec *block, int head);
     X(FLAT_VALUES, "kv_heads*head_dim", (int64_t)b->kv_heads * b->value_dim)                    \
     X(FLAT_OUTPUTS, "heads*head_dim", (int64_t)b->heads * b->value_dim)                         \
     X(QKV, "qkv", qkv_width(b))                                                                 \
+    X(GATED_QUERIES, "heads*2*head_dim", 2LL * b->heads * b->key_dim)                           \
+    X(CHANNELS, "channels", lt_convolved_channels(&b->recurrent))                               \
+    X(KERNEL, "kernel", b->recurrent.convolution_width)                                         \
+    X(QKVZ, "qkvz", qkvz_width(b))                                                              \
+    X(BA, "2*heads", 2LL * b->heads)                                                            \
+    X(MAMBA_PROJECTION, "z_x_b_c_dt", qkvz_width(b) + b->heads)                                 \
+    X(STATE, "key_dim*value_dim", (int64_t)b->key_dim * b->value_dim)                           \
     X(INTERMEDIATE, "intermediate", b->mlp.width)                                               \
     X(GATE_UP, "gate_up", 2LL * b->mlp.width)                                                   \
     X(EXPERTS, "experts", b->mlp.experts)                                                       \

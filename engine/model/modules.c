@@ -25,6 +25,37 @@ static const char *no_post_norm(const lt_block_spec *b) {
                : NULL;
 }
 
+static const char *no_attention(const lt_block_spec *b) {
+    return b->mixer == LT_MIXER_RECURRENT
+               ? "this block is recurrent, with no attention; use linear_attn and its values"
+               : NULL;
+}
+
+static const char *no_recurrence(const lt_block_spec *b) {
+    if (b->mixer == LT_MIXER_RECURRENT)
+        return NULL;
+    return b->model->recurrent.heads > 0 ? "this block attends, and is not recurrent; use self_attn"
+                                         : "this family has no recurrent blocks; use self_attn";
+}
+
+static const char *not_delta_net(const lt_block_spec *b) {
+    return b->recurrent.delta_rule ? NULL : "this block is Mamba 2, not a gated delta net";
+}
+
+static const char *not_mamba(const lt_block_spec *b) {
+    return b->recurrent.delta_rule ? "this block is a gated delta net, not Mamba 2" : NULL;
+}
+
+static const char *no_mlp(const lt_block_spec *b) {
+    return b->mlp.width > 0 || b->mlp.experts > 0
+               ? NULL
+               : "this family's blocks have no MLP; use linear_attn's values and layer_output";
+}
+
+static const char *no_mlp_norm(const lt_block_spec *b) {
+    return no_mlp(b) ? no_mlp(b) : no_pre_norm(b);
+}
+
 static const char *no_qk_norm(const lt_block_spec *b) {
     return b->model->qk_norm == LT_QK_UNNORMED ? "this family does not norm its queries and keys"
                                                : NULL;
@@ -134,7 +165,8 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
     [LT_BLOCK] = {"", CONTAINER(LAYER)},
     [LT_ATTENTION_NORM] = {"attention_norm", NORM(ATTENTION_NORM, HIDDEN),
         .parent = LT_BLOCK, .absence = no_pre_norm},
-    [LT_ATTENTION] = {"self_attn", CONTAINER(ATTENTION), .parent = LT_BLOCK},
+    [LT_ATTENTION] = {"self_attn", CONTAINER(ATTENTION),
+        .parent = LT_BLOCK, .absence = no_attention},
     [LT_QKV_PROJ] = {"self_attn.qkv_proj", PROJECTION(QKV, HIDDEN, QKV),
         .parent = LT_ATTENTION, .bias = LT_QKV_BIAS, .parts = {LT_Q_PROJ, LT_K_PROJ, LT_V_PROJ}},
     [LT_Q_PROJ] = {"self_attn.q_proj", PROJECTION(Q, HIDDEN, FLAT_QUERIES),
@@ -154,12 +186,37 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
         .parent = LT_ATTENTION, .absence = no_sinks},
     [LT_O_PROJ] = {"self_attn.o_proj", PROJECTION(O, FLAT_OUTPUTS, HIDDEN),
         .parent = LT_ATTENTION, .bias = LT_O_BIAS},
+    [LT_RECURRENT] = {"linear_attn", CONTAINER(ATTENTION),
+        .parent = LT_BLOCK, .absence = no_recurrence},
+    [LT_IN_PROJ] = {"linear_attn.in_proj", PROJECTION(IN_PROJ, HIDDEN, MAMBA_PROJECTION),
+        .parent = LT_RECURRENT, .absence = not_mamba, .bias = LT_RECURRENT_BIAS},
+    [LT_IN_PROJ_QKVZ] = {"linear_attn.qkvz_proj", PROJECTION(IN_QKVZ, HIDDEN, QKVZ),
+        .parent = LT_RECURRENT, .absence = not_delta_net, .parts = {LT_IN_PROJ_QKV, LT_IN_PROJ_Z}},
+    [LT_IN_PROJ_QKV] = {"linear_attn.in_proj_qkv", PROJECTION(IN_QKV, HIDDEN, CHANNELS),
+        .parent = LT_RECURRENT, .absence = not_delta_net},
+    [LT_IN_PROJ_Z] = {"linear_attn.in_proj_z", PROJECTION(IN_Z, HIDDEN, FLAT_OUTPUTS),
+        .parent = LT_RECURRENT, .absence = not_delta_net},
+    [LT_IN_PROJ_BA] = {"linear_attn.ba_proj", PROJECTION(IN_BA, HIDDEN, BA),
+        .parent = LT_RECURRENT, .absence = not_delta_net, .parts = {LT_IN_PROJ_B, LT_IN_PROJ_A}},
+    [LT_IN_PROJ_B] = {"linear_attn.in_proj_b", PROJECTION(IN_B, HIDDEN, HEADS),
+        .parent = LT_RECURRENT, .absence = not_delta_net},
+    [LT_IN_PROJ_A] = {"linear_attn.in_proj_a", PROJECTION(IN_A, HIDDEN, HEADS),
+        .parent = LT_RECURRENT, .absence = not_delta_net},
+    [LT_CONVOLUTION] = {"linear_attn.conv1d", LT_DEPTHWISE, AROUND(CONVOLUTION),
+        AXES(CHANNELS, CHANNELS), .parent = LT_RECURRENT, .bias = LT_CONVOLUTION_BIAS},
+    [LT_A_LOG] = {"linear_attn.A_log", PARAMETER(DECAYS, NONE, HEADS), .parent = LT_RECURRENT},
+    [LT_DT_BIAS] = {"linear_attn.dt_bias", PARAMETER(DECAYS, NONE, HEADS), .parent = LT_RECURRENT},
+    [LT_SKIP] = {"linear_attn.D", PARAMETER(VALUES, NONE, HEADS),
+        .parent = LT_RECURRENT, .absence = not_mamba},
+    [LT_GATED_NORM] = {"linear_attn.norm", NORM(GATED_NORM, FLAT_OUTPUTS), .parent = LT_RECURRENT},
+    [LT_OUT_PROJ] = {"linear_attn.out_proj", PROJECTION(O, FLAT_OUTPUTS, HIDDEN),
+        .parent = LT_RECURRENT, .bias = LT_RECURRENT_BIAS},
     [LT_ATTENTION_POST_NORM] = {"attention_post_norm", NORM(ATTENTION_POST_NORM, HIDDEN),
         .parent = LT_BLOCK, .absence = no_post_norm},
 
     [LT_MLP_NORM] = {"mlp_norm", NORM(MLP_NORM, HIDDEN),
-        .parent = LT_BLOCK, .absence = no_pre_norm},
-    [LT_MLP] = {"mlp", CONTAINER(MLP), .parent = LT_BLOCK},
+        .parent = LT_BLOCK, .absence = no_mlp_norm},
+    [LT_MLP] = {"mlp", CONTAINER(MLP), .parent = LT_BLOCK, .absence = no_mlp},
     [LT_ROUTER] = {"mlp.router", LT_PROJECTION, POINTS(ROUTER_INPUT, ROUTER_LOGITS),
         AXES(HIDDEN, EXPERTS), .parent = LT_MLP, .absence = no_experts, .bias = LT_EXPERT_BIAS},
     [LT_ROUTER_NORM] = {"mlp.router_norm", NORM(ROUTER_NORM, HIDDEN), .bare = true,
@@ -239,6 +296,12 @@ lt_module_facts lt_module_facts_of(const lt_block_spec *block, lt_module module)
         else
             facts.heads = LT_NO_AXIS;
     }
+    if (module == LT_Q_PROJ && block->model->output_gate)
+        facts.out = LT_AXIS_GATED_QUERIES;
+    if (module == LT_GATED_NORM && block->recurrent.delta_rule) {
+        facts.heads = LT_AXIS_HEADS;
+        facts.in = facts.out = LT_AXIS_VALUE_DIM;
+    }
     if (module == LT_LM_HEAD && block->model->logit_cap == 0)
         facts.output = LT_AT_LOGITS;
     return facts;
@@ -280,6 +343,8 @@ bool lt_has_bias(const lt_block_spec *block, lt_module module) {
         [LT_NORM_BIAS] = model->norm == LT_LAYER_NORM,
         [LT_QKV_BIAS] = model->qkv_bias,
         [LT_O_BIAS] = model->o_bias,
+        [LT_RECURRENT_BIAS] = model->recurrent_bias,
+        [LT_CONVOLUTION_BIAS] = model->convolution_bias,
         [LT_MLP_BIAS] = model->mlp_bias,
         [LT_EXPERT_BIAS] = model->expert_bias,
     };

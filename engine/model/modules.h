@@ -27,6 +27,20 @@ typedef enum {
     LT_V_NORM,
     LT_SINKS,
     LT_O_PROJ,
+    LT_RECURRENT,
+    LT_IN_PROJ,
+    LT_IN_PROJ_QKVZ,
+    LT_IN_PROJ_QKV,
+    LT_IN_PROJ_Z,
+    LT_IN_PROJ_BA,
+    LT_IN_PROJ_B,
+    LT_IN_PROJ_A,
+    LT_CONVOLUTION,
+    LT_A_LOG,
+    LT_DT_BIAS,
+    LT_SKIP,
+    LT_GATED_NORM,
+    LT_OUT_PROJ,
     LT_ATTENTION_POST_NORM,
 
     LT_MLP_NORM,
@@ -82,6 +96,7 @@ typedef struct {
         LT_EMBEDDING,
         LT_PROJECTION,
         LT_NORM,
+        LT_DEPTHWISE, // a convolution, whose float32 weight is [channels, 1, kernel]
         // These two have no values, and their name is their weight's.
         LT_STACK,     // a projection for each expert
         LT_PARAMETER, // a small float32 tensor, [out] or [in, out]
@@ -100,6 +115,8 @@ typedef struct {
         LT_NORM_BIAS,
         LT_QKV_BIAS,
         LT_O_BIAS,
+        LT_RECURRENT_BIAS,
+        LT_CONVOLUTION_BIAS,
         LT_MLP_BIAS,
         LT_EXPERT_BIAS
     } bias; // its option

@@ -20,6 +20,9 @@ typedef struct {
     lt_tensor frequencies; // absent without a rotary
     // int32 [heads]: where each head's columns end among the queries and keys, and among the values
     lt_tensor key_ends, value_ends;
+    lt_tensor query_ends; // `key_ends`, unless each head's gate lies beside its query
+    // A delta net's: the gains that make an RMS norm give its queries and its keys their lengths
+    lt_tensor query_gain, key_gain;
 } lt_block_weights;
 
 struct lt_model {

@@ -24,6 +24,12 @@ static const char *nothing_shared(const lt_block_spec *b) {
     return b->model->experts_beside_mlp ? NULL : lt_why_absent(b, LT_SHARED_EXPERTS);
 }
 
+static const char *no_output_gate(const lt_block_spec *b) {
+    return b->model->output_gate
+               ? NULL
+               : "this family has no gate on its heads' outputs; use attention_head_outputs";
+}
+
 static const char *no_middle(const lt_block_spec *b) {
     return b->model->parallel
                ? "this model has parallel blocks, where attention and the MLP both read layer_input"
@@ -35,6 +41,7 @@ static const char *no_middle(const lt_block_spec *b) {
 #define STREAM(name, point) VALUE(name, point, {LT_AXIS_HIDDEN})
 #define HEADS(name, point, heads, inner) \
     VALUE("self_attn.attention_" name, point, {LT_AXIS_##heads, LT_AXIS_##inner})
+#define RECURRENT(name, point, ...) VALUE("linear_attn." name, point, __VA_ARGS__), LT_RECURRENT
 #define MOUNTED(name, point, axis) \
     VALUE("self_attn.attn." name, point, {LT_AXIS_##axis}, .mounted = true)
 
@@ -62,10 +69,23 @@ static const struct {
     {HEADS("probabilities", PROBABILITIES, HEADS, KEYS), LT_ATTENTION},
     {HEADS("head_outputs", HEAD_OUTPUTS, HEADS, VALUE_DIM), LT_ATTENTION},
     {MOUNTED("output", HEAD_OUTPUTS, FLAT_OUTPUTS), LT_ATTENTION},
+    {HEADS("premix", PREMIX, HEADS, VALUE_DIM), LT_ATTENTION, no_output_gate},
     {VALUE("self_attn.attention_head_contributions", HEAD_CONTRIBUTIONS,
            {LT_AXIS_HEADS, LT_AXIS_HIDDEN}, .read_only = true),
      LT_ATTENTION},
     {STREAM("self_attn.attention_output", ATTENTION_OUTPUT), LT_ATTENTION},
+    {RECURRENT("attention_queries", QUERIES, {LT_AXIS_KV_HEADS, LT_AXIS_KEY_DIM})},
+    {RECURRENT("attention_keys", KEYS, {LT_AXIS_KV_HEADS, LT_AXIS_KEY_DIM})},
+    {RECURRENT("attention_values", VALUES, {LT_AXIS_HEADS, LT_AXIS_VALUE_DIM})},
+    {RECURRENT("betas", BETAS, {LT_AXIS_HEADS})},
+    {RECURRENT("decays", DECAYS, {LT_AXIS_HEADS})},
+    {RECURRENT("state_input", STATE_INPUT, {LT_AXIS_HEADS, LT_AXIS_STATE})},
+    {RECURRENT("state_output", STATE_OUTPUT, {LT_AXIS_HEADS, LT_AXIS_STATE},
+               .aliases = {"linear_attn.state", "linear_attn.states"})},
+    {RECURRENT("attention_head_outputs", HEAD_OUTPUTS, {LT_AXIS_HEADS, LT_AXIS_VALUE_DIM})},
+    {RECURRENT("attention_head_contributions", HEAD_CONTRIBUTIONS, {LT_AXIS_HEADS, LT_AXIS_HIDDEN},
+               .read_only = true)},
+    {RECURRENT("attention_output", ATTENTION_OUTPUT, {LT_AXIS_HIDDEN})},
     {STREAM("layer_mid", LAYER_MID), LT_MLP, no_middle},
     {STREAM("mlp_norm_output", MLP_NORM_OUTPUT), LT_MLP_NORM},
     {STREAM("mlp_input", MLP_INPUT), LT_MLP},

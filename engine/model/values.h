@@ -10,6 +10,7 @@ typedef struct {
     lt_axis axes[2]; // after the tokens
     bool integer, read_only, mounted;
     const char *unavailable;
+    const char *aliases[2]; // further names, like `name`
 } lt_standard_value;
 
 // False past the last one.

@@ -30,6 +30,8 @@ static const multimodal multimodals[] = {
     {"gemma4_unified", &lt_family_gemma4_unified_text, true, .capped = true},
     {"llava", &lt_family_llama, false},
     {"mistral3", &lt_family_mistral, true},
+    {"qwen3_5", &lt_family_qwen3_5_text, false},
+    {"qwen3_5_moe", &lt_family_qwen3_5_moe_text, false},
 };
 
 static const multimodal *find_multimodal(const lt_config *config) {

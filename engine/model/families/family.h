@@ -4,6 +4,7 @@
 #define LT_MODEL_FAMILIES_FAMILY_H
 
 #include "model/description.h"
+#include "model/families/hybrids.h"
 #include "model/families/mixtures.h"
 #include "model/families/options.h"
 

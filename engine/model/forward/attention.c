@@ -61,6 +61,29 @@ static void store(const lt_cursor *at, const lt_attention_layer *layer, lt_tenso
                          by_head(values, b->value_dim));
 }
 
+// The queries, from q_proj's output. Where that has each head's gate beside its query, this gives
+// all the queries and then all the gates.
+static lt_tensor gates_apart(const lt_cursor *at, lt_tensor projected) {
+    if (!at->a->output_gate || lt_failed(at->ctx))
+        return projected;
+    const lt_tensor pairs = lt_split_axis(by_head(projected, at->block->key_dim), 1, 2);
+    return lt_reshape(at->ctx, lt_clone(at->ctx, lt_transpose(pairs, 1, 2), LT_F32), 2,
+                      projected.shape);
+}
+
+static lt_tensor without_gates(const lt_cursor *at, lt_tensor rows) {
+    return lt_slice(rows, 1, 0, lt_axis_size(at->block, LT_AXIS_FLAT_QUERIES), 1);
+}
+
+// Scales the heads' outputs in place by the sigmoid of the gates that follow the queries.
+static void gate_heads(const lt_cursor *at, lt_tensor queries_and_gates, lt_tensor heads) {
+    if (!at->a->output_gate || lt_failed(at->ctx))
+        return;
+    const lt_tensor gates = lt_slice(queries_and_gates, 1, heads.shape[1], heads.shape[1], 1);
+    lt_gate(at->ctx, LT_FN_SIGMOID, gates, heads, heads);
+    tap(at, LT_AT_PREMIX, heads);
+}
+
 // Whether the queries wait for LT_STAGE_ATTEND, which spares the rows that only lend their keys.
 static bool defers_queries(const lt_cursor *at) {
     return at->hooks->has_lenders && at->hooks->has_lenders(at->hooks, at->block->index) &&
@@ -73,12 +96,11 @@ static lt_tensor project(const lt_cursor *at, lt_module part, lt_tensor x) {
 }
 
 // Makes an untapped projection the queries, keys or values that the attention layer takes.
-static lt_tensor prepare(const lt_cursor *at, lt_module norm, lt_tensor y) {
+static void prepare(const lt_cursor *at, lt_module norm, lt_tensor y) {
     lt_norm_in_place(at, norm, y);
     clip(at, y);
     if (norm != LT_V_NORM)
         rotate_in_place(at, y);
-    return y;
 }
 
 static void store_without_queries(const lt_cursor *at, lt_tensor x) {
@@ -107,7 +129,8 @@ lt_carried lt_store_keys(const lt_cursor *at) {
 
     lt_tensor parts[LT_MOST_PARTS] = {0};
     const lt_tensor qkv = lt_project_fused(at, LT_QKV_PROJ, x, shift, parts);
-    const lt_tensor queries = parts[0], keys = parts[1]; // A block that borrows its keys has none.
+    const lt_tensor carried = gates_apart(at, parts[0]), queries = without_gates(at, carried);
+    const lt_tensor keys = parts[1]; // A block that borrows its keys has none.
     const lt_tensor values = at->block->values_from_keys && lt_present(&keys)
                                  ? lt_clone(at->ctx, keys, LT_F32)
                                  : parts[2];
@@ -124,25 +147,29 @@ lt_carried lt_store_keys(const lt_cursor *at) {
         tap(at, LT_AT_VALUES, values);
     }
     store(at, &layer, queries, keys, values);
-    return (lt_carried){.rows = queries};
+    return (lt_carried){.rows = carried};
 }
 
 lt_tensor lt_attend(const lt_cursor *at, lt_carried carried, const lt_finish *sum) {
     const lt_block_spec *b = at->block;
-    const lt_tensor queries = carried.deferred
-                                  ? prepare(at, LT_Q_NORM, project(at, LT_Q_PROJ, carried.rows))
-                                  : carried.rows;
+    const lt_tensor rows =
+        carried.deferred ? gates_apart(at, project(at, LT_Q_PROJ, carried.rows)) : carried.rows;
+    const lt_tensor queries = without_gates(at, rows);
+    if (carried.deferred)
+        prepare(at, LT_Q_NORM, queries);
     lt_attention_layer layer = attention_layer(at);
-    layer.out = by_head(lt_narrow_input(at, LT_O_PROJ, LT_AT_SCORES, LT_AT_HEAD_CONTRIBUTIONS),
-                        b->value_dim);
+    if (!at->a->output_gate)
+        layer.out = by_head(lt_narrow_input(at, LT_O_PROJ, LT_AT_SCORES, LT_AT_HEAD_CONTRIBUTIONS),
+                            b->value_dim);
     if (lt_failed(at->ctx))
         return LT_NO_TENSOR;
     lt_tensor heads = at->hooks->attend(at->hooks, &layer, by_head(queries, b->key_dim));
     heads =
         lt_reshape(at->ctx, heads, LT_SHAPE(queries.shape[0], (int64_t)b->heads * b->value_dim));
     tap(at, LT_AT_HEAD_OUTPUTS, heads);
+    gate_heads(at, rows, heads);
     tap(at, LT_AT_O_INPUT, heads);
-    lt_tap_head_contributions(at, heads);
+    lt_tap_head_contributions(at, LT_O_PROJ, heads);
     return lt_project_and_end(at, (lt_ending){LT_O_PROJ, LT_ATTENTION, LT_ATTENTION_POST_NORM},
                               heads, sum);
 }

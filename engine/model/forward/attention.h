@@ -6,7 +6,7 @@
 
 // What crosses from the first half into the second.
 typedef struct {
-    lt_tensor rows; // the queries, [rows, heads * key_dim], or if `deferred`, their input
+    lt_tensor rows; // the queries and then any gates, or if `deferred`, their input
     bool deferred;
 } lt_carried;
 

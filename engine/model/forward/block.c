@@ -3,20 +3,23 @@
 #include "model/forward/attention.h"
 #include "model/forward/mlp.h"
 #include "model/forward/per_layer.h"
+#include "model/forward/recurrent.h"
 #include "model/forward/sublayer.h"
 
 // The mixer's two stages, of which the first has been entered. With `adds`, its output goes into
 // the stream; otherwise it is returned.
 static lt_tensor mix_tokens(const lt_cursor *at, bool any_rows, bool adds) {
+    const bool recurs = has(at, LT_RECURRENT);
     lt_carried carried = {0};
     if (any_rows) {
         tap(at, LT_AT_LAYER_INPUT, stream(at));
-        carried = lt_store_keys(at);
+        carried = recurs ? (lt_carried){.rows = lt_recur(at)} : lt_store_keys(at);
     }
     if (!enter(at, LT_STAGE_ATTEND, &carried.rows))
         return LT_NO_TENSOR;
     const lt_tensor sum = adds ? stream(at) : LT_NO_TENSOR;
-    return lt_attend(at, carried, &(lt_finish){.addends = {sum}, .out = sum});
+    const lt_finish finish = {.addends = {sum}, .out = sum};
+    return recurs ? lt_read_out(at, carried.rows, &finish) : lt_attend(at, carried, &finish);
 }
 
 static lt_tensor mlp_norm(const lt_cursor *at) {
@@ -29,7 +32,7 @@ static void run_in_sequence(const lt_cursor *at, bool any_rows) {
     const lt_scope scope = lt_scope_open(at->ctx);
     mix_tokens(at, any_rows, true);
     lt_scope_close(at->ctx, scope);
-    if (!enter(at, LT_STAGE_MLP, NULL))
+    if (!enter(at, LT_STAGE_MLP, NULL) || !has(at, LT_MLP))
         return;
     tap(at, LT_AT_LAYER_MID, stream(at));
     lt_feed_forward(at, mlp_norm(at), &(lt_finish){.addends = {stream(at)}, .out = stream(at)});

@@ -9,8 +9,13 @@
 int lt_block_projections(const lt_model *model, int block,
                          lt_projection found[LT_BLOCK_PROJECTIONS]) {
     const lt_block_spec *spec = lt_model_block(model, block);
+    const bool recurs = spec->mixer == LT_MIXER_RECURRENT;
     const lt_module modules[LT_BLOCK_PROJECTIONS] = {
-        LT_QKV_PROJ, LT_O_PROJ, spec->model->ungated ? LT_UP_PROJ : LT_GATE_UP_PROJ, LT_DOWN_PROJ};
+        !recurs                      ? LT_QKV_PROJ
+        : spec->recurrent.delta_rule ? LT_IN_PROJ_QKVZ
+                                     : LT_IN_PROJ,
+        recurs ? LT_OUT_PROJ : LT_O_PROJ, spec->model->ungated ? LT_UP_PROJ : LT_GATE_UP_PROJ,
+        LT_DOWN_PROJ};
     int count = 0;
     for (int i = 0; i < LT_BLOCK_PROJECTIONS; i++) {
         const lt_module_facts its = lt_module_facts_of(spec, modules[i]);
@@ -48,6 +53,17 @@ static lt_tensor attend(lt_forward_hooks *hooks, const lt_attention_layer *layer
     return lt_empty(hooks->ctx, LT_F32, LT_SHAPE(queries.shape[0], block->heads, block->value_dim));
 }
 
+static lt_tensor convolve(lt_forward_hooks *hooks, const lt_recurrent_layer *layer, lt_tensor x,
+                          lt_tensor weight, lt_tensor bias) {
+    const lt_recurring at = {.rows = hooks->positions, .form = layer->form};
+    return lt_convolve(hooks->ctx, &at, x, weight, bias);
+}
+
+static void scan(lt_forward_hooks *hooks, const lt_recurrent_layer *layer,
+                 const lt_scan_inputs *inputs, lt_tensor out) {
+    (void)hooks, (void)layer, (void)inputs, (void)out;
+}
+
 // Each edit may take a copy, and each tap a tensor that is otherwise fused away.
 static void edit_everything(uint8_t *tapped, int blocks) {
     for (int block = 0; block < blocks; block++)
@@ -70,7 +86,9 @@ int64_t lt_forward_row_bytes(const lt_model *model) {
                                .enter = enter,
                                .tap = tap,
                                .store = store,
-                               .attend = attend},
+                               .attend = attend,
+                               .convolve = convolve,
+                               .scan = scan},
                      .model = model};
     int64_t neurons = 0;
     for (int block = 0; block < facts->blocks; block++) {

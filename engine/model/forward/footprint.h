@@ -14,7 +14,7 @@ int lt_block_projections(const lt_model *model, int block,
                          lt_projection found[LT_BLOCK_PROJECTIONS]);
 
 // The most workspace that a pass needs for each row: in the blocks with any taps except on the
-// heads' inputs and contributions, and so without the logits.
+// heads' inputs and contributions and on recurrent states, and so without the logits.
 int64_t lt_forward_row_bytes(const lt_model *model);
 
 #endif

@@ -23,8 +23,9 @@ static void tap_copies(const lt_cursor *at, headed part, lt_tensor x, lt_tensor 
     }
     if (!lt_failed(ctx) && tapped(at, part.inputs) & LT_TAP_EDITS) {
         const lt_tensor own = lt_split_axis(flat, 1, hidden);
-        const lt_tensor ends = part.projection == LT_V_PROJ ? block_weights(at)->value_ends
-                                                            : block_weights(at)->key_ends;
+        const lt_tensor ends = part.projection == LT_Q_PROJ   ? block_weights(at)->query_ends
+                               : part.projection == LT_K_PROJ ? block_weights(at)->key_ends
+                                                              : block_weights(at)->value_ends;
         lt_normed(at, LT_ATTENTION_NORM, own, own);
         lt_apply(ctx, LT_FN_SUBTRACT, (lt_tensor[]){own, lt_split_axis(common, 1, hidden)}, own);
         if (!lt_failed(ctx))
@@ -62,7 +63,7 @@ lt_tensor lt_tap_head_inputs(const lt_cursor *at, lt_tensor x, lt_tensor common)
 }
 
 // Each head goes through its own columns of the output projection: a product grouped along k.
-void lt_tap_head_contributions(const lt_cursor *at, lt_tensor heads) {
+void lt_tap_head_contributions(const lt_cursor *at, lt_module projection, lt_tensor heads) {
     if (!tapped(at, LT_AT_HEAD_CONTRIBUTIONS))
         return;
     const int64_t rows = heads.shape[0], hidden = at->a->hidden;
@@ -71,7 +72,7 @@ void lt_tap_head_contributions(const lt_cursor *at, lt_tensor heads) {
     if (!lt_failed(at->ctx))
         lt_gemm(at->ctx, &(lt_gemm_arguments){
                              .a = heads,
-                             .b = lt_transpose(parameters(at, LT_O_PROJ)->weight, 0, 1),
+                             .b = lt_transpose(parameters(at, projection)->weight, 0, 1),
                              .along = LT_ALONG_K,
                              .offsets = block_weights(at)->value_ends,
                              .outputs = {lt_transpose(lt_split_axis(flat, 1, hidden), 0, 1)},

@@ -9,6 +9,6 @@
 // add to the fused projection, or LT_NO_TENSOR if there are none.
 lt_tensor lt_tap_head_inputs(const lt_cursor *at, lt_tensor x, lt_tensor common);
 // `heads` is the output projection's input.
-void lt_tap_head_contributions(const lt_cursor *at, lt_tensor heads);
+void lt_tap_head_contributions(const lt_cursor *at, lt_module projection, lt_tensor heads);
 
 #endif

@@ -1,5 +1,7 @@
 #include "model/load/build_tree.h"
 
+#include "base/util.h"
+#include "model/load/order.h"
 #include "model/parameters.h"
 #include "model/values.h"
 
@@ -13,7 +15,7 @@ typedef struct {
     lt_arena *arena;
     lt_node *nodes;
     int count;
-    const int32_t *qkv_order; // NULL unless the checkpoint interleaves
+    const int32_t *orders[LT_MODULE_COUNT]; // of those that are reordered, once they are needed
     lt_error *err;
 
     const lt_block_spec *block;
@@ -94,6 +96,17 @@ static lt_node *unnamed_twin(builder *b, const lt_node *node, bool transposed) {
     return twin;
 }
 
+// It is the same in every block. NULL when memory runs out.
+static const int32_t *stored_order(builder *b, lt_module module) {
+    if (b->orders[module])
+        return b->orders[module];
+    const int64_t width = lt_axis_size(b->block, lt_module_facts_of(b->block, module).out);
+    int32_t *order = LT_NEW(b->arena, int32_t, width);
+    for (int64_t i = 0; order && i < width; i++)
+        order[i] = (int32_t)lt_engine_row(b->block, module, i);
+    return b->orders[module] = order;
+}
+
 // Names one of a module's tensors. Where transformers lays it out otherwise, its path is that of a
 // second node.
 static lt_code name_module_node(builder *b, lt_node *node, lt_module module, const char *leaf) {
@@ -108,12 +121,14 @@ static lt_code name_module_node(builder *b, lt_node *node, lt_module module, con
     }
 
     const bool transposed = b->names->conv1d && b->in_block && node->weight && node->rank == 2;
-    const bool reordered = b->qkv_order && module == LT_QKV_PROJ && strcmp(leaf, "input") != 0;
+    const bool reordered = lt_is_reordered(b->block, module) && strcmp(leaf, "input") != 0;
     if (!transposed && !reordered)
         return add_native_names(b, node, module, leaf);
     lt_node *native = unnamed_twin(b, node, transposed);
     if (reordered) {
-        native->order = b->qkv_order;
+        native->order = stored_order(b, module);
+        if (!native->order)
+            return lt_fail_memory(b->err);
         native->order_axis = !node->weight || transposed;
     }
     return add_native_names(b, native, module, leaf);
@@ -154,6 +169,8 @@ static lt_code add_point(builder *b, lt_point point) {
             continue;
         lt_node *node = new_value(b, &value);
         LT_TRY(add_name(b, node, in_list(b, "layers", value.name, "")));
+        for (int j = 0; j < LT_COUNT(value.aliases) && value.aliases[j]; j++)
+            LT_TRY(add_name(b, node, in_list(b, "layers", value.aliases[j], "")));
         if (value.mounted)
             LT_TRY(add_native_names(b, node, LT_ATTENTION, strchr(value.name, '.') + 1));
         else if (!value.unavailable)
@@ -236,8 +253,10 @@ static lt_code add_parameter(builder *b, lt_module module, const char *leaf, lt_
     if (!lt_present(&tensor))
         return LT_OK;
     const lt_module_facts facts = lt_module_facts_of(b->block, module);
-    lt_node *node = tensor.rank == 1              ? new_node(b, facts.out, LT_NO_AXIS, LT_NO_AXIS)
-                    : facts.kind == LT_STACK      ? new_stack(b, &facts, &tensor)
+    lt_node *node = tensor.rank == 1         ? new_node(b, facts.out, LT_NO_AXIS, LT_NO_AXIS)
+                    : facts.kind == LT_STACK ? new_stack(b, &facts, &tensor)
+                    : facts.kind == LT_DEPTHWISE
+                        ? new_node(b, facts.out, LT_AXIS_ONE, LT_AXIS_KERNEL)
                     : facts.kind == LT_PROJECTION ? new_node(b, facts.out, facts.in, LT_NO_AXIS)
                                                   : new_node(b, facts.in, facts.out, LT_NO_AXIS);
     node->weight = true;
@@ -255,14 +274,6 @@ static lt_code add_weights(builder *b, lt_section section) {
         LT_TRY(add_parameter(b, module, "bias", parameters->bias));
     }
     return LT_OK;
-}
-
-static const int32_t *interleaved_order(builder *b) {
-    const int64_t width = lt_axis_size(b->block, LT_AXIS_QKV);
-    int32_t *order = LT_NEW(b->arena, int32_t, width);
-    for (int64_t i = 0; order && i < width; i++)
-        order[i] = (int32_t)lt_deinterleave(b->block, i);
-    return order;
 }
 
 // The map points into the nodes, so they cannot grow. Each of a module's four tensors may have two.
@@ -295,7 +306,7 @@ lt_code lt_build_tree(lt_model *model, lt_error *err) {
                  .nodes = LT_NEW(&model->arena, lt_node, most_nodes(model)),
                  .err = err,
                  .block = &model->blocks[0].spec};
-    if (!b.nodes || (b.block->model->interleaved_qkv && !(b.qkv_order = interleaved_order(&b))))
+    if (!b.nodes)
         return lt_fail_memory(err);
     LT_TRY(add_everywhere(&b, add_values));
     LT_TRY(add_everywhere(&b, add_weights));

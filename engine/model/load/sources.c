@@ -64,6 +64,8 @@ lt_tensor lt_stored_shape(const lt_finder *f, int block, lt_module module, bool 
     const int64_t in = lt_axis_size(&spec, facts.in), out = lt_axis_size(&spec, facts.out);
     if (bias || facts.kind == LT_NORM || facts.in == LT_NO_AXIS)
         return lt_view(NULL, LT_F32, LT_SHAPE(out));
+    if (facts.kind == LT_DEPTHWISE)
+        return lt_view(NULL, LT_F32, LT_SHAPE(out, 1, lt_axis_size(&spec, LT_AXIS_KERNEL)));
     if (facts.kind == LT_STACK) // as one matrix
         return lt_view(NULL, LT_F32, LT_SHAPE(f->architecture->experts * out, in));
     if (facts.kind == LT_EMBEDDING || facts.kind == LT_PARAMETER ||

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "model/load/adapter.h"
 #include "model/load/identity.h"
+#include "model/load/order.h"
 #include "model/load/packing.h"
 #include "model/load/quantised.h"
 #include "model/load/sources.h"
@@ -10,6 +11,7 @@
 #include "ops/scaled.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -32,10 +34,6 @@ static lt_code holder_status(const loader *l) {
     return l->model->holder.error.code;
 }
 
-static bool is_interleaved(const loader *l, lt_module module) {
-    return module == LT_QKV_PROJ && l->in.architecture->interleaved_qkv;
-}
-
 static lt_code load_vector(loader *l, lt_module module, const lt_sources *from, lt_tensor *vector) {
     const int64_t length = lt_stored_shape(&l->in, l->block->index, module, true).shape[0];
     float *values = malloc(2 * (size_t)length * sizeof *values);
@@ -50,8 +48,7 @@ static lt_code load_vector(loader *l, lt_module module, const lt_sources *from, 
         if (code == LT_OK)
             lt_identify_vector(from->parts[i], stored_order);
         for (int64_t j = 0; j < stored->shape[0] && code == LT_OK; j++, row++)
-            values[is_interleaved(l, module) ? lt_deinterleave(l->block, row) : row] =
-                stored_order[j];
+            values[lt_engine_row(l->block, module, row)] = stored_order[j];
     }
     if (code == LT_OK)
         *vector = lt_upload(&l->model->holder, values, LT_F32, LT_SHAPE(length));
@@ -75,6 +72,24 @@ static lt_code load_parameter(loader *l, lt_module module, lt_source *from, lt_t
     return code == LT_OK ? holder_status(l) : code;
 }
 
+// The kernels want the channels of each lag together. The view has the stored shape all the same.
+static lt_code load_convolution(loader *l, lt_source *from, lt_tensor *weight) {
+    const int64_t channels = from->stored->shape[0], width = from->stored->shape[2];
+    const int64_t count = channels * width;
+    float *stored = LT_NEW(&l->in.checkpoint->arena, float, 2 * count);
+    if (!stored)
+        return lt_fail_memory(l->in.err);
+    LT_TRY(lt_read_floats(from, 0, count, stored, l->in.err));
+    lt_identify_vector(from, stored);
+    float *by_lag = stored + count;
+    for (int64_t i = 0; i < count; i++)
+        by_lag[i % width * channels + i / width] = stored[i];
+    *weight = lt_transpose(
+        lt_upload(&l->model->holder, by_lag, LT_F32, LT_SHAPE(width, 1, channels)), 0, 2);
+    l->model->facts.weight_bytes += count * (int64_t)sizeof(float);
+    return holder_status(l);
+}
+
 // Parts of different types are held in the one that loses nothing.
 static lt_dtype matrix_dtype(const loader *l, const lt_sources *from) {
     lt_dtype dtype = lt_source_dtype(from->parts[0]);
@@ -87,6 +102,8 @@ static lt_dtype matrix_dtype(const loader *l, const lt_sources *from) {
 static lt_format format_to_quantise(const loader *l, lt_module module) {
     const bool embeds =
         module == LT_EMBED_TOKENS || module == LT_EMBED_PER_LAYER || module == LT_LM_HEAD;
+    if (module == LT_IN_PROJ_BA) // It is tiny, and an error in a decay grows with every position.
+        return LT_UNSCALED;
     return module == LT_EMBED_POSITIONS || module == LT_ROUTER || module == LT_SHARED_GATE ||
                    (embeds && l->options->dense_embeddings)
                ? LT_UNSCALED
@@ -147,9 +164,19 @@ static lt_code plan_transposed(loader *l, const lt_sources *from, const lt_tenso
     return LT_OK;
 }
 
+static int64_t rows_that_stay_together(const loader *l, lt_module module, int64_t first,
+                                       int64_t end) {
+    if (!lt_is_reordered(l->block, module))
+        return end - first;
+    const int64_t to = lt_engine_row(l->block, module, first);
+    int64_t count = 1;
+    while (first + count < end && lt_engine_row(l->block, module, first + count) == to + count)
+        count++;
+    return count;
+}
+
 // Allocates the matrix, and lists the chunks that will fill it.
 static lt_code plan_matrix(loader *l, lt_module module, const lt_sources *from, lt_tensor *matrix) {
-    const bool interleaved = is_interleaved(l, module);
     LT_TRY(allocate_matrix(l, module, from, matrix));
     if (from->transposed)
         return plan_transposed(l, from, matrix);
@@ -157,9 +184,9 @@ static lt_code plan_matrix(loader *l, lt_module module, const lt_sources *from, 
     int64_t to_row = 0;
     for (int i = 0; i < from->count; i++) {
         const lt_stored_tensor *stored = from->parts[i]->stored;
-        const int64_t run = interleaved ? l->block->key_dim : stored->shape[0];
-        for (int64_t first = 0; first < stored->shape[0]; first += run) {
-            const int64_t to = interleaved ? lt_deinterleave(l->block, first) : to_row;
+        for (int64_t first = 0, run; first < stored->shape[0]; first += run) {
+            const int64_t to = lt_engine_row(l->block, module, to_row + first);
+            run = rows_that_stay_together(l, module, first, stored->shape[0]);
             const lt_stored_rows rows = {from->parts[i], first, run, matrix, to};
             if (!lt_add_chunks(&l->chunks, &l->in.checkpoint->arena, rows))
                 return lt_fail_memory(l->in.err);
@@ -192,8 +219,9 @@ static lt_code load_module(loader *l, lt_module module) {
     LT_TRY(lt_find_sources(&l->in, l->block->index, module, false, &from));
     if (facts.kind == LT_PARAMETER)
         return load_parameter(l, module, from.parts[0], &loaded->weight);
-    LT_TRY(facts.kind == LT_NORM ? load_vector(l, module, &from, &loaded->weight)
-                                 : plan_matrix(l, module, &from, &loaded->weight));
+    LT_TRY(facts.kind == LT_NORM        ? load_vector(l, module, &from, &loaded->weight)
+           : facts.kind == LT_DEPTHWISE ? load_convolution(l, from.parts[0], &loaded->weight)
+                                        : plan_matrix(l, module, &from, &loaded->weight));
     if (lt_has_bias(l->block, module)) {
         LT_TRY(lt_find_sources(&l->in, l->block->index, module, true, &from));
         LT_TRY(load_vector(l, module, &from, &loaded->bias));
@@ -235,6 +263,12 @@ static lt_tensor upload_head_ends(lt_context *holder, int heads, int width, int3
     return lt_upload(holder, scratch, LT_I32, LT_SHAPE(heads));
 }
 
+static lt_tensor upload_gain(lt_context *holder, double gain, int width, float *scratch) {
+    for (int i = 0; i < width; i++)
+        scratch[i] = (float)gain;
+    return lt_upload(holder, scratch, LT_F32, LT_SHAPE(width));
+}
+
 // What the forward pass reads besides the checkpoint's tensors.
 static lt_code make_constants(const loader *l, lt_block_weights *block) {
     const lt_block_spec *spec = &block->spec;
@@ -245,6 +279,14 @@ static lt_code make_constants(const loader *l, lt_block_weights *block) {
         return lt_fail_memory(l->in.err);
     block->key_ends = upload_head_ends(holder, spec->heads, spec->key_dim, ends);
     block->value_ends = upload_head_ends(holder, spec->heads, spec->value_dim, ends);
+    block->query_ends = spec->model->output_gate
+                            ? upload_head_ends(holder, spec->heads, 2 * spec->key_dim, ends)
+                            : block->key_ends;
+    if (spec->recurrent.delta_rule) {
+        float gains[LT_MAX_RECURRENT_KEY_DIM];
+        block->query_gain = upload_gain(holder, 1.0 / spec->key_dim, spec->key_dim, gains);
+        block->key_gain = upload_gain(holder, 1 / sqrt(spec->key_dim), spec->key_dim, gains);
+    }
     if (spec->rope) {
         lt_rope_frequencies(spec->rope, spec->key_dim, frequencies);
         block->frequencies = lt_upload(holder, frequencies, LT_F32,

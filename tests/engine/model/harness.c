@@ -105,6 +105,74 @@ static lt_tensor attend(lt_forward_hooks *pass, const lt_attention_layer *layer,
     return lt_attention_mix(&r->ctx, &at, pattern, LT_NO_TENSOR);
 }
 
+// The one sequence's rows. Its state goes on from the last run, unless this one starts at 0.
+static lt_recurring recurring(rig *r, const lt_recurrent_layer *layer, int first_row, int count) {
+    lt_recurrent_row rows[RIG_POSITIONS];
+    const int known = r->first + first_row;
+    float *state = lt_data(&r->states[layer->block]);
+    for (int i = 0; i < count; i++)
+        rows[i] = (lt_recurrent_row){.position = known + i, .starts = i == 0};
+    rows[0].from = state;
+    rows[0].known = known;
+    rows[count - 1].to = state;
+    lt_context outside = {.backend = r->backend}; // of the pass's workspace
+    lt_release(&r->recurrent_rows);
+    r->recurrent_rows =
+        lt_retain(lt_upload(&outside, rows, LT_BYTE, LT_SHAPE(count * sizeof *rows)));
+    lt_context_free(&outside);
+    return (lt_recurring){.rows = r->recurrent_rows, .form = layer->form};
+}
+
+static lt_tensor convolve(lt_forward_hooks *pass, const lt_recurrent_layer *layer, lt_tensor x,
+                          lt_tensor weight, lt_tensor bias) {
+    rig *r = (rig *)pass;
+    const lt_tensor *state = &r->states[layer->block];
+    if (r->first == 0)
+        memset(lt_data(state), 0, (size_t)lt_bytes(state));
+    const lt_recurring at = recurring(r, layer, 0, r->rows);
+    return lt_convolve(pass->ctx, &at, x, weight, bias);
+}
+
+// Whether the row's matrices were edited.
+static bool tap_state(rig *r, int site, int row, float *matrices, int64_t width) {
+    if (!r->tapped[site])
+        return false;
+    if (row == 0)
+        r->seen[site] = allocate(r, r->rows * width, sizeof(float));
+    memcpy(r->seen[site] + row * width, matrices, (size_t)width * sizeof(float));
+    const lt_node *node = r->edit.node;
+    const bool edits = node && site == lt_site(node->block, node->point) &&
+                       r->first + row >= r->edit.first && r->first + row < r->edit.end;
+    for (int64_t i = 0; edits && i < width; i++)
+        matrices[i] = matrices[i] * r->edit.scale + lt_fixture_operand(i);
+    return edits;
+}
+
+// Where the state is tapped, it goes a row at a time.
+static void scan(lt_forward_hooks *pass, const lt_recurrent_layer *layer,
+                 const lt_scan_inputs *inputs, lt_tensor out) {
+    rig *r = (rig *)pass;
+    const lt_recurrent_form *form = &layer->form;
+    const int before = lt_site(layer->block, LT_AT_STATE_INPUT);
+    const int after = lt_site(layer->block, LT_AT_STATE_OUTPUT);
+    const int count = r->tapped[before] || r->tapped[after] ? 1 : r->rows;
+    const lt_tensor matrices = lt_view(r->states[layer->block].buffer, LT_F32,
+                                       LT_SHAPE(form->heads, form->key_dim, form->value_dim));
+    for (int row = 0; row < r->rows; row += count) {
+        const lt_recurring at = recurring(r, layer, row, count);
+        const lt_scan_inputs part = {.queries = lt_slice(inputs->queries, 0, row, count, 1),
+                                     .keys = lt_slice(inputs->keys, 0, row, count, 1),
+                                     .values = lt_slice(inputs->values, 0, row, count, 1),
+                                     .decays = lt_slice(inputs->decays, 0, row, count, 1),
+                                     .betas = lt_slice(inputs->betas, 0, row, count, 1)};
+        tap_state(r, before, row, lt_data(&matrices), lt_elements(&matrices));
+        lt_scan(pass->ctx, &at, &part, lt_slice(out, 0, row, count, 1));
+        if (tap_state(r, after, row, lt_data(&matrices), lt_elements(&matrices)))
+            lt_copy(pass->ctx, lt_select(out, 0, row),
+                    lt_scan_read(pass->ctx, form, inputs, row, matrices));
+    }
+}
+
 static bool has_lenders(lt_forward_hooks *pass, int block) {
     (void)block;
     return ((rig *)pass)->claims_lenders;
@@ -126,19 +194,28 @@ rig *rig_try_open(const char *folder, lt_dtype dtype, lt_error *err) {
     r->tapped = allocate(r, r->sites, sizeof *r->tapped);
     r->seen = allocate(r, r->sites, sizeof *r->seen);
     r->leave_stage = INT_MAX;
-    r->pass = (lt_forward_hooks){
-        &r->ctx, r->tapped, .enter = enter, tap, store, attend, .has_lenders = has_lenders};
+    r->pass = (lt_forward_hooks){&r->ctx,
+                                 r->tapped,
+                                 .enter = enter,
+                                 tap,
+                                 store,
+                                 attend,
+                                 .has_lenders = has_lenders,
+                                 .convolve = convolve,
+                                 .scan = scan};
 
     int32_t slots[RIG_POSITIONS];
     for (int i = 0; i < RIG_POSITIONS; i++)
         slots[i] = i;
     r->slots = lt_upload(&r->ctx, slots, LT_I32, LT_SHAPE(RIG_POSITIONS));
+    r->states = allocate(r, facts->blocks, sizeof *r->states);
     r->caches = allocate(r, facts->blocks, sizeof *r->caches);
     for (int block = 0; block < facts->blocks; block++) {
         const lt_block_spec *spec = lt_model_block(r->model, block);
         r->caches[block] = lt_empty(&r->ctx, r->backend->cache_dtype,
                                     LT_SHAPE(RIG_POSITIONS / LT_PAGE_SLOTS, spec->kv_heads,
                                              LT_PAGE_SLOTS, spec->key_dim + spec->value_dim));
+        r->states[block] = lt_empty(&r->ctx, LT_F32, LT_SHAPE(lt_state_floats(&spec->recurrent)));
     }
     r->ctx.workspace = lt_empty(&r->ctx, LT_BYTE, LT_SHAPE(WORKSPACE_BYTES));
     return r;
@@ -152,6 +229,7 @@ rig *rig_open(const char *folder) {
 }
 
 void rig_close(rig *r) {
+    lt_release(&r->recurrent_rows);
     lt_context_free(&r->ctx);
     lt_model_close(r->model);
     r->backend->close(r->backend);

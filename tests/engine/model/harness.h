@@ -45,6 +45,7 @@ typedef struct {
     int first, rows;
     lt_key_row key_rows[RIG_POSITIONS];
     lt_tensor *caches, slots, row_table;
+    lt_tensor *states, recurrent_rows;
     float *kept_stream;
 } rig;
 

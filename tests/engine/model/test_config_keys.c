@@ -10,7 +10,7 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
-#define MULTIMODAL "@(gemma3|gemma4|gemma4_unified|llava|mistral3)"
+#define MULTIMODAL "@(gemma3|gemma4|gemma4_unified|llava|mistral3|qwen3_5|qwen3_5_moe)"
 #define LEARNED_POSITIONS "@(gpt2|gpt_bigcode)"
 
 // Patterns of keys, and of the model_types where they change no value.
@@ -31,6 +31,10 @@ static const char *const inert[][2] = {
     {"rope_theta", "gpt_neox"},
     {"@(num_mtp_layers|num_nextn_predict_layers)", "*"}, // of blocks that only draft tokens
     {"attn_logit_softcapping", "gemma3_text"},
+    {"@(layer_types|rope_*|partial_rotary_factor|chunk_size|residual_in_fp32)", "mamba2"},
+    {"number_of_conv_states", "*"}, // the room in its cache
+    // How Mamba's weights start out.
+    {"@(rescale_prenorm_residual|time_step_@(floor|max|min|rank))", "*"},
     // Arguments of from_pretrained, which the generator cannot tell from keys.
     {"@(gguf_file|name_or_path)", "*"},
     // The text model's own are under text_config.
@@ -89,7 +93,7 @@ Test(config_keys, none_is_ignored) {
 #define LT_FAMILY(name) #name,
     static const char *const model_types[] = {
 #include "family_list.h"
-        "gemma3", "gemma4", "gemma4_unified", "llava", "mistral3"};
+        "gemma3", "gemma4", "gemma4_unified", "llava", "mistral3", "qwen3_5", "qwen3_5_moe"};
     json_t *lists = read_lists();
     for (int i = 0; i < LT_COUNT(model_types); i++)
         check_keys(lists, model_types[i]);

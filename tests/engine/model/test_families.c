@@ -214,7 +214,9 @@ EACH_FIXTURE(rows_that_only_lend_keys_get_no_queries) {
         work[lends] = r->ctx.work;
     }
     const int64_t query_weights =
-        lt_elements(&rig_node(r, "layers.0.self_attn.q_proj.weight")->tensor);
+        lt_model_block(r->model, 0)->mixer == LT_MIXER_RECURRENT
+            ? 0
+            : lt_elements(&rig_node(r, "layers.0.self_attn.q_proj.weight")->tensor);
     cr_expect_geq(work[0] - work[1], (double)(fixture->prompt_length * query_weights));
 }
 
@@ -270,7 +272,7 @@ EACH_FIXTURE(the_head_alone_has_the_bits_of_the_pass) {
 EACH_FIXTURE(frozen_parts_add_up_to_the_final_norm) {
     lt_context *ctx = &r->ctx;
     const lt_tensor stream = upload_value(fixture, r, "norm.input");
-    const lt_tensor part = upload_value(fixture, r, "layers.0.mlp.mlp_output");
+    const lt_tensor part = upload_value(fixture, r, "layers.0.layer_output");
     const lt_tensor rest = lt_binary(ctx, LT_FN_SUBTRACT, stream, part);
     lt_tensor sum = lt_binary(ctx, LT_FN_ADD, lt_final_norm_frozen(ctx, r->model, part, stream),
                               lt_final_norm_frozen(ctx, r->model, rest, stream));

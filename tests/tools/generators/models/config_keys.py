@@ -32,6 +32,8 @@ MULTIMODAL = {
     "gemma3": "gemma3_text",
     "llava": "llama",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 READERS = {"__post_init__", "convert_rope_params_to_dict", "get_config_dict", "from_dict"}
 ARGUMENT = re.compile(r"""(?:kwargs|config_dict)(?:\.get\(|\.pop\(|\[)\s*["'](\w+)["']""")
@@ -56,6 +58,8 @@ def tiny_model(model_type: str) -> Any:
     vision = AutoConfig.for_model(model_type).vision_config.to_dict()
     vision.update(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
     vision.update(head_dim=8, image_size=56)
+    if "depth" in vision:  # Qwen's
+        vision.update(depth=1, num_heads=2, out_hidden_size=16)
     config = AutoConfig.for_model(model_type, text_config=text.to_dict(), vision_config=vision)
     return transformers.AutoModelForImageTextToText.from_config(config)
 
