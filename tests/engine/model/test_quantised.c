@@ -37,6 +37,21 @@ Test(quantised, other_configs_are_refused_by_name) {
     }
 }
 
+Test(quantised, blocks_of_experts_that_do_not_fit_are_refused) {
+    draft *d = draft_open_folder(PUBLISHED("gpt_oss"));
+    draft_find(d, MLP "experts.down_proj_scales")->name = NULL;
+    expect_refused_and_close(d, LT_INVALID_ARGUMENT, "down_proj_blocks' lacks its U8 scales");
+
+    d = draft_open_folder(PUBLISHED("gpt_oss"));
+    draft_tensor *blocks = draft_find(d, MLP "experts.gate_up_proj_blocks");
+    blocks->shape[2] *= 2, blocks->shape[3] /= 2;
+    expect_refused_and_close(d, LT_INVALID_ARGUMENT, "must be U8 [experts, out, blocks, 16]");
+
+    d = draft_open_folder(PUBLISHED("gpt_oss"));
+    draft_patch(d, "{'intermediate_size': 64}");
+    expect_refused_and_close(d, LT_INVALID_ARGUMENT, "config.json calls for");
+}
+
 Test(quantised, tensors_that_do_not_fit_are_refused) {
     draft *d = draft_open_folder(PUBLISHED("fp8_row"));
     draft_find(d, MLP "up_proj.weight_scale")->name = NULL;

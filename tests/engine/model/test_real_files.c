@@ -30,6 +30,15 @@ Test(real_files, other_spellings_of_a_config) {
         {"gemma3_text", OLD_ROPE
          "'rope_theta': 50, 'rope_local_base_freq': 200, 'layer_types': 'absent', "
          "'sliding_window_pattern': 2, 'rope_scaling': {'rope_type': 'linear', 'factor': 4}}"},
+        {"gemma4_unified_text", "{'per_layer_config': 'absent', 'global_head_dim': 16, "
+                                "'num_global_key_value_heads': 1, 'rope_parameters': 'absent'}"},
+        {"gemma4_text",
+         "{'per_layer_config': 'absent', 'global_head_dim': 16, 'num_global_key_value_heads': 1, "
+         "'use_bidirectional_attention': 'vision'}"},
+        {"gpt_oss",
+         OLD_ROPE "'layer_types': 'absent', 'swiglu_limit': 7.0, 'experts_per_token': 2}"},
+        {"glm4_moe", OLD_ROPE "'partial_rotary_factor': 0.5, 'num_nextn_predict_layers': 1}"},
+        {"qwen2_moe", "{'layer_types': 'absent', 'qkv_bias': 'absent'}"},
         {"olmo3",
          "{'rope_parameters': {'sliding_attention': {'rope_theta': 200}}, 'rope_theta': 50, "
          "'rope_scaling': {'rope_type': 'yarn', " SCALED "}}"},
@@ -55,6 +64,19 @@ Test(real_files, a_byte_order_mark) {
     draft_expect_same(d);
     free(config);
     draft_close(d);
+}
+
+// Its text model is inside a multimodal one, and blocks that borrow keys have unused projections.
+Test(real_files, gemma4_as_it_is_published) {
+    draft *d = draft_open("gemma4_text");
+    draft_add(d, "model.layers.2.self_attn.k_proj.weight",
+              "model.layers.0.self_attn.k_proj.weight");
+    draft_add(d, "model.layers.2.self_attn.k_norm.weight",
+              "model.layers.0.self_attn.k_norm.weight");
+    draft_replace_prefix(d, "model.", "model.language_model.");
+    draft_add(d, "model.audio_tower.layers.0.norm_out.weight", "model.language_model.norm.weight");
+    d->config = json_pack("{ssso}", "model_type", "gemma4", "text_config", d->config);
+    expect_same_and_close(d, 2);
 }
 
 Test(real_files, shards) {

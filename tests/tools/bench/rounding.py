@@ -7,6 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 ROWS_AT_ONCE = 256  # so that the temporaries stay in cache
+NEVER_QUANTISED = (
+    "wpe.weight",
+    "_bias",
+    "mlp.gate.weight",
+    "router.weight",
+    "router.proj.weight",
+    "shared_expert_gate.weight",
+)
 
 
 def to_e4m3(x: Tensor) -> Tensor:
@@ -41,9 +49,11 @@ def round_tensor(weight: Tensor, form: str) -> None:
 def round_weights(model: Any, form: str, dense_embeddings: bool = False) -> None:
     embeddings = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
     for name, weight in model.named_parameters():
-        if weight.dim() < 2 or name.endswith(("wpe.weight", "mlp.gate.weight")):
+        if weight.dim() < 2 or name.endswith(NEVER_QUANTISED):
             continue
         if model.config.model_type == "gpt2" and ".c_" in name:  # stored [in, out]
             round_tensor(weight.data.T, form)
+        elif model.config.model_type == "gpt_oss" and ".experts." in name:  # likewise
+            round_tensor(weight.data.mT, form)
         elif not (dense_embeddings and any(weight is each for each in embeddings)):
             round_tensor(weight.data, form)

@@ -28,6 +28,7 @@ from transformers import (
     AutoModelForCausalLM,
     CompressedTensorsConfig,
     FineGrainedFP8Config,
+    Mxfp4Config,
 )
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -49,6 +50,10 @@ QUANTISED_AT_LOAD = [
     ("qwen3", "nvfp4", False),
     ("mixtral", "mxfp4", False),
     ("olmoe", "mxfp8", False),
+    ("gpt_oss", "mxfp4", False),
+    ("gemma4_text", "mxfp8", False),
+    ("gemma4_mixture", "mxfp8", False),
+    ("qwen2_moe", "mxfp4", False),
 ]
 
 
@@ -66,7 +71,9 @@ def results(name, model):
 
 def quantised_at_load(fixture, form, dense_embeddings):
     folder = TESTS / "fixtures" / fixture
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     round_weights(model, form, dense_embeddings)
     return results(f"{fixture}.{form}", model)
 
@@ -171,8 +178,34 @@ def fine_grained(name):
     return results(name, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 
 
+def gpt_oss(name):
+    """Random codes and scales, under the names and in the shapes that OpenAI published."""
+    model = small_model(64, 32, "gpt_oss", num_local_experts=3, num_experts_per_tok=2)
+    folder = save(model, name)
+    stored = load_file(folder / "model.safetensors")
+    for stack in [key for key in stored if key.endswith("_proj")]:
+        experts, columns, rows = stored.pop(stack).shape
+        shape = (experts, rows, columns // 32)
+        stored[f"{stack}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        stored[f"{stack}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    dense = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    method = {"modules_to_not_convert": dense, "quant_method": "mxfp4"}
+    stated = model.config.to_diff_dict() | {"quantization_config": method}
+    (folder / "config.json").write_text(json.dumps(stated, indent=2) + "\n")
+    loaded = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=Mxfp4Config(dequantize=True), experts_implementation="eager"
+    )
+    return results(name, loaded.float())
+
+
 def main():
-    expected = fine_grained("plain_fp8")
+    expected = fine_grained("plain_fp8") | gpt_oss("gpt_oss")
     expected |= compressed("fp8_tensor", "FP8", 32, 48)
     expected |= compressed("fp8_row", "FP8_DYNAMIC", 32, 48)
     expected |= compressed("fp8_block", "FP8_BLOCK", 136, 144)

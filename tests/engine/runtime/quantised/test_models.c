@@ -41,14 +41,20 @@ Test(models, published_checkpoints_load_as_they_are) {
     }
 }
 
+Test(models, gpt_oss_loads_as_it_is_published) {
+    const char *folder = LT_SOURCE_DIR "/tests/engine/runtime/quantised/gpt_oss";
+    check_model(open_engine_at(folder, (lt_engine_options){.threads = 2}), "gpt_oss", LT_MXFP4);
+}
+
 Test(models, quantised_at_load) {
     static const struct {
         const char *fixture;
         lt_format format;
         bool dense_embeddings;
-    } cases[] = {{"llama", LT_MXFP8},   {"llama", LT_MXFP4, true}, {"gpt2", LT_MXFP4},
-                 {"gpt2", LT_NVFP4},    {"gpt_neox", LT_NVFP4},    {"qwen3", LT_NVFP4},
-                 {"mixtral", LT_MXFP4}, {"olmoe", LT_MXFP8}};
+    } cases[] = {{"llama", LT_MXFP8},       {"llama", LT_MXFP4, true},    {"gpt2", LT_MXFP4},
+                 {"gpt2", LT_NVFP4},        {"gpt_neox", LT_NVFP4},       {"qwen3", LT_NVFP4},
+                 {"mixtral", LT_MXFP4},     {"olmoe", LT_MXFP8},          {"gpt_oss", LT_MXFP4},
+                 {"gemma4_text", LT_MXFP8}, {"gemma4_mixture", LT_MXFP8}, {"qwen2_moe", LT_MXFP4}};
     for (int i = 0; i < LT_COUNT(cases); i++) {
         const lt_engine_options options = {.quantise = cases[i].format,
                                            .dense_embeddings = cases[i].dense_embeddings,
