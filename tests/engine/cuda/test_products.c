@@ -29,10 +29,23 @@ Test(products, an_invariant_card_passes_the_self_test_in_each_type) {
     }
 }
 
+static lt_kernel *real_gemm;
+
+// The card's kernels read `invariant` too, so the claim is withdrawn while one runs.
+static lt_code gemm_that_is_not_invariant(lt_backend *backend, const lt_call *call,
+                                          lt_error *error) {
+    backend->invariant = false;
+    lt_code code = real_gemm(backend, call, error);
+    backend->invariant = true;
+    return code;
+}
+
 Test(products, the_self_test_notices_a_card_that_only_claims_to_be_invariant) {
     set_emulator("LAYERTAP_EMULATOR_SEED", "1");
     open_card(LT_BF16);
     card->invariant = true;
+    real_gemm = card->kernels[LT_OP_GEMM];
+    card->kernels[LT_OP_GEMM] = gemm_that_is_not_invariant;
     cr_expect_eq(run_cases_named("gemm/bits in any batch"), LT_DATA_LOSS);
 }
 
