@@ -2,12 +2,11 @@
 #ifndef LT_TEXT_FIELDS_H
 #define LT_TEXT_FIELDS_H
 
-#include "base/arena.h"
-#include "text/buffer.h"
+#include "text/bpe.h"
 
 #include <jansson.h>
 
-// Or NULL.
+// NULL if the field is absent.
 static inline json_t *lt_text_field(const json_t *object, const char *key) {
     json_t *value = json_object_get(object, key);
     return json_is_null(value) ? NULL : value;
@@ -21,6 +20,12 @@ static inline lt_chars lt_text_string(const json_t *value) {
 
 static inline bool lt_text_field_is(const json_t *object, const char *key, const char *string) {
     return lt_chars_equal(lt_text_string(json_object_get(object, key)), lt_chars_of(string));
+}
+
+// Some tools write the id 5 as 5.0.
+static inline bool lt_text_is_id(const json_t *value) {
+    const double id = json_number_value(value);
+    return json_is_number(value) && id >= 0 && id < LT_TOKEN_ID_LIMIT && id == (int32_t)id;
 }
 
 // Leaves `*flag` alone if the field is absent.

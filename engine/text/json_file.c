@@ -1,6 +1,7 @@
 // Reads tokenizer.json.
 #include "text/parts.h"
 
+#include "files/json.h"
 #include "text/fields.h"
 #include "text/tables.h"
 
@@ -18,8 +19,7 @@ static lt_code check_model(const json_t *model, lt_error *err) {
     return LT_OK;
 }
 
-static lt_code read_model(lt_tokenizer *tokenizer, const json_t *model, lt_chars file,
-                          const lt_text_tables *tables, lt_error *err) {
+static lt_code read_model(lt_tokenizer *tokenizer, const json_t *model, lt_error *err) {
     lt_bpe *bpe = &tokenizer->bpe;
     lt_arena *arena = &tokenizer->arena;
     LT_TRY(check_model(model, err));
@@ -28,8 +28,8 @@ static lt_code read_model(lt_tokenizer *tokenizer, const json_t *model, lt_chars
     LT_TRY(lt_text_field_flag(model, "fuse_unk", &bpe->fuse_unknown, err));
     LT_TRY(lt_text_field_flag(model, "byte_fallback", &bpe->byte_fallback, err));
     LT_TRY(lt_text_field_flag(model, "ignore_merges", &bpe->ignore_merges, err));
-    LT_TRY(lt_text_read_vocab(file, tables->vocab, bpe, arena, err));
-    LT_TRY(lt_text_read_merges(file, tables->merges, bpe, arena, err));
+    LT_TRY(lt_text_read_vocab(json_object_get(model, "vocab"), bpe, arena, err));
+    LT_TRY(lt_text_read_merges(json_object_get(model, "merges"), bpe, arena, err));
     return lt_bpe_finish(bpe, arena, err);
 }
 
@@ -64,11 +64,6 @@ lt_code lt_id_list_add(lt_id_list *list, int32_t id, lt_arena *arena, lt_error *
     return LT_OK;
 }
 
-static bool is_id(const json_t *value) {
-    const double id = json_number_value(value);
-    return json_is_number(value) && id >= 0 && id < LT_TOKEN_ID_LIMIT;
-}
-
 static lt_code read_template_token(lt_tokenizer *tokenizer, const json_t *processor,
                                    const json_t *item, lt_id_list *side, lt_error *err) {
     const char *name =
@@ -79,7 +74,7 @@ static lt_code read_template_token(lt_tokenizer *tokenizer, const json_t *proces
         return lt_fail(err, LT_INVALID_ARGUMENT, "`special_tokens` gives no ids for `%s`", name);
     for (size_t i = 0; i < json_array_size(ids); i++) {
         const json_t *id = json_array_get(ids, i);
-        if (!is_id(id))
+        if (!lt_text_is_id(id))
             return lt_fail(err, LT_INVALID_ARGUMENT, "`%s` should have ids from 0 to %d", name,
                            LT_TOKEN_ID_LIMIT - 1);
         LT_TRY(lt_id_list_add(side, (int32_t)json_number_value(id), &tokenizer->arena, err));
@@ -106,7 +101,7 @@ static lt_code read_template(lt_tokenizer *tokenizer, const json_t *processor, l
 static lt_code read_roberta_token(lt_tokenizer *tokenizer, const json_t *processor, const char *key,
                                   lt_id_list *side, lt_error *err) {
     const json_t *id = json_array_get(json_object_get(processor, key), 1);
-    if (!is_id(id))
+    if (!lt_text_is_id(id))
         return lt_fail(err, LT_INVALID_ARGUMENT, "`%s` should be a token and its id", key);
     return lt_id_list_add(side, (int32_t)json_number_value(id), &tokenizer->arena, err);
 }
@@ -135,9 +130,8 @@ static lt_code read_processor(lt_tokenizer *tokenizer, const json_t *processor, 
 }
 
 // `truncation` and `padding` are left unread: a prompt is never cut short or filled out.
-static lt_code read_parts(lt_tokenizer *tokenizer, const json_t *outline, lt_chars file,
-                          const lt_text_tables *tables, lt_error *err) {
-    if (read_model(tokenizer, json_object_get(outline, "model"), file, tables, err))
+static lt_code read_parts(lt_tokenizer *tokenizer, const json_t *outline, lt_error *err) {
+    if (read_model(tokenizer, json_object_get(outline, "model"), err))
         return lt_error_context(err, "model");
     if (read_added_list(tokenizer, lt_text_field(outline, "added_tokens"), err))
         return lt_error_context(err, "added_tokens");
@@ -146,14 +140,14 @@ static lt_code read_parts(lt_tokenizer *tokenizer, const json_t *outline, lt_cha
     return LT_OK;
 }
 
-lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const lt_text_file *file, json_t *outline,
+lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const char *path, json_t *outline,
                                lt_error *err) {
     json_t *read;
-    lt_text_tables tables;
-    LT_TRY(lt_text_outline(file->path, file->text, &read, &tables, err));
-    lt_code code = read_parts(tokenizer, read, file->text, &tables, err);
+    LT_TRY(lt_json_read(path, &read, err));
+    lt_code code = read_parts(tokenizer, read, err);
+    json_object_del(read, "model"); // It is nearly all of the file, and is no longer needed.
     if (code == LT_OK && json_object_update(outline, read) != 0)
         code = lt_fail_memory(err);
     json_decref(read);
-    return code ? lt_error_context(err, "%s", file->path) : LT_OK;
+    return code ? lt_error_context(err, "%s", path) : LT_OK;
 }

@@ -63,8 +63,11 @@ static lt_code read_tables(lt_tokenizer *tokenizer, const lt_text_file *vocab,
                        "%s: there is no such file, nor a tokenizer.json; copy either from the "
                        "original checkpoint",
                        vocab->text.at ? merges->path : vocab->path);
-    if (lt_text_read_vocab(vocab->text, lt_text_whole_table(vocab->text), bpe, &tokenizer->arena,
-                           err))
+    json_t *ids;
+    LT_TRY(lt_json_parse(vocab->path, vocab->text.at, vocab->text.bytes, &ids, err));
+    const lt_code code = lt_text_read_vocab(ids, bpe, &tokenizer->arena, err);
+    json_decref(ids);
+    if (code != LT_OK)
         return lt_error_context(err, "%s", vocab->path);
     if (lt_text_read_merge_lines(merges->text, bpe, &tokenizer->arena, err))
         return lt_error_context(err, "%s", merges->path);
@@ -94,13 +97,8 @@ static lt_code name_padding(const opening *in, lt_error *err) {
 }
 
 static lt_code read_json_file(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
-    lt_text_file file;
-    lt_code code = lt_text_file_open(tokenizer, in->folder, in->first, &file, err);
-    if (code == LT_OK)
-        code =
-            file.text.at ? lt_text_read_tokenizer(tokenizer, &file, in->outline, err) : err->code;
-    lt_text_file_close(&file);
-    LT_TRY(code);
+    const char *path = lt_arena_printf(&tokenizer->arena, "%s/%s", in->folder, in->first);
+    LT_TRY(path ? lt_text_read_tokenizer(tokenizer, path, in->outline, err) : lt_fail_memory(err));
     if (lt_text_class_adjust_stages(in->class, in->config, in->outline, err) ||
         lt_text_fix_mistral_split(in->config, in->model_config, tokenizer->bpe.token_count,
                                   in->outline, err))
@@ -169,8 +167,8 @@ static lt_code read_files(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
     LT_TRY(read_stages(tokenizer, in, err));
     LT_TRY(lt_text_add_config_tokens(tokenizer, in->folder, in->class, in->config, err));
     LT_TRY(lt_text_read_chat_templates(tokenizer, in->folder, in->config, err));
-    if (strcmp(in->first, "tokenizer.json") !=
-        0) { // Else its template decides, as in transformers.
+    // A tokenizer.json's own template decides what is added, as in transformers.
+    if (strcmp(in->first, "tokenizer.json") != 0) {
         LT_TRY(add_if_asked(tokenizer, json_object_get(in->config, "add_bos_token"), "bos_token",
                             &tokenizer->before, err));
         LT_TRY(add_if_asked(tokenizer, json_object_get(in->config, "add_eos_token"), "eos_token",

@@ -43,7 +43,7 @@ lt_code lt_text_file_object(lt_tokenizer *tokenizer, const char *folder, const c
 
 // These read a vocabulary with its added tokens, and leave the normaliser, the pre-tokeniser and
 // the decoder in `outline`, as tokenizer.json spells them.
-lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const lt_text_file *file, json_t *outline,
+lt_code lt_text_read_tokenizer(lt_tokenizer *tokenizer, const char *path, json_t *outline,
                                lt_error *err);
 // May name special tokens in `config`.
 lt_code lt_text_read_sentencepiece(lt_tokenizer *tokenizer, lt_chars file, lt_text_class class,

@@ -132,7 +132,7 @@ Test(files, a_faulty_part_is_named) {
         {"{'model': {'vocab': {'new': 99999999999}}}", "the id of `new`"},
         {"{'model': {'vocab': {'new': 1.5}}}", "the id of `new`"},
         {"{'model': {'merges': null}}", "`merges` should be a list"},
-        {"{'model': {'merges': ['a b c']}}", "line 1: a merge should be two tokens"},
+        {"{'model': {'merges': ['a b c']}}", "merges[0]: a merge should be two tokens"},
         {"{'model': {'merges': [['a']]}}", "a merge should be two tokens"},
         {"{'model': {'merges': [['~', '~']]}}", "the token `~~`"},
         {"{'model': {'byte_fallback': 'yes'}}", "`byte_fallback` should be true or false"},
