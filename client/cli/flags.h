@@ -31,7 +31,7 @@ typedef enum {
     X(PROMPTS, "prompts", 0, FILE, "FILE", "Read prompts from text, JSON Lines or CSV, gzipped or not; - is standard input") \
     X(FORMAT, "format", 0, CHOICE, "text|jsonl|csv", "The form of the prompts' file (default: by its extension)") \
     X(COLUMN, "column", 0, TEXT, "NAME", "The column or key that holds a prompt (default text or prompt)") \
-    X(ENCODING, "encoding", 0, TEXT, "NAME", "The file's encoding, as in cp1252 (default: UTF-8, 16 or 32, detected)") \
+    X(ENCODING, "encoding", 0, TEXT, "NAME", "The encoding of a file with no byte-order mark, as in cp1252 (default UTF-8)") \
     X(NO_SPECIAL_TOKENS, "no-special-tokens", 0, NOTHING, "", "Add no BOS or other special token to text") \
     X(MAX_NEW_TOKENS, "max-new-tokens", 'n', COUNT, "N", "Tokens to generate (default 32)") \
     X(TEMPERATURE, "temperature", 't', NUMBER, "T", "Sample at this temperature (default 0: greedy)") \

@@ -1,5 +1,7 @@
 #include "files/file.h"
 
+#include "base/util.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <iconv.h>
@@ -41,37 +43,24 @@ lt_code lt_file_check_real(const char *path, const char *start, size_t bytes, lt
     return LT_OK;
 }
 
-static lt_code from_utf16(const char *path, const char **text, size_t *bytes, char **converted,
-                          lt_error *err) {
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    if ((intptr_t)converter == -1)
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: it is in UTF-16; save it as UTF-8", path);
-    size_t room = 2 * *bytes;
-    char *utf8 = malloc(room), *from = (char *)*text, *to = utf8;
-    const bool done = utf8 && iconv(converter, &from, bytes, &to, &room) != (size_t)-1;
-    iconv_close(converter);
-    if (!utf8)
-        return lt_fail_memory(err);
-    if (!done) {
-        free(utf8);
-        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: not valid UTF-16; save it as UTF-8", path);
+const char *lt_marked_encoding(const char *start, size_t bytes, size_t *mark_bytes) {
+    static const struct {
+        const char *mark;
+        size_t bytes;
+        const char *encoding;
+    } MARKS[] = {
+        {"\xff\xfe\0\0", 4, "UTF-32LE"}, {"\0\0\xfe\xff", 4, "UTF-32BE"},
+        {"\xff\xfe", 2, "UTF-16LE"},     {"\xfe\xff", 2, "UTF-16BE"},
+        {"\xef\xbb\xbf", 3, "UTF-8"},
+    };
+    *mark_bytes = 0;
+    for (int i = 0; i < LT_COUNT(MARKS); i++) {
+        if (bytes >= MARKS[i].bytes && memcmp(start, MARKS[i].mark, MARKS[i].bytes) == 0) {
+            *mark_bytes = MARKS[i].bytes;
+            return MARKS[i].encoding;
+        }
     }
-    *text = *converted = utf8;
-    *bytes = (size_t)(to - utf8);
-    return LT_OK;
-}
-
-lt_code lt_file_as_utf8(const char *path, const char **text, size_t *bytes, char **converted,
-                        lt_error *err) {
-    *converted = NULL;
-    LT_TRY(lt_file_check_real(path, *text, *bytes, err));
-    if (starts_with(*text, *bytes, "\xff\xfe") || starts_with(*text, *bytes, "\xfe\xff"))
-        return from_utf16(path, text, bytes, converted, err);
-    if (starts_with(*text, *bytes, "\xef\xbb\xbf")) {
-        *text += 3;
-        *bytes -= 3;
-    }
-    return LT_OK;
+    return NULL;
 }
 
 // Grows `*data` as it reads. The caller frees it whatever happens.
@@ -115,16 +104,39 @@ lt_code lt_file_read(const char *path, size_t limit, char **data, size_t *bytes,
     return code;
 }
 
+// Puts the text in UTF-8 in place of `*text`, which the caller frees whatever happens.
+static lt_code decode(const char *path, char **text, size_t *bytes, lt_error *err) {
+    LT_TRY(lt_file_check_real(path, *text, *bytes, err));
+    size_t mark;
+    const char *encoding = lt_marked_encoding(*text, *bytes, &mark);
+    if (!encoding)
+        return LT_OK;
+    size_t left = *bytes - mark, room = 2 * left;
+    char *utf8 = malloc(room + 1), *from = *text + mark, *to = utf8;
+    if (!utf8)
+        return lt_fail_memory(err);
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    const bool opened = (intptr_t)converter != -1;
+    const bool done = opened && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
+    if (opened)
+        iconv_close(converter);
+    *to = '\0';
+    free(*text);
+    *text = utf8;
+    *bytes = (size_t)(to - utf8);
+    if (!done)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "%s: not valid %s; save it as UTF-8", path,
+                       encoding);
+    return LT_OK;
+}
+
 lt_code lt_file_read_text(const char *path, size_t limit, char **text, size_t *bytes,
                           lt_error *err) {
-    char *raw, *converted;
-    LT_TRY(lt_file_read(path, limit, &raw, bytes, err));
-    const char *start = raw;
-    lt_code code = lt_file_as_utf8(path, &start, bytes, &converted, err);
-    *text = code == LT_OK ? calloc(*bytes + 1, 1) : NULL;
-    if (*text)
-        memcpy(*text, start, *bytes);
-    free(converted);
-    free(raw);
-    return code != LT_OK || *text ? code : lt_fail_memory(err);
+    LT_TRY(lt_file_read(path, limit, text, bytes, err));
+    const lt_code code = decode(path, text, bytes, err);
+    if (code != LT_OK) {
+        free(*text);
+        *text = NULL;
+    }
+    return code;
 }

@@ -17,12 +17,10 @@ lt_code lt_file_failure(const char *path, lt_error *err);
 // Git LFS pointer, or a web page.
 lt_code lt_file_check_real(const char *path, const char *start, size_t bytes, lt_error *err);
 
-// Turns a text file's bytes into UTF-8 with no byte-order mark, after lt_file_check_real. `*text`
-// then lies in the same bytes, or in `*converted`, which the caller frees.
-lt_code lt_file_as_utf8(const char *path, const char **text, size_t *bytes, char **converted,
-                        lt_error *err);
+// The encoding that a byte-order mark at `start` names, as iconv spells it, or NULL without a mark.
+const char *lt_marked_encoding(const char *start, size_t bytes, size_t *mark_bytes);
 
-// lt_file_read, then lt_file_as_utf8.
+// lt_file_read for text. It applies lt_file_check_real, and gives UTF-8 with no byte-order mark.
 lt_code lt_file_read_text(const char *path, size_t limit, char **text, size_t *bytes,
                           lt_error *err);
 

@@ -23,7 +23,7 @@ static size_t special_length(const char *text, size_t bytes) {
     return 0;
 }
 
-// Python writes those words bare, which jansson refuses. This puts quotes around them.
+// Python writes NaN and Infinity without quotes, which jansson refuses. This quotes them.
 static size_t quote_specials(const char *text, size_t bytes, char *to) {
     char *const start = to;
     bool in_string = false;
@@ -41,8 +41,8 @@ static size_t quote_specials(const char *text, size_t bytes, char *to) {
     return (size_t)(to - start);
 }
 
-static lt_code parse_utf8(const char *name, const char *text, size_t bytes, json_t **json,
-                          lt_error *err) {
+lt_code lt_json_parse(const char *name, const char *text, size_t bytes, json_t **json,
+                      lt_error *err) {
     json_error_t error;
     *json = load(text, bytes, &error);
     if (!*json && bytes > 0) {
@@ -63,21 +63,11 @@ static lt_code parse_utf8(const char *name, const char *text, size_t bytes, json
                    name, error.line, error.column, error.text);
 }
 
-lt_code lt_json_parse(const char *name, const char *text, size_t bytes, json_t **json,
-                      lt_error *err) {
-    *json = NULL;
-    char *converted;
-    LT_TRY(lt_file_as_utf8(name, &text, &bytes, &converted, err));
-    const lt_code code = parse_utf8(name, text, bytes, json, err);
-    free(converted);
-    return code;
-}
-
 lt_code lt_json_read(const char *path, json_t **json, lt_error *err) {
     char *text;
     size_t bytes;
     *json = NULL;
-    LT_TRY(lt_file_read(path, LT_JSON_FILE_LIMIT, &text, &bytes, err));
+    LT_TRY(lt_file_read_text(path, LT_JSON_FILE_LIMIT, &text, &bytes, err));
     const lt_code code = lt_json_parse(path, text, bytes, json, err);
     free(text);
     return code;

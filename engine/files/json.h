@@ -18,7 +18,7 @@ enum { LT_JSON_FILE_LIMIT = 256 << 20 };
 // only an option that is read as a number. LT_NOT_FOUND if there is no such file; messages start
 // with the path.
 lt_code lt_json_read(const char *path, json_t **json, lt_error *err);
-// The same for a file's bytes. `name` is for messages.
+// The same for text in UTF-8. `name` is for messages.
 lt_code lt_json_parse(const char *name, const char *text, size_t bytes, json_t **json,
                       lt_error *err);
 

@@ -1,5 +1,7 @@
 #include "hub/files.h"
 
+#include "files/file.h"
+
 #include <errno.h>
 #include <pwd.h>
 #include <stdarg.h>
@@ -8,6 +10,8 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+enum { LONGEST_TEXT = 8192 };
 
 lt_code lt_hub_path(char *path, lt_error *err, const char *format, ...) {
     va_list arguments;
@@ -55,15 +59,14 @@ bool lt_hub_trim(const char *given, char *text, size_t capacity) {
 }
 
 bool lt_hub_read_text(const char *path, char *text, size_t capacity) {
-    FILE *file = fopen(path, "rbe");
-    if (!file)
+    char *whole;
+    size_t bytes;
+    lt_error unread;
+    if (lt_file_read_text(path, LONGEST_TEXT, &whole, &bytes, &unread) != LT_OK)
         return false;
-    char raw[8192];
-    size_t length = fread(raw, 1, sizeof raw - 1, file);
-    bool whole = feof(file);
-    fclose(file);
-    raw[length] = '\0';
-    return whole && lt_hub_trim(raw + (strncmp(raw, "\xef\xbb\xbf", 3) ? 0 : 3), text, capacity);
+    const bool fits = lt_hub_trim(whole, text, capacity);
+    free(whole);
+    return fits;
 }
 
 lt_code lt_hub_make_parents(const char *path, lt_error *err) {

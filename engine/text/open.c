@@ -29,16 +29,13 @@ lt_code lt_text_file_open(lt_tokenizer *tokenizer, const char *folder, const cha
     if (!file->path)
         return lt_fail_memory(err);
     const lt_code code =
-        lt_file_read(file->path, LT_JSON_FILE_LIMIT, &file->read, &file->text.bytes, err);
-    if (code != LT_OK)
-        return code == LT_NOT_FOUND ? LT_OK : code;
+        lt_file_read_text(file->path, LT_JSON_FILE_LIMIT, &file->read, &file->text.bytes, err);
     file->text.at = file->read;
-    return lt_file_as_utf8(file->path, &file->text.at, &file->text.bytes, &file->converted, err);
+    return code == LT_NOT_FOUND ? LT_OK : code;
 }
 
 void lt_text_file_close(lt_text_file *file) {
     free(file->read);
-    free(file->converted);
 }
 
 lt_code lt_text_file_object(lt_tokenizer *tokenizer, const char *folder, const char *name,

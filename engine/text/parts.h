@@ -28,7 +28,7 @@ lt_code lt_text_decode_ids(const lt_tokenizer *tokenizer, const int32_t *ids, si
 typedef struct {
     const char *path;
     lt_chars text;
-    char *read, *converted;
+    char *read;
 } lt_text_file;
 
 // Close it even after a failure.

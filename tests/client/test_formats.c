@@ -179,7 +179,7 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
         "tr '\\n' '\\r'",
         "{ printf '\\xef\\xbb\\xbf'; cat; }",
         "sed 's/$/\\r/' | iconv -f UTF-8 -t UTF-16",
-        "iconv -f UTF-8 -t UTF-16BE",
+        "{ printf '\\xfe\\xff'; iconv -f UTF-8 -t UTF-16BE; }",
         "iconv -f UTF-8 -t UTF-32",
         "gzip",
     };
@@ -193,6 +193,10 @@ Test(formats, reads_the_same_prompts_however_they_were_saved) {
     }
     write_text("p", "caf\xe9\n");
     cr_expect_str_eq(prompts_in("p", (cli_prompt_options){.encoding = "cp1252"}), "café|");
+    succeed("echo café | iconv -f UTF-8 -t UTF-16LE >p");
+    cr_expect_str_eq(prompts_in("p", (cli_prompt_options){.encoding = "utf-16le"}), "café|");
+    succeed("echo Paris | iconv -f UTF-8 -t UTF-16LE >p");
+    expect_text(prompts_in("p", (cli_prompt_options){0}), "--encoding utf-16le");
     write_text("p", "[1, 2]\n{\"input_ids\": [3]}\n");
     cr_expect_str_eq(prompts_in("p", (cli_prompt_options){.format = "jsonl"}), "#1#2|#3|");
     write_text("p", "a,q\r\n1,\"two\r\nlines\"\r\n");
@@ -225,6 +229,7 @@ Test(formats, names_the_line_and_the_cause) {
         {"p.txt", "one\ntwo\ncaf\xe9\n", "p.txt line 3: the byte 0xe9 is not valid UTF-8"},
         {"p.txt", "{\"text\": \"a\"}\n", "--format jsonl"},
         {"p.txt", "one\n\xf6\x96\x9b\x90\n", "p.txt line 2: the byte 0xf6"},
+        {"p.txt", "one\n\xef\xbb\xbftwo\n", "p.txt line 2: there is a byte-order mark"},
         {"p.txt", "\x1f\x8b\x08", "gzip data is damaged or cut short"},
         {"p.arrow", "\xff\xff\xff\xff\x10\x01", "is an Arrow file"},
         {"p.csv", "id,question,kind\n1,a,image\n2,b,text\n3,c,text\n", "line 1 above it"},

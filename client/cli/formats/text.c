@@ -3,6 +3,7 @@
 #include "base/utf8.h"
 #include "base/util.h"
 #include "cli/formats/output.h"
+#include "files/file.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -15,13 +16,8 @@
 typedef struct {
     const char *start;
     size_t bytes;
-    const char *name;
+    const char *remedy;
 } signature;
-
-static const signature BYTE_ORDER_MARKS[] = {
-    {"\xff\xfe\0\0", 4, "UTF-32LE"}, {"\0\0\xfe\xff", 4, "UTF-32BE"}, {"\xff\xfe", 2, "UTF-16LE"},
-    {"\xfe\xff", 2, "UTF-16BE"},     {"\xef\xbb\xbf", 3, "UTF-8"},
-};
 
 static const signature NOT_TEXT[] = {
     {"\xfd\x37zXZ", 5, "is compressed with xz; pipe it through xzcat"},
@@ -32,22 +28,13 @@ static const signature NOT_TEXT[] = {
     {"\xff\xff\xff\xff", 4, "is an Arrow file; export it as JSON Lines, as with Dataset.to_json"},
 };
 
-static const char *match(const cli_text *text, const signature *signatures, int count) {
-    for (int i = 0; i < count; i++)
-        if (text->raw_bytes >= signatures[i].bytes &&
-            memcmp(text->raw, signatures[i].start, signatures[i].bytes) == 0)
-            return signatures[i].name;
+// What to say of a file that is not text, or NULL.
+static const char *why_not_text(const cli_text *text) {
+    for (int i = 0; i < LT_COUNT(NOT_TEXT); i++)
+        if (text->raw_bytes >= NOT_TEXT[i].bytes &&
+            memcmp(text->raw, NOT_TEXT[i].start, NOT_TEXT[i].bytes) == 0)
+            return NOT_TEXT[i].remedy;
     return NULL;
-}
-
-// Without a mark, UTF-16 shows by the zero half of each of its spaces and newlines.
-static const char *guess_encoding(const cli_text *text) {
-    size_t zeros[2] = {0};
-    for (size_t i = 0; i < text->raw_bytes; i++)
-        zeros[i % 2] += text->raw[i] == '\0';
-    if (zeros[0] + zeros[1] < text->raw_bytes / 16 + 2)
-        return "UTF-8";
-    return zeros[1] > 2 * zeros[0] ? "UTF-16LE" : zeros[0] > 2 * zeros[1] ? "UTF-16BE" : "UTF-8";
 }
 
 static void read_raw(cli_text *text) {
@@ -65,11 +52,14 @@ static lt_code start_decoding(cli_text *text, const char *encoding, lt_error *er
     read_raw(text);
     if (text->failure.code != LT_OK)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s", text->failure.message);
-    const char *instead = match(text, NOT_TEXT, LT_COUNT(NOT_TEXT));
+    const char *instead = why_not_text(text);
     if (instead)
         return lt_fail(err, LT_INVALID_ARGUMENT, "%s %s", text->name, instead);
-    const char *marked = match(text, BYTE_ORDER_MARKS, LT_COUNT(BYTE_ORDER_MARKS));
-    text->encoding = marked ? marked : encoding ? encoding : guess_encoding(text);
+    size_t mark;
+    const char *marked = lt_marked_encoding(text->raw, text->raw_bytes, &mark);
+    text->raw_bytes -= mark;
+    memmove(text->raw, text->raw + mark, text->raw_bytes);
+    text->encoding = marked ? marked : encoding ? encoding : "UTF-8";
     text->converter = iconv_open("UTF-8", text->encoding);
     if ((intptr_t)text->converter == -1)
         return lt_fail(err, LT_INVALID_ARGUMENT,
@@ -86,8 +76,8 @@ lt_code cli_text_open(const char *path, const char *encoding, cli_text *text, lt
                        .at_line_start = true};
     if (!text->file)
         return lt_fail(err, LT_INVALID_ARGUMENT, "cannot read %s: %s", text->name, strerror(errno));
-    gzbuffer(text->file,
-             CLI_TEXT_CHUNK / 4); // a larger one would wait on a pipe for more than we ask
+    // With a larger buffer, zlib would wait on a pipe for more bytes than we ask for.
+    gzbuffer(text->file, CLI_TEXT_CHUNK / 4);
     cli_note_input(is_standard ? "/dev/stdin" : path);
     lt_code code = start_decoding(text, encoding, err);
     if (code != LT_OK)
@@ -100,16 +90,7 @@ void cli_text_close(cli_text *text) {
     gzclose(text->file);
 }
 
-// iconv lets through characters beyond Unicode's last.
-static size_t valid_bytes(const char *decoded, size_t bytes) {
-    size_t valid = 0;
-    for (size_t length; valid < bytes &&
-                        (length = lt_utf8_decode(decoded + valid, bytes - valid, &(uint32_t){0}));)
-        valid += length;
-    return valid;
-}
-
-// A bad byte is reported only when nothing is left before it, so that the line is its own.
+// A bad byte is reported only once all before it has been read, so that the message has its line.
 static bool decode_more(cli_text *text) {
     text->next = text->decoded_bytes = 0;
     while (text->decoded_bytes == 0 && !text->bad_byte) {
@@ -119,7 +100,8 @@ static bool decode_more(cli_text *text) {
         char *in = text->raw, *out = text->decoded;
         size_t room = sizeof text->decoded;
         iconv(text->converter, &in, &text->raw_bytes, &out, &room);
-        text->decoded_bytes = valid_bytes(text->decoded, (size_t)(out - text->decoded));
+        // iconv lets through characters beyond the last of Unicode.
+        text->decoded_bytes = lt_utf8_valid_bytes(text->decoded, (size_t)(out - text->decoded));
         if (text->decoded + text->decoded_bytes < out)
             text->bad_byte = text->decoded + text->decoded_bytes;
         else if (in == text->raw && text->decoded_bytes == 0)
@@ -136,20 +118,21 @@ static bool decode_more(cli_text *text) {
 }
 
 int cli_text_peek(cli_text *text) {
-    static const char MARK[] = "\xef\xbb\xbf";
     while (text->failure.code == LT_OK && (text->next < text->decoded_bytes || decode_more(text))) {
         const char *next = text->decoded + text->next;
-        // A mark can start any line of files that were joined with cat.
-        if (text->at_line_start && text->decoded_bytes - text->next >= strlen(MARK) &&
-            memcmp(next, MARK, strlen(MARK)) == 0) {
-            text->next += strlen(MARK);
+        if (text->at_line_start &&
+            lt_marked_encoding(next, text->decoded_bytes - text->next, &(size_t){0})) {
+            lt_error_set(&text->failure, LT_INVALID_ARGUMENT,
+                         "%s line %lld: there is a byte-order mark, as where files were joined; "
+                         "remove it",
+                         text->name, (long long)text->line);
         } else if (*next == '\n' && text->after_return) {
             text->after_return = false;
             text->next++;
         } else if (*next == '\0') {
             lt_error_set(&text->failure, LT_INVALID_ARGUMENT,
                          "%s line %lld: there is a NUL, which text does not hold; save the file "
-                         "as UTF-8 text",
+                         "as UTF-8, or name its encoding, as in --encoding utf-16le",
                          text->name, (long long)text->line);
         } else {
             return *next == '\r' ? '\n' : (unsigned char)*next;

@@ -31,7 +31,8 @@ typedef struct {
     const char *bad_byte; // what follows the decoded bytes, if it is not text
 } cli_text;
 
-// "-" is standard input. Without an `encoding`, UTF-8, 16 and 32 are told apart.
+// "-" is standard input. A byte-order mark names the encoding. Without a mark it is `encoding`, or
+// UTF-8 if that is NULL.
 lt_code cli_text_open(const char *path, const char *encoding, cli_text *text, lt_error *err);
 void cli_text_close(cli_text *text);
 

@@ -73,15 +73,6 @@ static lt_code take_number(lt_lexer *lexer, const char *start, lt_error *err) {
     return LT_OK;
 }
 
-static char *put_character(char *out, uint32_t character) {
-    static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
-    int more = (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
-    *out++ = (char)(leads[more] | character >> (6 * more));
-    while (more-- > 0)
-        *out++ = (char)(0x80 | (character >> (6 * more) & 0x3f));
-    return out;
-}
-
 // Reads what follows a backslash, as Python would. Returns its length, or 0.
 static int read_escape(const char *at, uint32_t *character) {
     static const char names[] = "nrtfvab\\'\"", meanings[] = "\n\r\t\f\v\a\b\\'\"";
@@ -113,7 +104,7 @@ static lt_code take_string(lt_lexer *lexer, const char *start, lt_error *err) {
         uint32_t character;
         int length = *at == '\\' ? read_escape(at + 1, &character) : 0;
         if (length > 0) {
-            out = put_character(out, character);
+            out += lt_utf8_encode(character, out);
             at += 1 + length;
         } else if (*at == '\\' && quotes == 1) {
             return fail_here(lexer, err, "this string has an unknown escape; a backslash is \\\\");
