@@ -1,6 +1,7 @@
 #include "server/options.h"
 
 #include "base/scaled.h"
+#include "base/size.h"
 #include "base/suggest.h"
 #include "base/util.h"
 
@@ -133,30 +134,6 @@ static int find_choice(const char *choices, const char *word) {
     }
 }
 
-// "4096", "512MiB", "1.5 GB", "2G": a unit counts in 1024s unless it is a letter and a B.
-static bool parse_number(const char *text, int64_t *number) {
-    static const char prefixes[] = "kmgt";
-    size_t digits = strspn(text, "0123456789.");
-    char *end;
-    long double value = strtold(text, &end);
-    if (!digits || end != text + digits)
-        return false;
-    end += *end == ' ';
-    const char *prefix = *end ? strchr(prefixes, tolower((unsigned char)*end)) : NULL;
-    if (prefix) {
-        bool decimal = strcasecmp(++end, "b") == 0;
-        for (const char *at = prefixes; at <= prefix; at++)
-            value *= decimal ? 1000 : 1024;
-        value = roundl(value);
-        end += tolower((unsigned char)*end) == 'i';
-    }
-    end += tolower((unsigned char)*end) == 'b';
-    if (*end || value != floorl(value) || value >= 0x1p63L)
-        return false;
-    *number = (int64_t)value;
-    return true;
-}
-
 static void store_number(lt_options *options, const flag *entry, int64_t number) {
     void *field = (char *)options + entry->offset;
     if (entry->bytes == sizeof(int))
@@ -169,7 +146,7 @@ static lt_code set_number(lt_options *options, const flag *entry, const char *te
     int64_t number = entry->number;
     if (*text && (entry->number || strcmp(text, "auto") != 0)) {
         int64_t least = !entry->may_be_zero, most = entry->most ? entry->most : INT64_MAX / 4;
-        if (!parse_number(text, &number))
+        if (!lt_parse_size(text, 1000, &number))
             return lt_fail(err, LT_INVALID_ARGUMENT,
                            "\"%s\" is not a whole number; write it as 4096, or a size as 512MiB",
                            text);

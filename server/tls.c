@@ -1,77 +1,37 @@
 #include "server/tls.h"
 
-#include "base/util.h"
 #include "files/file.h"
+#include "wire/pem.h"
 
-#include <openssl/err.h>
-#include <openssl/pem.h>
-#include <openssl/x509v3.h>
 #include <stdlib.h>
 
 enum { FILE_LIMIT = 16 << 20 };
 
-// gRPC says of a wrong file only that it cannot listen, so each is parsed here first.
 typedef struct {
-    char *text;
-    size_t bytes;
-    X509 *certificate;
-    EVP_PKEY *key;
-} pem_file;
-
-// Keeps OpenSSL from asking at the terminal.
-static int no_passphrase(char *buffer, int size, int writing, void *user) {
-    (void)buffer, (void)size, (void)writing, (void)user;
-    return -1;
-}
-
-static lt_code read_pem(const char *flag, const char *path, bool is_key, pem_file *file,
-                        lt_error *err) {
-    if (lt_file_read_text(path, FILE_LIMIT, &file->text, &file->bytes, err) != LT_OK)
-        return lt_error_context(err, "%s", flag);
-    BIO *source = BIO_new_mem_buf(file->text, -1);
-    if (!source)
-        return lt_fail_memory(err);
-    if (is_key)
-        file->key = PEM_read_bio_PrivateKey(source, NULL, no_passphrase, NULL);
-    else
-        file->certificate = PEM_read_bio_X509(source, NULL, no_passphrase, NULL);
-    BIO_free(source);
-    if (is_key && !file->key)
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "%s: %s holds no private key in PEM without a passphrase; `openssl pkey` "
-                       "converts one",
-                       flag, path);
-    if (!is_key && !file->certificate)
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "%s: %s holds no certificate in PEM; `openssl x509` converts one", flag,
-                       path);
-    return LT_OK;
-}
-
-typedef struct {
-    pem_file chain, key, authorities;
+    char *chain, *key, *authorities;
 } pem_files;
 
-static lt_code read_files(const lt_options *options, pem_files *files, lt_error *err) {
-    LT_TRY(read_pem("--tls-cert", options->tls_cert, false, &files->chain, err));
-    LT_TRY(read_pem("--tls-key", options->tls_key, true, &files->key, err));
-    if (X509_check_private_key(files->chain.certificate, files->key.key) != 1)
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "--tls-key: %s is not the key of the first certificate in %s; give a pair",
-                       options->tls_key, options->tls_cert);
-    if (options->tls_client_ca)
-        return read_pem("--tls-client-ca", options->tls_client_ca, false, &files->authorities, err);
+static lt_code read_certificates(const char *flag, const char *path, char **text, lt_error *err) {
+    if (lt_file_read_text(path, FILE_LIMIT, text, &(size_t){0}, err) ||
+        lt_pem_check_certificate(path, *text, err))
+        return lt_error_context(err, "%s", flag);
     return LT_OK;
+}
+
+static lt_code read_files(const lt_options *options, pem_files *files, lt_error *err) {
+    LT_TRY(read_certificates("--tls-cert", options->tls_cert, &files->chain, err));
+    if (lt_file_read_text(options->tls_key, FILE_LIMIT, &files->key, &(size_t){0}, err) ||
+        lt_pem_check_key(options->tls_key, files->key, options->tls_cert, files->chain, err))
+        return lt_error_context(err, "--tls-key");
+    if (!options->tls_client_ca)
+        return LT_OK;
+    return read_certificates("--tls-client-ca", options->tls_client_ca, &files->authorities, err);
 }
 
 static void free_files(pem_files *files) {
-    pem_file *each[] = {&files->chain, &files->key, &files->authorities};
-    for (int i = 0; i < LT_COUNT(each); i++) {
-        free(each[i]->text);
-        X509_free(each[i]->certificate);
-        EVP_PKEY_free(each[i]->key);
-    }
-    ERR_clear_error();
+    free(files->chain);
+    free(files->key);
+    free(files->authorities);
 }
 
 lt_code lt_tls_credentials(const lt_options *options, grpc_server_credentials **credentials,
@@ -83,8 +43,8 @@ lt_code lt_tls_credentials(const lt_options *options, grpc_server_credentials **
     pem_files files = {0};
     lt_code code = read_files(options, &files, err);
     if (code == LT_OK) {
-        const char *authorities = files.authorities.text;
-        grpc_ssl_pem_key_cert_pair pair = {files.key.text, files.chain.text};
+        const char *authorities = files.authorities;
+        grpc_ssl_pem_key_cert_pair pair = {files.key, files.chain};
         *credentials = grpc_ssl_server_credentials_create_with_options(
             grpc_ssl_server_credentials_create_options_using_config(
                 authorities ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
@@ -97,16 +57,16 @@ lt_code lt_tls_credentials(const lt_options *options, grpc_server_credentials **
 
 static void give_certificates(grpc_tls_credentials_options *tls, const pem_files *files) {
     grpc_tls_identity_pairs *pairs = grpc_tls_identity_pairs_create();
-    grpc_tls_identity_pairs_add_pair(pairs, files->key.text, files->chain.text);
+    grpc_tls_identity_pairs_add_pair(pairs, files->key, files->chain);
 #ifdef LT_GRPC_HAS_IN_MEMORY_PROVIDER
     grpc_tls_certificate_provider *provider = grpc_tls_certificate_provider_in_memory_create();
-    grpc_tls_certificate_provider_in_memory_set_root_certificate(provider, files->chain.text);
+    grpc_tls_certificate_provider_in_memory_set_root_certificate(provider, files->chain);
     grpc_tls_certificate_provider_in_memory_set_identity_certificate(provider, pairs);
     grpc_tls_credentials_options_set_root_certificate_provider(tls, provider);
     grpc_tls_credentials_options_set_identity_certificate_provider(tls, provider);
 #else
     grpc_tls_certificate_provider *provider =
-        grpc_tls_certificate_provider_static_data_create(files->chain.text, pairs);
+        grpc_tls_certificate_provider_static_data_create(files->chain, pairs);
     grpc_tls_credentials_options_set_certificate_provider(tls, provider);
     grpc_tls_credentials_options_watch_root_certs(tls);
     grpc_tls_credentials_options_watch_identity_key_cert_pairs(tls);
@@ -133,9 +93,8 @@ lt_code lt_tls_probe_credentials(const lt_options *options, grpc_channel_credent
     }
     pem_files files = {0};
     lt_code code = read_files(options, &files, err);
-    // The server would only close the connection.
-    if (code == LT_OK && options->tls_client_ca &&
-        X509_check_purpose(files.chain.certificate, X509_PURPOSE_SSL_CLIENT, 0) != 1)
+    // Given an unfit certificate, the server would close the connection and not say why.
+    if (code == LT_OK && options->tls_client_ca && !lt_pem_is_for_clients(files.chain))
         code = lt_fail(err, LT_INVALID_ARGUMENT,
                        "--tls-cert: %s is not for clients, and under --tls-client-ca the health "
                        "check is one; give it a --tls-cert and --tls-key with the usage clientAuth",

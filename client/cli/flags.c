@@ -1,5 +1,6 @@
 #include "cli/flags.h"
 
+#include "base/suggest.h"
 #include "base/util.h"
 
 #include <ctype.h>
@@ -19,40 +20,12 @@ bool cli_flag_is_among(cli_flag flag, const cli_flag *list) {
     return false;
 }
 
-// Insertions, deletions, changes and swaps of neighbours.
-static int edit_distance(const char *a, const char *b) {
-    enum { LONGEST = 40 };
-    int rows = (int)strnlen(a, LONGEST), columns = (int)strnlen(b, LONGEST);
-    int cost[LONGEST + 1][LONGEST + 1] = {{0}};
-    for (int i = 0; i <= rows; i++) {
-        for (int j = 0; j <= columns; j++) {
-            int64_t best = i + j;
-            if (i > 0 && j > 0)
-                best = lt_min(cost[i - 1][j - 1] + (a[i - 1] != b[j - 1]),
-                              lt_min(cost[i - 1][j], cost[i][j - 1]) + 1);
-            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
-                best = lt_min(best, cost[i - 2][j - 2] + 1);
-            cost[i][j] = (int)best;
-        }
-    }
-    return cost[rows][columns];
-}
-
 const char *cli_nearest(const char *word, const char *const *candidates, int count) {
-    const char *nearest = NULL;
-    int least = (int)strlen(word) / 3 + 2;
-    for (int i = 0; i < count; i++) {
-        if (!candidates[i])
-            continue;
-        int distance = edit_distance(word, candidates[i]);
-        if (strlen(word) > 2 && (strstr(candidates[i], word) || strstr(word, candidates[i])))
-            distance = (int)lt_min(distance, 2);
-        if (distance < least) {
-            least = distance;
-            nearest = candidates[i];
-        }
-    }
-    return nearest;
+    lt_suggester near = {.wrong = word};
+    for (int i = 0; i < count; i++)
+        if (candidates[i])
+            lt_suggest_consider(&near, candidates[i]);
+    return near.best[0];
 }
 
 static bool is_choice(const char *choices, const char *value) {

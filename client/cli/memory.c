@@ -1,6 +1,7 @@
 #include "cli/memory.h"
 
 #include <stdarg.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,21 +44,12 @@ void cli_end_command(void) {
     lt_arena_free(&command_arena);
 }
 
-// Lengthens the buffer, and points to the new bytes.
-static char *extend(cli_buffer *buffer, size_t bytes) {
-    if (!buffer->data || buffer->bytes + bytes >= buffer->capacity) {
-        buffer->capacity = buffer->bytes + buffer->bytes / 2 + bytes + 64;
-        buffer->data = cli_must(realloc(buffer->data, buffer->capacity));
-    }
-    buffer->bytes += bytes;
-    buffer->data[buffer->bytes] = '\0';
-    return buffer->data + buffer->bytes - bytes;
-}
-
 void cli_buffer_add(cli_buffer *buffer, const void *data, size_t bytes) {
-    char *end = extend(buffer, bytes);
+    char *room = cli_must(lt_bytes_room(buffer, bytes, PTRDIFF_MAX));
     if (bytes > 0)
-        memcpy(end, data, bytes);
+        memcpy(room, data, bytes);
+    room[bytes] = '\0';
+    buffer->bytes += bytes;
 }
 
 void cli_buffer_format(cli_buffer *buffer, const char *format, ...) {

@@ -1,8 +1,8 @@
 #include "lib/options.h"
 
+#include "wire/pem.h"
+
 #include <errno.h>
-#include <openssl/err.h>
-#include <openssl/pem.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -91,31 +91,6 @@ static lt_code read_pem(const char *path, lt_arena *arena, const char **text, lt
     return LT_OK;
 }
 
-// gRPC would report each of these faults as no more than a channel that never connects.
-static lt_code check_pem(const char *certificate_file, const char *certificate_text,
-                         const char *key_file, const char *key_text, lt_error *err) {
-    BIO *input = BIO_new_mem_buf(certificate_text, -1);
-    X509 *certificate = input ? PEM_read_bio_X509(input, NULL, NULL, "") : NULL;
-    BIO_free(input);
-    input = key_text ? BIO_new_mem_buf(key_text, -1) : NULL;
-    EVP_PKEY *key = input ? PEM_read_bio_PrivateKey(input, NULL, NULL, "") : NULL;
-    BIO_free(input);
-
-    lt_code code = LT_OK;
-    if (!certificate)
-        code = lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no certificate", certificate_file);
-    else if (key_text && !key)
-        code = lt_fail(err, LT_INVALID_ARGUMENT, "%s holds no private key without a passphrase",
-                       key_file);
-    else if (key && !X509_check_private_key(certificate, key))
-        code = lt_fail(err, LT_INVALID_ARGUMENT, "%s is not the key of the certificate in %s",
-                       key_file, certificate_file);
-    X509_free(certificate);
-    EVP_PKEY_free(key);
-    ERR_clear_error();
-    return code;
-}
-
 static lt_code tls_credentials(const layertap_options *options, lt_arena *arena,
                                grpc_channel_credentials **credentials, lt_error *err) {
     const char *roots = NULL;
@@ -126,10 +101,12 @@ static lt_code tls_credentials(const layertap_options *options, lt_arena *arena,
     LT_TRY(read_pem(options->certificate_file, arena, &identity.cert_chain, err));
     LT_TRY(read_pem(options->key_file, arena, &identity.private_key, err));
     if (roots)
-        LT_TRY(check_pem(options->ca_file, roots, NULL, NULL, err));
-    if (identity.cert_chain)
-        LT_TRY(check_pem(options->certificate_file, identity.cert_chain, options->key_file,
-                         identity.private_key, err));
+        LT_TRY(lt_pem_check_certificate(options->ca_file, roots, err));
+    if (identity.cert_chain) {
+        LT_TRY(lt_pem_check_certificate(options->certificate_file, identity.cert_chain, err));
+        LT_TRY(lt_pem_check_key(options->key_file, identity.private_key, options->certificate_file,
+                                identity.cert_chain, err));
+    }
     *credentials =
         grpc_ssl_credentials_create_ex(roots, identity.cert_chain ? &identity : NULL, NULL, NULL);
     return LT_OK;

@@ -1,8 +1,8 @@
 #include "hub/download.h"
 
+#include "base/progress.h"
 #include "base/util.h"
 #include "hub/partial.h"
-#include "hub/progress.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +12,8 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
+
+enum { SMALLEST_SHOWN = 1 << 20 }; // A smaller file is too quick to need a progress bar.
 
 typedef struct {
     lt_hub_client *client;
@@ -117,7 +119,11 @@ static bool wants_more(const download *d) {
 // A try that brought new bytes does not count as a failure, so a poor connection still finishes.
 static lt_code get_rest(download *d, lt_error *err) {
     LT_TRY(check_room(d, err));
-    d->progress = lt_progress_start(d->notes, d->file, d->held, d->info.bytes);
+    d->progress = (lt_progress){.out = d->info.bytes >= SMALLEST_SHOWN ? d->notes : NULL,
+                                .total = d->info.bytes,
+                                .previous = d->held,
+                                .name = d->file};
+    lt_progress_update(&d->progress, d->held);
     lt_code code = LT_OK;
     for (int failures = 0; code == LT_OK && wants_more(d);) {
         int64_t before = d->held;
@@ -128,7 +134,7 @@ static lt_code get_rest(download *d, lt_error *err) {
         else if (code == LT_UNAVAILABLE && lt_hub_wait_to_retry(d->client, failures))
             code = LT_OK;
     }
-    lt_progress_end(&d->progress);
+    lt_progress_conclude(&d->progress);
     LT_TRY(code);
     return is_intact(d->partial.descriptor, &d->info) ? LT_OK : fail_damaged(d, err);
 }

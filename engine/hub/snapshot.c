@@ -1,5 +1,6 @@
 #include "hub/snapshot.h"
 
+#include "base/bytes.h"
 #include "base/util.h"
 #include "files/json.h"
 #include "hub/download.h"
@@ -193,21 +194,17 @@ static lt_code gather_adapter(snapshot *s, lt_error *err) {
     return LT_OK;
 }
 
-typedef struct {
-    char *text;
-    size_t bytes;
-} listing;
-
 static lt_code add_to_listing(void *context, int64_t offset, const char *data, size_t bytes,
                               lt_error *err) {
-    listing *list = context;
+    lt_bytes *list = context;
     if ((size_t)offset > list->bytes || (size_t)offset + bytes > LISTING_LIMIT)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the list of its " TEMPLATES " is too long");
-    char *grown = realloc(list->text, (size_t)offset + bytes + 1);
-    if (!grown)
+    list->bytes = (size_t)offset; // A transfer may start again.
+    char *room = lt_bytes_room(list, bytes, LISTING_LIMIT + 1);
+    if (!room)
         return lt_fail_memory(err);
-    memcpy(grown + offset, data, bytes);
-    *list = (listing){grown, (size_t)offset + bytes};
+    memcpy(room, data, bytes);
+    list->bytes += bytes;
     return LT_OK;
 }
 
@@ -215,18 +212,18 @@ static lt_code add_to_listing(void *context, int64_t offset, const char *data, s
 static lt_code list_templates(snapshot *s, json_t **entries, lt_error *err) {
     *entries = NULL;
     LT_TRY(open_client(s, err));
-    listing list = {0};
+    lt_bytes list = {0};
     lt_code code;
     int failures = 0;
     do
         code = lt_hub_list(s->client, s->commit, TEMPLATES, seconds_to_answer(s, failures),
                            add_to_listing, &list, err);
     while (tries_again(s, code, ++failures));
-    if (code == LT_OK && list.text)
-        *entries = json_loadb(list.text, list.bytes, 0, NULL);
+    if (code == LT_OK && list.data)
+        *entries = json_loadb(list.data, list.bytes, 0, NULL);
     if (code == LT_NOT_FOUND && lt_hub_said_absent(s->client))
         lt_hub_cache_mark_absent(s->cache, s->commit, TEMPLATES);
-    free(list.text);
+    free(list.data);
     return code == LT_NOT_FOUND ? LT_OK : code;
 }
 

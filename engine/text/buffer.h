@@ -5,9 +5,10 @@
 #ifndef LT_TEXT_BUFFER_H
 #define LT_TEXT_BUFFER_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "base/bytes.h"
+#include "base/utf8.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 // Borrowed bytes.
@@ -40,20 +41,11 @@ static inline bool lt_chars_end_with(lt_chars text, lt_chars end) {
 // For "%.*s" in a message.
 #define LT_CHARS_SHOWN(text) (int)((text).bytes < 80 ? (text).bytes : 80), (text).at
 
-// It stays under 1 GiB, so that any offset in it fits 32 bits. The owner frees `data`.
-typedef struct {
-    char *data;
-    size_t bytes, capacity;
-    bool failed;
-} lt_text_buffer;
+// A buffer stays under 1 GiB, so that any offset in it fits 32 bits. The owner frees `data`.
+typedef lt_bytes lt_text_buffer;
 
-bool lt_text_buffer_grow(lt_text_buffer *buffer, size_t more);
-
-// Room for `more` bytes after those it has, or NULL. The caller adds to `bytes` what it uses.
 static inline void *lt_text_buffer_room(lt_text_buffer *buffer, size_t more) {
-    if (more >= buffer->capacity - buffer->bytes && !lt_text_buffer_grow(buffer, more))
-        return NULL;
-    return buffer->data + buffer->bytes;
+    return lt_bytes_room(buffer, more, 1 << 30);
 }
 
 static inline void lt_text_buffer_add(lt_text_buffer *buffer, const void *data, size_t bytes) {
@@ -68,7 +60,11 @@ static inline void lt_text_buffer_add_chars(lt_text_buffer *buffer, lt_chars tex
     lt_text_buffer_add(buffer, text.at, text.bytes);
 }
 
-void lt_text_buffer_add_character(lt_text_buffer *buffer, uint32_t character);
+static inline void lt_text_buffer_add_character(lt_text_buffer *buffer, uint32_t character) {
+    char *room = lt_text_buffer_room(buffer, 4);
+    if (room)
+        buffer->bytes += lt_utf8_encode(character, room);
+}
 
 static inline lt_chars lt_text_buffer_chars(const lt_text_buffer *buffer) {
     return (lt_chars){buffer->data ? buffer->data : "", buffer->bytes};
@@ -112,6 +108,9 @@ static inline bool lt_pieces_failed(const lt_pieces *pieces) {
     return pieces->text.failed || pieces->ends.failed;
 }
 
-void lt_pieces_free(lt_pieces *pieces);
+static inline void lt_pieces_free(lt_pieces *pieces) {
+    free(pieces->text.data);
+    free(pieces->ends.data);
+}
 
 #endif

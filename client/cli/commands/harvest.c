@@ -1,3 +1,4 @@
+#include "base/size.h"
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/harvest/plan.h"
@@ -13,17 +14,10 @@
 enum { USUAL_BATCH = 64, PATIENT_RETRIES = 8, MOST_JOBS = 1024 };
 
 static lt_code read_shard_size(const cli_args *args, int64_t *bytes, lt_error *err) {
-    static const char UNITS[] = "KMG";
     const char *given = cli_flag_text(args, CLI_FLAG_SHARD_SIZE, "128M");
-    char *end;
-    double size = strtod(given, &end);
-    const char *unit = *end ? strchr(UNITS, toupper((unsigned char)*end)) : NULL;
-    size *= unit ? 1 << 10 * (unit - UNITS + 1) : 1;
-    end += unit != NULL;
-    if (!(size >= 1 && size < 0x1p50) || (*end && strcmp(end, "B") != 0 && strcmp(end, "iB") != 0))
+    if (!lt_parse_size(given, 1024, bytes) || *bytes < 1 || *bytes >= (int64_t)1 << 50)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--shard-size takes a size like 64M, not '%s'",
                        given);
-    *bytes = (int64_t)size;
     return LT_OK;
 }
 
@@ -181,7 +175,7 @@ static lt_code fill_store(const cli_args *args, const cli_pipeline *pipeline, cl
         LT_TRY(become_part(pipeline, &file, store, err));
     LT_TRY(cli_store_open(store, err));
     LT_TRY(cli_skip_harvested(pipeline, prompts, store, err));
-    cli_progress progress = {"prompts", file.end.prompts - file.start.prompts};
+    lt_progress progress = {stderr, "prompts", file.end.prompts - file.start.prompts};
     progress.previous = store->written.prompts;
     LT_TRY(cli_pipeline_run(pipeline, prompts, is_part ? file.end.prompts : INT64_MAX, store,
                             &progress, err));

@@ -1,4 +1,5 @@
 // patch and attribute: one grid, measured or estimated.
+#include "base/progress.h"
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/dry_run.h"
@@ -133,13 +134,13 @@ static lt_code run_cells(sweep *job, int64_t first, int64_t end, lt_error *err) 
 static lt_code run_sweep(sweep *job, lt_error *err) {
     int64_t cells = cli_picture_cells(&job->study.picture);
     int64_t batch = cli_flag_integer(job->study.args, CLI_FLAG_BATCH, USUAL_BATCH);
-    cli_progress progress = {"runs", cells};
+    lt_progress progress = {stderr, "runs", cells};
     lt_code code = LT_OK;
     for (int64_t first = 0; first < cells && code == LT_OK; first += batch) {
-        cli_progress_show(&progress, first);
+        lt_progress_update(&progress, first);
         code = run_cells(job, first, lt_min(cells, first + batch), err);
     }
-    cli_progress_finish(&progress);
+    lt_progress_erase(&progress);
     return code;
 }
 

@@ -234,12 +234,12 @@ lt_code cli_pipeline_try(const cli_pipeline *pipeline, const cli_prompt *prompt,
     return code;
 }
 
-static lt_code cycle(batch *ring, int size, backlog *rest, cli_store *store, cli_progress *progress,
+static lt_code cycle(batch *ring, int size, backlog *rest, cli_store *store, lt_progress *progress,
                      lt_error *err) {
     for (int i = 0; i < size; i++)
         LT_TRY(launch(&ring[i], rest, err));
     for (int oldest = 0; ring[oldest].in_flight; oldest = (oldest + 1) % size) {
-        cli_progress_show(progress, store->written.prompts + store->pending.prompts);
+        lt_progress_update(progress, store->written.prompts + store->pending.prompts);
         join(&ring[oldest]);
         LT_TRY(store_batch(&ring[oldest], store, err));
         reset(&ring[oldest]);
@@ -249,13 +249,13 @@ static lt_code cycle(batch *ring, int size, backlog *rest, cli_store *store, cli
 }
 
 lt_code cli_pipeline_run(const cli_pipeline *pipeline, cli_prompts *prompts, int64_t end,
-                         cli_store *store, cli_progress *progress, lt_error *err) {
+                         cli_store *store, lt_progress *progress, lt_error *err) {
     backlog rest = {prompts, cli_store_mark(store), end};
     batch *ring = CLI_MAKE(batch, pipeline->jobs);
     for (int i = 0; i < pipeline->jobs; i++)
         ring[i].pipeline = pipeline;
     lt_code code = cycle(ring, pipeline->jobs, &rest, store, progress, err);
-    cli_progress_finish(progress);
+    lt_progress_erase(progress);
     if (code != LT_OK)
         layertap_cancel(pipeline->session->client);
     for (int i = 0; i < pipeline->jobs; i++) {

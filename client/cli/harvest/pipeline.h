@@ -2,6 +2,7 @@
 #ifndef LT_CLI_HARVEST_PIPELINE_H
 #define LT_CLI_HARVEST_PIPELINE_H
 
+#include "base/progress.h"
 #include "cli/harvest/store.h"
 #include "cli/inputs.h"
 #include "cli/session.h"
@@ -38,6 +39,6 @@ lt_code cli_pipeline_try(const cli_pipeline *pipeline, const cli_prompt *prompt,
 // Runs the next of `prompts`, which follow those in the store, up to the one numbered `end` or the
 // file's end. Memory is bounded by the batches in flight and one shard.
 lt_code cli_pipeline_run(const cli_pipeline *pipeline, cli_prompts *prompts, int64_t end,
-                         cli_store *store, cli_progress *progress, lt_error *err);
+                         cli_store *store, lt_progress *progress, lt_error *err);
 
 #endif

@@ -10,7 +10,7 @@
 #include <unistd.h>
 #include <wchar.h>
 
-enum { USUAL_WIDTH = 120, NARROWEST = 40, BAR_WIDTH = 24 };
+enum { USUAL_WIDTH = 120, NARROWEST = 40 };
 
 static bool color;
 
@@ -133,36 +133,4 @@ void cli_table_print(const cli_table *table) {
         printf("%s%.*s%s\n", row ? "" : CLI_BOLD, (int)line.bytes, line.data, row ? "" : CLI_PLAIN);
         free(line.data);
     }
-}
-
-void cli_progress_show(cli_progress *progress, int64_t done) {
-    double now = lt_now();
-    if (progress->started == 0)
-        progress->started = progress->drawn = now;
-    bool terminal = isatty(STDERR_FILENO);
-    if (now - progress->drawn < (terminal ? 0.1 : 30))
-        return;
-    progress->drawn = now;
-    progress->on_screen = terminal;
-
-    double rate = (double)(done - progress->previous) / (now - progress->started);
-    char bar[BAR_WIDTH + 4] = "", total[32] = "", left[48] = "";
-    if (progress->total > 0) {
-        snprintf(bar, sizeof bar, "[%*s] ", BAR_WIDTH, "");
-        memset(bar + 1, '#', (size_t)lt_min(BAR_WIDTH, BAR_WIDTH * done / progress->total));
-        snprintf(total, sizeof total, "/%lld", (long long)progress->total);
-    }
-    if (progress->total > done && rate > 0) {
-        long seconds = (long)((double)(progress->total - done) / rate);
-        snprintf(left, sizeof left, ", %ld:%02ld:%02ld left", seconds / 3600, seconds / 60 % 60,
-                 seconds % 60);
-    }
-    fprintf(stderr, "%s%s%lld%s %s, %.1f/s%s%s", terminal ? "\r" : "", bar, (long long)done, total,
-            progress->unit, rate, left, terminal ? "\033[K" : "\n");
-}
-
-void cli_progress_finish(cli_progress *progress) {
-    if (progress->on_screen)
-        fputs("\r\033[K", stderr);
-    progress->on_screen = false;
 }

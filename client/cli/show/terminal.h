@@ -49,16 +49,4 @@ void cli_table_add(cli_table *table, const char *const *row);
 #define CLI_TABLE_ROW(table, ...) cli_table_add(table, (const char *const[]){__VA_ARGS__})
 void cli_table_print(const cli_table *table);
 
-// A bar on standard error, if that is a terminal, and otherwise a line now and then.
-typedef struct {
-    const char *unit;
-    int64_t total;    // 0 if unknown
-    int64_t previous; // done before this command
-    double started, drawn;
-    bool on_screen;
-} cli_progress;
-
-void cli_progress_show(cli_progress *progress, int64_t done);
-void cli_progress_finish(cli_progress *progress);
-
 #endif

@@ -1,0 +1,19 @@
+#include "base/bytes.h"
+
+#include <stdlib.h>
+
+enum { SPARE_BYTES = 64 };
+
+bool lt_bytes_grow(lt_bytes *array, size_t more, size_t limit) {
+    const size_t roomy = array->bytes + array->bytes / 2 + more + SPARE_BYTES;
+    const size_t capacity = roomy < limit ? roomy : limit;
+    const bool fits = !array->failed && more < limit - array->bytes;
+    char *larger = fits ? realloc(array->data, capacity) : NULL;
+    if (!larger) {
+        array->failed = true;
+        return false;
+    }
+    array->data = larger;
+    array->capacity = capacity;
+    return true;
+}
