@@ -2,6 +2,9 @@
 
 #include "cli/formats/array.h"
 #include "cli/report.h"
+#include "cli/show/amounts.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/json.h"
 #include "cli/show/terminal.h"
 

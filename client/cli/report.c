@@ -5,6 +5,9 @@
 #include "cli/formats/output.h"
 #include "cli/formats/safetensors.h"
 #include "cli/formats/text.h"
+#include "cli/show/amounts.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/json.h"
 #include "cli/show/terminal.h"
 

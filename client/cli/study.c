@@ -2,7 +2,7 @@
 
 #include "cli/destination.h"
 #include "cli/dry_run.h"
-#include "cli/show/terminal.h"
+#include "cli/show/escape.h"
 
 #include <stdlib.h>
 #include <string.h>

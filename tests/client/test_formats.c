@@ -2,6 +2,8 @@
 #include "cli/formats/npy.h"
 #include "cli/formats/operand.h"
 #include "cli/inputs.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/terminal.h"
 #include "harness.h"
 

@@ -2,6 +2,8 @@
 #include "cli/command.h"
 #include "cli/formats/array.h"
 #include "cli/session.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/json.h"
 #include "cli/show/terminal.h"
 

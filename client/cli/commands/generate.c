@@ -4,6 +4,8 @@
 #include "cli/dry_run.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/terminal.h"
 
 #include <string.h>

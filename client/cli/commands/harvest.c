@@ -5,6 +5,9 @@
 #include "cli/harvest/resume.h"
 #include "cli/harvest/rows.h"
 #include "cli/harvest/survey.h"
+#include "cli/show/amounts.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/json.h"
 
 #include <ctype.h>

@@ -1,5 +1,5 @@
 #include "cli/command.h"
-#include "cli/show/terminal.h"
+#include "cli/show/escape.h"
 #include "cli/study.h"
 
 #include <string.h>

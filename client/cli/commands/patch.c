@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/dry_run.h"
-#include "cli/show/terminal.h"
+#include "cli/show/escape.h"
 #include "cli/study.h"
 
 #include <math.h>

@@ -1,8 +1,9 @@
 #include "cli/command.h"
 #include "cli/inputs.h"
 #include "cli/session.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/json.h"
-#include "cli/show/terminal.h"
 
 static void print_tokens(const layertap_tokens *tokens) {
     cli_table table = {"rrl"};

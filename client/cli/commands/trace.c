@@ -4,7 +4,8 @@
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "cli/request_file.h"
-#include "cli/show/terminal.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 
 // What a trace that captures nothing returns.
 static const cli_tap PREDICTION = {"next", "logits[-1]", "topk(softmax(x), 5)"};

@@ -6,7 +6,6 @@
 #include "cli/harvest/store.h"
 #include "cli/inputs.h"
 #include "cli/session.h"
-#include "cli/show/terminal.h"
 
 typedef struct {
     const cli_session *session;

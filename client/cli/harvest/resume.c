@@ -1,6 +1,7 @@
 #include "cli/harvest/resume.h"
 
 #include "cli/harvest/survey.h"
+#include "cli/show/amounts.h"
 #include "files/safetensors.h"
 
 #include <math.h>

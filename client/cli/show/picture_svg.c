@@ -1,7 +1,8 @@
 // A heat map as SVG, alone or in a page that needs nothing else.
 #include "base/util.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/picture.h"
-#include "cli/show/terminal.h"
 
 #include <math.h>
 #include <string.h>

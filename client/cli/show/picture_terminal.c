@@ -1,5 +1,7 @@
 // A heat map in the terminal. Every cell shows its number, so it can be read without colour too.
 #include "base/util.h"
+#include "cli/show/columns.h"
+#include "cli/show/escape.h"
 #include "cli/show/picture.h"
 #include "cli/show/terminal.h"
 

@@ -1,7 +1,7 @@
 // What users type for the command: flags, edits, captures, selections and JSON requests.
 #include "cli/inputs.h"
 #include "cli/request_file.h"
-#include "cli/show/terminal.h"
+#include "cli/show/escape.h"
 
 #include <stdlib.h>
 #include <string.h>
