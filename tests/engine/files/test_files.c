@@ -78,6 +78,17 @@ Test(safetensors, refuses_bad_headers) {
 
 #define BYTES(literal) literal, sizeof(literal) - 1
 
+static lt_code read_saved(const char *text, size_t bytes, json_t **json, lt_error *err) {
+    int ends[2];
+    cr_assert(pipe(ends) == 0 && write(ends[1], text, bytes) == (ssize_t)bytes);
+    close(ends[1]);
+    char path[32];
+    snprintf(path, sizeof path, "/dev/fd/%d", ends[0]);
+    const lt_code code = lt_json_read(path, json, err);
+    close(ends[0]);
+    return code;
+}
+
 Test(json, reads_each_encoding) {
     static const struct {
         const char *text;
@@ -92,8 +103,8 @@ Test(json, reads_each_encoding) {
     for (int i = 0; i < LT_COUNT(cases); i++) {
         lt_error err = {0};
         json_t *json;
-        cr_assert_eq(lt_json_parse("made", cases[i].text, cases[i].bytes, &json, &err), LT_OK,
-                     "case %d: %s", i, err.message);
+        cr_assert_eq(read_saved(cases[i].text, cases[i].bytes, &json, &err), LT_OK, "case %d: %s",
+                     i, err.message);
         cr_expect_str_eq(json_string_value(json_array_get(json, 0)), "\xc3\xa9");
         json_decref(json);
     }
@@ -122,7 +133,7 @@ Test(json, says_what_is_wrong) {
     for (int i = 0; i < LT_COUNT(cases); i++) {
         lt_error err = {0};
         json_t *json;
-        cr_assert_neq(lt_json_parse("made", cases[i][0], strlen(cases[i][0]), &json, &err), LT_OK);
+        cr_assert_neq(read_saved(cases[i][0], strlen(cases[i][0]), &json, &err), LT_OK);
         cr_expect(!json && strstr(err.message, cases[i][1]), "%s", err.message);
     }
 }
