@@ -194,14 +194,10 @@ lt_code cli_session_name_tokens(const cli_session *session, const int32_t *ids, 
                                 const char *const **names, lt_error *err) {
     layertap_tokens *tokens;
     layertap_code code = layertap_detokenize(session->client, ids, count, &tokens);
-    // This code means that there is no tokenizer, or that another model has answered. Only another
-    // model makes Describe fail too.
-    if (code == LAYERTAP_FAILED_PRECONDITION) {
-        layertap_description *description;
-        code = layertap_describe(session->client, &description);
-        layertap_description_free(description);
-    }
-    LT_TRY(cli_called(code, err));
+    // The released API has one code for a server with no tokenizer and one with another model, so
+    // only the message tells them apart.
+    if (code != LAYERTAP_FAILED_PRECONDITION || strstr(layertap_error_message(), "fingerprint"))
+        LT_TRY(cli_called(code, err));
     const char **list = CLI_MAKE(const char *, count);
     for (size_t i = 0; i < count; i++) {
         bool has_piece = tokens && tokens->pieces && i < tokens->count && *tokens->pieces[i];
