@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 TestSuite(picture, .init = enter_with_server, .fini = leave_scratch);
 
@@ -125,6 +126,36 @@ Test(picture, attribution_is_the_slope_of_patching) {
     }
     expect_failure(2, "scalar", "layertap attribute 1 2 --metric 'logits[-1]'");
     expect_text(succeed("layertap attribute 12 13 --answer 1 --dry-run"), "2 runs");
+}
+
+// The cells of a drawing are its rectangles with a title. Each has three numbers in `want`.
+static void expect_colours(const char *svg, const json_t *want, const char *command) {
+    static const char AFTER_COLOUR[] = "\"><title>";
+    size_t seen = 0;
+    for (const char *end = svg; (end = strstr(end + 1, AFTER_COLOUR));) {
+        const long colour = strtol(end - strlen("rrggbb"), NULL, 16);
+        for (int shift = 16; shift >= 0; shift -= 8, seen++)
+            cr_expect_leq(
+                llabs((colour >> shift & 255) - json_integer_value(json_array_get(want, seen))), 1,
+                "%s: cell %zu", command, seen / 3);
+    }
+    cr_expect_eq(seen, json_array_size(want), "%s", command);
+}
+
+// Python's test_pictures.py reads the same cases.
+Test(picture, gives_the_values_and_colours_that_python_gives) {
+    json_t *cases = parse(read_text(LT_SOURCE_DIR "/tests/client/studies.json"));
+    cr_assert_gt(json_array_size(cases), 0);
+    for (size_t i = 0; i < json_array_size(cases); i++) {
+        json_t *study = json_array_get(cases, i), *want = at(study, "values");
+        const char *command = json_string_value(at(study, "command"));
+        json_t *got = parse(succeed("layertap %s --json -o %zu.svg", command, i));
+        const float *values = numbers(at(got, "values"), (int64_t)json_array_size(want));
+        for (size_t cell = 0; cell < json_array_size(want); cell++)
+            cr_expect_float_eq(values[cell], json_number_value(json_array_get(want, cell)), 1e-4,
+                               "%s: cell %zu", command, cell);
+        expect_colours(read_text(CLI_FORMAT("%zu.svg", i)), at(study, "colours"), command);
+    }
 }
 
 Test(picture, refuses_what_cannot_be_drawn) {

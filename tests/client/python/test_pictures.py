@@ -1,14 +1,27 @@
 import copy
+import json
 import pickle
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from harness import STREAM, assert_close, log_softmax
+from harness import ROOT, STREAM, assert_close, log_softmax
 from layertap import Grid, Lens, Patterns, Run, Tokens
 
 METRIC = "logits[-1, 5] - logits[-1, 7]"
 SVG = "{http://www.w3.org/2000/svg}"
+# The command's test_picture.c reads the same cases.
+STUDIES = json.loads((ROOT / "tests/client/studies.json").read_text())
+
+
+@pytest.mark.parametrize("study", STUDIES, ids=range(len(STUDIES)))
+def test_the_values_and_colours_that_the_command_gives(model, study):
+    asked = study["python"]
+    picture = getattr(model, asked["call"])(*asked["prompts"], **asked["options"])
+    assert_close(picture, np.reshape(study["values"], study["shape"]))
+    cells = ElementTree.fromstring(picture.svg()).findall(f"{SVG}rect[{SVG}title]")
+    colours = [part for cell in cells for part in bytes.fromhex(cell.get("fill")[1:])]
+    np.testing.assert_allclose(colours, study["colours"], atol=1)
 
 
 def test_lens(model, expected):
