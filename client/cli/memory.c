@@ -45,7 +45,7 @@ void cli_end_command(void) {
 }
 
 void cli_buffer_add(cli_buffer *buffer, const void *data, size_t bytes) {
-    char *room = cli_must(lt_bytes_room(buffer, bytes, PTRDIFF_MAX));
+    char *room = cli_must(lt_byte_array_room(buffer, bytes, PTRDIFF_MAX));
     if (bytes > 0)
         memcpy(room, data, bytes);
     room[bytes] = '\0';

@@ -4,7 +4,7 @@
 #define LT_CLI_MEMORY_H
 
 #include "base/arena.h"
-#include "base/bytes.h"
+#include "base/byte_array.h"
 
 __attribute__((returns_nonnull)) void *cli_must(void *allocated);
 
@@ -22,7 +22,7 @@ void cli_end_command(void);
 
 // Bytes that grow, followed by a NUL once there are any. It starts zeroed, and its owner frees
 // `data`.
-typedef lt_bytes cli_buffer;
+typedef lt_byte_array cli_buffer;
 
 void cli_buffer_add(cli_buffer *buffer, const void *data, size_t bytes);
 LT_PRINTF(2, 3) void cli_buffer_format(cli_buffer *buffer, const char *format, ...);

@@ -1,6 +1,6 @@
 #include "hub/snapshot.h"
 
-#include "base/bytes.h"
+#include "base/byte_array.h"
 #include "base/util.h"
 #include "files/json.h"
 #include "hub/download.h"
@@ -196,11 +196,11 @@ static lt_code gather_adapter(snapshot *s, lt_error *err) {
 
 static lt_code add_to_listing(void *context, int64_t offset, const char *data, size_t bytes,
                               lt_error *err) {
-    lt_bytes *list = context;
+    lt_byte_array *list = context;
     if ((size_t)offset > list->bytes || (size_t)offset + bytes > LISTING_LIMIT)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the list of its " TEMPLATES " is too long");
     list->bytes = (size_t)offset; // A transfer may start again.
-    char *room = lt_bytes_room(list, bytes, LISTING_LIMIT + 1);
+    char *room = lt_byte_array_room(list, bytes, LISTING_LIMIT + 1);
     if (!room)
         return lt_fail_memory(err);
     memcpy(room, data, bytes);
@@ -212,7 +212,7 @@ static lt_code add_to_listing(void *context, int64_t offset, const char *data, s
 static lt_code list_templates(snapshot *s, json_t **entries, lt_error *err) {
     *entries = NULL;
     LT_TRY(open_client(s, err));
-    lt_bytes list = {0};
+    lt_byte_array list = {0};
     lt_code code;
     int failures = 0;
     do

@@ -5,7 +5,7 @@
 #ifndef LT_TEXT_BUFFER_H
 #define LT_TEXT_BUFFER_H
 
-#include "base/bytes.h"
+#include "base/byte_array.h"
 #include "base/utf8.h"
 
 #include <stdlib.h>
@@ -42,10 +42,10 @@ static inline bool lt_chars_end_with(lt_chars text, lt_chars end) {
 #define LT_CHARS_SHOWN(text) (int)((text).bytes < 80 ? (text).bytes : 80), (text).at
 
 // A buffer stays under 1 GiB, so that any offset in it fits 32 bits. The owner frees `data`.
-typedef lt_bytes lt_text_buffer;
+typedef lt_byte_array lt_text_buffer;
 
 static inline void *lt_text_buffer_room(lt_text_buffer *buffer, size_t more) {
-    return lt_bytes_room(buffer, more, 1 << 30);
+    return lt_byte_array_room(buffer, more, 1 << 30);
 }
 
 static inline void lt_text_buffer_add(lt_text_buffer *buffer, const void *data, size_t bytes) {
