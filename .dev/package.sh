@@ -5,7 +5,7 @@ stage_files() {
     quietly cmake --install build --prefix "$1" --strip
     mkdir -p "$1/share/doc/layertap"
     # The manual, and the files that it links to.
-    cp -r --parents README.md CHANGELOG.md docs deploy/nginx.conf proto/layertap/v1/trace.proto \
+    cp -r --parents README.md CHANGELOG.md CONTRIBUTING.md docs deploy/nginx.conf proto/layertap/v1/trace.proto \
         client/include/layertap.h "$1/share/doc/layertap"
 }
 

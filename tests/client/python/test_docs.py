@@ -74,6 +74,10 @@ def largest(scores, count):
     return {divmod(int(index), 12) for index in np.argsort(-scores.ravel())[:count]}
 
 
+def test_first_experiment(follow):
+    assert follow("first-experiment.md")["gaps"].shape == (4,)
+
+
 def test_cookbook(follow):
     found = follow("cookbook.md")
     # The heads that Wang et al. (2022) name.
