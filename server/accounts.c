@@ -13,7 +13,7 @@
 void lt_accounts_open(lt_accounts *accounts, const lt_address *listening, int port) {
     *accounts = (lt_accounts){socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG),
                               .listening = *listening, .port = port};
-    // Once connected to the kernel, it takes no other process's answers.
+    // A socket that is connected to the kernel accepts no answers from other processes.
     const struct sockaddr_nl kernel = {AF_NETLINK};
     if (accounts->kernel >= 0 &&
         connect(accounts->kernel, (const struct sockaddr *)&kernel, sizeof kernel) != 0)
@@ -43,8 +43,8 @@ static bool read_peer(const char *peer, struct inet_diag_req_v2 *about) {
     return true;
 }
 
-// Fills in the server's end. That is the client's own address for IPv6, which has one for loopback,
-// and is taken to be for a server that listens on every address.
+// Fills in the server's end of the connection. We use the client's own address for IPv6, which has
+// only one loopback address, and for a server that listens on every address.
 static bool aim_at(const struct sockaddr_storage *listening, struct inet_diag_req_v2 *about) {
     const struct in_addr *four = &((const struct sockaddr_in *)listening)->sin_addr;
     const struct in6_addr *six = &((const struct sockaddr_in6 *)listening)->sin6_addr;
@@ -77,7 +77,8 @@ static bool ask(lt_accounts *accounts, const struct inet_diag_req_v2 *about, uid
             return false;
     } while (answer.header.nlmsg_seq != accounts->questions);
     *user = answer.socket.idiag_uid;
-    // A socket that has been closed reads as root's, and with no match a listener may be given.
+    // A closed socket appears to belong to root, and if nothing matches, the kernel may describe a
+    // listener. Neither is an answer.
     return answer.header.nlmsg_type == SOCK_DIAG_BY_FAMILY &&
            answer.socket.idiag_state == TCP_ESTABLISHED && answer.socket.idiag_inode != 0;
 }
@@ -91,7 +92,7 @@ bool lt_accounts_find(lt_accounts *accounts, const char *peer, uid_t *user) {
     };
     if (accounts->kernel < 0 || !read_peer(peer, &about))
         return false;
-    // Two accounts may have one port, each to another of the server's addresses.
+    // Two accounts may use the same port, each connected to a different address of the server.
     bool found = false;
     for (int i = 0; i < accounts->listening.count; i++) {
         uid_t owner;

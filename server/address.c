@@ -23,7 +23,7 @@ static lt_code cannot_listen(const lt_address *address, int cause, lt_error *err
                    strerror(cause), remedy);
 }
 
-// 0, or errno.
+// Returns 0 if the address can be listened on, and otherwise errno.
 static int try_socket(const struct sockaddr *at, socklen_t bytes, bool connecting) {
     int fd = socket(at->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)

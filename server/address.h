@@ -14,7 +14,7 @@ typedef struct {
     const char *unix_path; // within `text`, or NULL
     char host[256];        // as it was given, with any brackets
     bool local;            // only this machine can reach it
-    // Those of the host's that can be listened on.
+    // The host's addresses that can be listened on.
     struct sockaddr_storage resolved[LT_MOST_RESOLVED];
     int count;
 } lt_address;

@@ -55,7 +55,8 @@ lt_code lt_admission_enter(lt_admission *admission, lt_ticket *ticket, const cha
 // `start` is called when it is this one's turn, which may be before this returns.
 void lt_admission_await_upload(lt_admission *admission, lt_ticket *ticket,
                                void (*start)(void *user), void *user);
-// Its message has come, or has had long enough. May start another's. Harmless if it has no turn.
+// Ends the ticket's turn to upload, because its message has come or has taken too long. This may
+// start another ticket's turn. It is harmless if the ticket has no turn.
 void lt_admission_uploaded(lt_admission *admission, lt_ticket *ticket);
 
 // Says how much memory the request now holds.
@@ -72,7 +73,8 @@ bool lt_admission_never_fits(const lt_admission *admission, const lt_ticket *tic
 void lt_admission_wait(lt_admission *admission, lt_ticket *ticket, void (*start)(void *user),
                        void *user);
 
-// May start others. Harmless if the ticket never entered.
+// Gives up the ticket's place, which may let other requests start. It is harmless if the ticket
+// never entered.
 void lt_admission_leave(lt_admission *admission, lt_ticket *ticket);
 
 #endif

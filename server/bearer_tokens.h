@@ -4,7 +4,7 @@
 
 #include "base/arena.h"
 
-// It starts zeroed, with none, and never changes once it has been read.
+// A set of tokens starts zeroed and empty, and never changes once it has been read.
 typedef struct {
     lt_arena arena;
     LT_LIST(struct lt_bearer_token) list;

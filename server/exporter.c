@@ -95,7 +95,8 @@ void lt_exporter_accept(lt_exporter *exporter) {
     exporter->postponed = !scrape;
     if (!scrape)
         return;
-    // The oldest makes way, so idle connections can neither pile up nor keep a scrape out.
+    // The oldest connection is closed, so idle connections can neither pile up nor keep a scrape
+    // out.
     if (exporter->count == MAX_SCRAPES)
         close_scrape(TAILQ_FIRST(&exporter->scrapes));
     scrape->exporter = exporter;

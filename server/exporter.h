@@ -17,7 +17,7 @@ typedef struct {
 lt_code lt_exporter_open(lt_exporter *exporter, lt_server *server, const lt_address *address,
                          lt_error *err);
 void lt_exporter_accept(lt_exporter *exporter);
-// Harmless on a zeroed one. The loop must then run once more.
+// Closing a zeroed exporter is harmless. The loop must then run once more.
 void lt_exporter_close(lt_exporter *exporter);
 
 #endif

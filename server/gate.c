@@ -69,8 +69,8 @@ static lt_code identify_by_host(lt_rpc *call, lt_error *err) {
     return name_caller(call, "host", first + 1, (size_t)(last - first - 1), err);
 }
 
-// A proxy adds its word after any that the client sent, so only the last counts. Its length is 0 if
-// there is none.
+// A proxy appends its name after any that the client sent, so only the last name counts. Its length
+// is 0 if there is none.
 static const char *find_proxied_name(const lt_rpc *call, const char *header, size_t *bytes) {
     const char *begin = NULL, *end = NULL;
     for (size_t i = 0; header && i < call->metadata.count; i++) {

@@ -23,15 +23,15 @@ void lt_listener_make_room(lt_server *server) {
 }
 
 static grpc_server *create_server(const lt_options *options, grpc_resource_quota *quota) {
-    // gRPC buffers a whole message, and inflates it, before anybody looks at its length. The quota
-    // bounds the first, and the second is turned off.
+    // gRPC buffers a whole message, and decompresses it, before anybody looks at its length. The
+    // quota bounds the buffering, and decompression is turned off.
     grpc_arg arguments[] = {
         {GRPC_ARG_POINTER,
          GRPC_ARG_RESOURCE_QUOTA,
          {.pointer = {quota, grpc_resource_quota_arg_vtable()}}},
         number_argument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET,
                         1 << GRPC_COMPRESS_NONE),
-        // Its own check would come no sooner than ours, and name no flag.
+        // gRPC's own check of the length would come no sooner than ours, and would name no flag.
         number_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1),
         number_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         number_argument(GRPC_ARG_ENABLE_CHANNELZ, 0),
@@ -40,7 +40,7 @@ static grpc_server *create_server(const lt_options *options, grpc_resource_quota
                         options->reconnect_seconds ? options->reconnect_seconds * 1000 : INT_MAX),
         number_argument(GRPC_ARG_KEEPALIVE_TIME_MS, options->keepalive_seconds * 1000),
         number_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options->keepalive_seconds * 1000),
-        // Later versions go by this one.
+        // Later versions of gRPC take the keepalive's timeout from this argument.
         number_argument("grpc.http2.ping_timeout_ms", options->keepalive_seconds * 1000),
         number_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
         number_argument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-// The process has one standard error.
+// This state is global, because the process has only one standard error.
 static struct {
     char bytes[1 << 20];
     size_t begin, end;

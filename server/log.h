@@ -6,7 +6,7 @@
 #include "server/options.h"
 #include "server/rpc.h"
 
-// Takes `fields`, an object, or NULL where there was no memory for it.
+// Takes ownership of `fields`, which is an object, or NULL if there was no memory for it.
 void lt_log(const lt_options *options, const char *event, json_t *fields);
 void lt_log_call(const lt_rpc *call);
 

@@ -8,7 +8,8 @@ static void unlink_letter(lt_mailbox *mailbox, lt_letter *letter) {
     mailbox->count--;
 }
 
-// Letters that arrive meanwhile ring again, and wait for the loop's timers and signals.
+// Letters that arrive during a delivery wake the loop again, so its timers and signals get a turn
+// first.
 static void deliver(uv_async_t *bell) {
     lt_mailbox *mailbox = bell->data;
     pthread_mutex_lock(&mailbox->lock);
@@ -57,7 +58,8 @@ void lt_mailbox_close(lt_mailbox *mailbox) {
 }
 
 void *lt_mailbox_tag(lt_mailbox *mailbox, lt_letter *letter) {
-    // gRPC orders the letter's writing before its posting too, but where no race detector sees it.
+    // gRPC already orders writing the letter before posting it, but a race detector cannot see
+    // that, so we take the lock.
     pthread_mutex_lock(&mailbox->lock);
     pthread_mutex_unlock(&mailbox->lock);
     return letter;

@@ -33,7 +33,7 @@ typedef struct {
 
 // All but lt_mailbox_post are for the loop's thread.
 lt_code lt_mailbox_open(lt_mailbox *mailbox, uv_loop_t *loop, lt_error *err);
-// Once no tag is out and nobody can post. The loop must then run once more.
+// Call this once no tag is outstanding and nobody can post. The loop must then run once more.
 void lt_mailbox_close(lt_mailbox *mailbox);
 
 void *lt_mailbox_tag(lt_mailbox *mailbox, lt_letter *letter);

@@ -13,7 +13,8 @@ static void prepare_process(void) {
     setenv("GRPC_VERBOSITY", "NONE", 0);
     lt_descriptors_prepare();
     // Each of malloc's arenas reserves 64 MiB of address space, and by default each thread has one.
-    // With those taken, gRPC aborts for want of a thread's stack.
+    // Under a limit on address space, they would leave no room for a thread's stack, and gRPC would
+    // abort.
     struct rlimit address_space;
     if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY)
         mallopt(M_ARENA_MAX, 1);

@@ -12,7 +12,7 @@
 #include "server/rpc.h"
 #include "wire/digest.h"
 
-// One digest.
+// The operand that one digest stands for.
 typedef struct {
     const char *name; // the first that it has
     const Layertap__V1__Tensor *tensor;
@@ -31,18 +31,19 @@ typedef struct {
     const char *missing; // the text of LT_MISSING_OPERANDS; NULL if nothing is
 } lt_call_operands;
 
-// Lists the request's, which it borrows, and keeps those whose data is in it. For a worker.
+// Lists the operands of the request, which it borrows, and keeps those whose data is in the
+// request. Call it on a worker.
 lt_code lt_call_operands_list(lt_call_operands *operands, const lt_rpc *call,
                               const Layertap__V1__TraceRequest *message, lt_error *err);
 // Lists them if need be, and keeps those that came in chunks. Then, unless some are `missing`,
 // makes `request`, which is the call's in the engine's terms, stand for them. For a worker.
 lt_code lt_call_operands_bind(lt_call_operands *operands, const lt_rpc *call, lt_request *request,
                               lt_error *err);
-// Ends the call, since some are missing. For the loop.
+// Ends the call because some of its operands are missing. Call it on the loop.
 void lt_call_operands_refuse(const lt_call_operands *operands, lt_rpc *call);
 // The memory that the call holds for them, outside the engine's cache and once they are bound.
 int64_t lt_call_operands_bytes(const lt_call_operands *operands);
-// After the call's job has been freed.
+// Call this after the call's job has been freed.
 void lt_call_operands_free(lt_call_operands *operands, const lt_rpc *call);
 
 #endif

@@ -46,12 +46,12 @@ typedef struct {
 // empty value means the default.
 lt_code lt_options_parse(int count, char *const *arguments, lt_options *options, lt_error *err);
 
-// With the limits that depend on the memory which the model has left.
+// Fills in the limits that depend on how much memory the model has left.
 lt_options lt_options_settle(lt_options options, const lt_engine_info *info);
 
 void lt_options_print_help(FILE *out);
 
-// Whether nothing else says who may call, so that only the server's own account and root may.
+// Whether no flag says who may call, so that only the server's own account and root may.
 static inline bool lt_options_are_private(const lt_options *options) {
     return !options->token_file && !options->tls_client_ca && !options->allow_unauthenticated;
 }

@@ -4,7 +4,8 @@
 
 #include "server/options.h"
 
-// LT_OK only if it is. It blocks for a few seconds at most, and needs grpc_init.
+// Returns LT_OK only if the server is serving. It blocks for a few seconds at most, and needs
+// grpc_init.
 lt_code lt_probe(const lt_options *options, lt_error *err);
 
 #endif

@@ -12,9 +12,9 @@
 
 enum {
     SMALL_REQUEST_BYTES = 64 << 10, // for a method that is not admitted
-    // A message is held as it arrived, joined, and unpacked.
+    // While a message is decoded, it is held three times: as it arrived, joined, and unpacked.
     COPIES_WHILE_DECODING = 3,
-    // Freeing this much takes as long as parsing a byte.
+    // Freeing this many bytes takes as long as parsing one byte, which is a weight of 1.
     FREED_BYTES_A_WEIGHT = 4 << 10,
 };
 
@@ -133,7 +133,7 @@ static void send_status(lt_rpc *call) {
     grpc_slice_unref(details);
 }
 
-// The method hears of it through a letter, so that it is never re-entered.
+// The method learns of the outcome through a letter, so that it is never re-entered.
 static void settle(lt_rpc *call, lt_code code, const char *message) {
     lt_error_set(&call->outcome, code, "%s", message);
     if (call->ended)

@@ -7,7 +7,8 @@
 
 #include <stdlib.h>
 
-// The loop sends a piece with every prompt token, and has no time to decode them.
+// Decodes every token in advance. The loop sends a piece with each prompt token, and has no time to
+// decode them then.
 static lt_code list_pieces(lt_served *served, lt_error *err) {
     int vocab = served->info->model->vocab;
     served->pieces = LT_NEW(&served->arena, char *, vocab);
@@ -24,7 +25,7 @@ static lt_code list_pieces(lt_served *served, lt_error *err) {
     return LT_OK;
 }
 
-// Spares the download of weights that could not be used.
+// Checks the small files first, to avoid downloading weights that could not be used.
 static lt_code check_small_files(const char *folder, lt_error *err) {
     lt_description description;
     lt_tokenizer *tokenizer;

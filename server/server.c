@@ -16,7 +16,8 @@ enum {
     WAITING_ACCEPTS = 16,
     TICK_MILLISECONDS = 200,
     FATAL_DRAIN_SECONDS = 2,
-    // For clients to take their last bytes. An idle one may not answer gRPC's goodbye for 20.
+    // The time that clients get to take their last bytes. We do not wait for gRPC's goodbye, which
+    // an idle client may leave unanswered for 20 seconds.
     GOODBYE_SECONDS = 1,
     SECONDS_BETWEEN_WARNINGS = 10,
 };
@@ -124,7 +125,7 @@ static void on_tick(uv_timer_t *tick) {
         warn_of_slow_paths(server);
     warn_of_lost_connections(server, now);
     lt_log_flush(server->options, 0);
-    // Either may have found no memory earlier.
+    // Accepting a call or a scrape may have failed earlier for lack of memory, so try again.
     lt_server_accept(server);
     if (server->exporter.postponed)
         lt_exporter_accept(&server->exporter);
@@ -205,7 +206,7 @@ static lt_exit report(lt_exit status, const lt_error *err) {
     return status;
 }
 
-// Whoever has a card expects it to be used.
+// On a machine that has a card, the operator expects it to be used.
 static void warn_of_unused_card(const lt_options *options, const char *reason) {
     lt_error warning;
     lt_error_set(&warning, LT_UNAVAILABLE, "using the CPU (--device cpu silences this), because %s",
@@ -213,8 +214,8 @@ static void warn_of_unused_card(const lt_options *options, const char *reason) {
     warn(options, warning.message);
 }
 
-// Left to itself, malloc keeps hundreds of MiB of freed blocks, which spares page faults. A small
-// budget's slack does not cover that.
+// By default malloc keeps hundreds of MiB of freed blocks, to avoid page faults. A small budget
+// does not have that much to spare.
 static void limit_what_malloc_keeps(void) {
     if (lt_usable_memory() >= ROOMY_BYTES)
         return;

@@ -16,7 +16,7 @@ typedef struct {
     bool running; // started, and its end not yet dropped
     bool cancelled;
     lt_letter wake;
-    // Taken from the job at once, so that admission sees what a slow reader holds.
+    // Events are taken from the job at once, so that admission sees what a slow reader holds.
     lt_event *first, *last;
     int64_t planned_bytes, unsent_bytes;
     lt_response response;
@@ -147,7 +147,7 @@ static void start(lt_rpc *call) {
 }
 
 // The request's own edits and captures are planned once for each run, and each token that may be
-// generated as a row.
+// generated is planned as a row.
 static int64_t planning_weight(const lt_rpc *call, const Layertap__V1__TraceRequest *request) {
     if (call->received_bytes > LT_LIGHT_WEIGHT)
         return call->received_bytes;

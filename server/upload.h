@@ -17,7 +17,8 @@ typedef struct {
 
 // Takes the message that has arrived, and asks for the next.
 void lt_upload_take(lt_rpc *call);
-// The client has no more. Makes the TraceRequest the call's, or ends it and returns false.
+// Call this when the client has no more to send. It makes the TraceRequest the call's request, or
+// else ends the call and returns false.
 bool lt_upload_end(lt_rpc *call);
 // On any thread, after the call's job has been freed.
 void lt_upload_free(lt_rpc *call);

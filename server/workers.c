@@ -32,7 +32,7 @@ static void start_heavy(lt_workers *workers) {
     }
 }
 
-// An owner has one task in each round.
+// The queue goes in rounds, and each owner has one task in each round.
 static void line_up(lt_workers *workers, lt_worker_task *task) {
     task->round = workers->round + 1;
     lt_worker_task *before = NULL;

@@ -32,7 +32,7 @@ typedef struct lt_workers {
 
 void lt_workers_init(lt_workers *workers, uv_loop_t *loop);
 
-// A tiny task costs less than handing it over would, and is done before this returns.
+// A tiny task runs before this returns, because that costs less than handing it to a thread.
 void lt_workers_run(lt_workers *workers, lt_worker_task *task, int64_t weight);
 
 // If the task is waiting behind heavy ones, drops it without calling either function.

@@ -24,7 +24,7 @@ CLI_COMMANDS(CLI_COMMAND_DECLARATION)
 // Ends with NULL.
 extern const cli_command *const cli_commands[];
 
-// X(constant, code, meaning). Those up to 4, and 7, mean what they do for the server.
+// X(constant, code, meaning). The codes up to 4, and 7, mean the same as the server's.
 #define CLI_EXITS(X)                                                                        \
     X(OK, 0, "success")                                                                     \
     X(FAILURE, 1, "any other failure, such as a full disk")                                 \

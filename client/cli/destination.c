@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-// A harvest's shard is ours too, but its harvest would be broken without it.
+// We also wrote a harvest's shard, but it does not count: replacing it would break its harvest.
 static bool holds_a_result(const char *path) {
     lt_tensor_file file;
     if (lt_safetensors_open(path, &file, &(lt_error){0}) != LT_OK)
@@ -28,7 +28,7 @@ static bool holds_a_picture(const char *path) {
     return picture;
 }
 
-// The command cannot know a running server's folder, or a hub id's, so any checkpoint is spared.
+// We cannot know which folder a running server or a hub id uses, so every checkpoint is protected.
 static bool lies_in_a_checkpoint(const char *path) {
     json_t *config = NULL;
     (void)lt_json_read(CLI_FORMAT("%s/config.json", dirname(CLI_FORMAT("%s", path))), &config,

@@ -83,7 +83,7 @@ static lt_code find_flag(const char *command, const cli_flag *allowed, const cha
 
 static lt_code set_flag(cli_args *args, cli_flag flag, const char *value, lt_error *err) {
     const cli_flag_info *info = &cli_flag_table[flag];
-    // The private server checks the value of the one switch that is on by default.
+    // --dense-embeddings is the one switch that takes a value, which the private server checks.
     if (info->kind == CLI_TAKES_NOTHING && value && flag != CLI_FLAG_DENSE_EMBEDDINGS)
         return lt_fail(err, LT_INVALID_ARGUMENT, "--%s takes no value", info->name);
     if (info->kind != CLI_TAKES_NOTHING && !value)

@@ -132,7 +132,7 @@ typedef LT_LIST(int32_t) cli_integers;
 
 // Whether the text is a list like "0,5-8,-1" of numbers below `count`.
 bool cli_parse_selection(const char *list, int count, cli_integers *chosen);
-// A flag's such list. All the numbers when the flag was not given.
+// Parses a flag's value as such a list. Chooses all the numbers if the flag was not given.
 lt_code cli_flag_selection(const cli_args *args, cli_flag flag, int count, cli_integers *chosen,
                            lt_error *err);
 

@@ -44,7 +44,7 @@ static const char *find_arrow(const char *text) {
     return found;
 }
 
-// Names, numbers and stars between dots, and indices.
+// Whether the text is a path: names, numbers and stars between dots, with indices.
 static bool is_path(const char *text) {
     for (const char *c = text; *c; c++) {
         if (*c == '[') {

@@ -41,11 +41,11 @@ lt_code cli_parse_capture(const char *spec, cli_tap *capture, lt_error *err);
 // "sum", "mean", "mean-over-runs" or "top-5"
 lt_code cli_parse_reduction(const char *text, cli_tap *capture, lt_error *err);
 
-// Everything but the prompts.
+// Reads all the inputs except the prompts.
 lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err);
-// The words of the command line, then --ids, then --prompts.
+// Reads the prompts from the words of the command line, then --ids, then --prompts.
 lt_code cli_read_prompts(const cli_args *args, cli_inputs *inputs, lt_error *err);
-// Both, for a command that takes exactly `count` prompts.
+// Reads the taps and the prompts, for a command that takes exactly `count` prompts.
 lt_code cli_read_inputs(const cli_args *args, int count, cli_inputs *inputs, lt_error *err);
 
 cli_prompt_options cli_prompt_options_of(const cli_args *args);

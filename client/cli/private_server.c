@@ -49,7 +49,8 @@ static void run_janitor(const private_server *private) {
     setsid();
     dup2(private->lifeline[0], STDIN_FILENO);
     closefrom(STDOUT_FILENO);
-    // A read would not wait: the server, which shares this end of the pipe, makes it non-blocking.
+    // We poll because a read would not block: the server shares this end of the pipe, and makes it
+    // non-blocking.
     while (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, -1) < 0 &&
            errno == EINTR)
         continue;
@@ -68,7 +69,7 @@ static void run_server(const private_server *private, char **argv, int output, p
     _exit(EXIT_FAILURE);
 }
 
-// The one beside this program, or else the one on the PATH.
+// The server that lies beside this program, or else the one on the PATH.
 static const char *server_program(void) {
     char self[PATH_MAX] = "";
     char *slash = readlink("/proc/self/exe", self, sizeof self - 1) > 0 ? strrchr(self, '/') : NULL;

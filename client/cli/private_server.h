@@ -5,8 +5,8 @@
 
 #include "cli/flags.h"
 
-// Waits until it listens. This forks, so call it before any thread starts. If the server gives up,
-// it has said why on standard error, and `exit_code` is set to its own.
+// Starts the server, and waits until it listens. This forks, so call it before any thread starts.
+// If the server gives up, it has said why on standard error, and `exit_code` is its exit code.
 lt_code cli_private_server_start(const char *model, const cli_args *args, const char **address,
                                  int *exit_code, lt_error *err);
 

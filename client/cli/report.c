@@ -153,8 +153,8 @@ static const char *tensor_name(const cli_report *report, size_t run, const layer
     return cli_report_runs(report) > 1 ? CLI_FORMAT("%s/%s", run_label(report, run), label) : label;
 }
 
-// The tokens of all the decoded values, end to end. They are fetched first, so that a failure
-// leaves no half of a line of JSON.
+// Fetches the tokens of all the decoded values, end to end. This comes before any printing, so that
+// a failure does not leave half a line of JSON.
 static lt_code decode_values(const cli_report *report, cli_strings *tokens, lt_error *err) {
     for (size_t r = 0; r < cli_report_runs(report); r++) {
         const layertap_run_result *run = report->result->runs[r];
@@ -267,7 +267,7 @@ static const char *runs_note(const cli_report *report) {
     return cli_json_text_end(&text);
 }
 
-// One value as it is, or the blocks and runs of one capture along new first axes.
+// Writes a single value as it is, or stacks one capture's runs and blocks along new first axes.
 static lt_code write_npy(const cli_report *report, const cli_arrays *arrays, FILE *file,
                          lt_error *err) {
     const layertap_result *result = report->result;

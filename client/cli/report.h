@@ -25,9 +25,9 @@ const char *cli_value_label(const layertap_run_result *run, const layertap_value
 void cli_report_prompt(const cli_report *report, size_t run);
 // A table of the run's values, if it has any.
 lt_code cli_report_values(const cli_report *report, size_t run, lt_error *err);
-// Likewise for the request's reduced values.
+// Prints a table of the request's reduced values, if it has any.
 lt_code cli_report_reduced(const cli_report *report, lt_error *err);
-// The whole result. Values' numbers are left out if they go to a file.
+// Prints the whole result as JSON. The values' numbers are left out if they go to a file.
 lt_code cli_report_json(const cli_report *report, lt_error *err);
 // Writes the values to --out, if that was given.
 lt_code cli_report_write(const cli_report *report, lt_error *err);

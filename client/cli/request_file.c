@@ -88,7 +88,7 @@ static float number(object *at, const char *key) {
     return (float)json_number_value(value);
 }
 
-// The mapping writes 64-bit integers as strings.
+// Protobuf's JSON mapping writes 64-bit integers as strings.
 static uint64_t as_whole(const object *at, const char *key, const json_t *value, uint64_t most) {
     uint64_t whole = (uint64_t)json_integer_value(value);
     bool sound = !value || (json_is_integer(value) && json_integer_value(value) >= 0);
@@ -116,7 +116,7 @@ static json_t *list(object *at, const char *key) {
     return value;
 }
 
-// "float16" for itself, and for the mapping's "DTYPE_FLOAT16" under the key "dtype".
+// Accepts a plain word such as "float16", and protobuf's spelling of it, "DTYPE_FLOAT16".
 static const char *choice(object *at, const char *key, const char *usual) {
     const char *given = text(at, key);
     char *name = CLI_FORMAT("%s", given ? given : usual);
@@ -143,7 +143,7 @@ static layertap_scale_layout scale_layout(object *at) {
     return 0;
 }
 
-// Takes [1, 2], and the mapping's {"ids": [1, 2]}.
+// Accepts [1, 2], and protobuf's form, {"ids": [1, 2]}.
 static bool token_ids(object *at, const char *key, cli_integers *ids) {
     json_t *value = field(at, key), *items = value;
     if (json_is_object(value)) {
@@ -164,7 +164,7 @@ static void add_context(const object *at, const char *key, lt_code code, const l
         lt_error_set(at->err, code, "%s%s: %s", at->where, key, why->message);
 }
 
-// Takes what --reduce does, and the mapping's {"kind": "KIND_TOP_K", "k": 5}.
+// Accepts the words of --reduce, and protobuf's form, {"kind": "KIND_TOP_K", "k": 5}.
 static void read_reduction(object *at, cli_tap *capture) {
     static const char *const KINDS[] = {"KIND_SUM", "KIND_MEAN_OVER_TOKENS", "KIND_MEAN_OVER_RUNS",
                                         "KIND_TOP_K"};
@@ -187,7 +187,7 @@ static void read_reduction(object *at, cli_tap *capture) {
     }
 }
 
-// They go to `run`, or to `request` where that is NULL.
+// Adds the edits and captures to `run`, or to `request` if `run` is NULL.
 static void read_taps(object *at, bool captures, layertap_request *request, layertap_run *run) {
     const char *key = captures ? "captures" : "edits";
     json_t *items = list(at, key), *item;
@@ -219,7 +219,7 @@ static void read_taps(object *at, bool captures, layertap_request *request, laye
     }
 }
 
-// The mapping's Tensor, whose data is in base64.
+// Reads a Tensor in protobuf's JSON mapping, which has its data in base64.
 static void read_tensor(object *at, cli_array *array) {
     array->dtype = dtype(at);
     if (layertap_dtype_is_scaled(array->dtype))

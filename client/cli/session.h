@@ -34,7 +34,7 @@ lt_code cli_session_trace(const cli_session *session, layertap_request *request,
                           const layertap_result **result, lt_error *err);
 const layertap_result *cli_keep_result(layertap_result *result);
 
-// Takes over the outcome of a call into the library. Any thread may call it.
+// Turns the outcome of a call into the library into our own error. Any thread may call it.
 lt_code cli_called(layertap_code code, lt_error *err);
 
 // The signal that interrupted the command, or 0.

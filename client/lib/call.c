@@ -49,7 +49,7 @@ static char *metadata_text(const grpc_metadata_array *all, const char *name) {
     return NULL;
 }
 
-// Follows the request with the operands that the server's headers ask for. If the server ends the
+// After the request, sends the operands that the server's headers ask for. If the server ends the
 // call meanwhile, its status will say why.
 static void upload(client_call *call) {
     bool open = await_batch(call, &call->sending), has_memory = true;
@@ -137,8 +137,8 @@ static void set_status(client_call *call, lt_code code, const char *details) {
         lt_error_set(&call->status, code, "%s", *details ? details : lt_code_name(code));
 }
 
-// gRPC's words for a stream that was cut. A proxy whose server dies in mid-answer can only reset
-// it.
+// Recognises gRPC's messages for a stream that was cut, which has no code of its own. A proxy
+// resets the stream when its server dies in the middle of an answer.
 static bool is_broken(grpc_status_code code, const char *details) {
     return (code == GRPC_STATUS_UNKNOWN || code == GRPC_STATUS_INTERNAL) &&
            (strstr(details, "Stream removed") || strstr(details, "RST_STREAM"));
@@ -236,7 +236,8 @@ ProtobufCMessage *client_call_read(client_call *call, const ProtobufCMessageDesc
     return NULL;
 }
 
-// False if the call's time would run out first, or it is cancelled meanwhile.
+// Waits before the next round. Returns false if the call's time would run out first, or if it is
+// cancelled meanwhile.
 static bool back_off(client_call *call, double seconds) {
     if (gpr_time_cmp(after(seconds), call->deadline) >= 0)
         return false;

@@ -41,7 +41,7 @@ static lt_code check_address(const char *address, lt_error *err) {
     return LT_OK;
 }
 
-// How many addresses its host has, in one family. Whether it has any is for gRPC to report.
+// How many addresses of one family the host has. If it has none, gRPC will report that.
 static int count_servers(const char *address) {
     if (is_this_machine(address))
         return 1;
@@ -69,8 +69,8 @@ static grpc_arg text_argument(const char *key, const char *value) {
 static grpc_channel *open_channel(const char *address, int servers, const layertap_options *options,
                                   grpc_channel_credentials *credentials) {
     grpc_arg arguments[] = {
-        // gRPC then passes by servers that are loading or draining. A lone address may be a proxy,
-        // whose health would be that of any one server.
+        // With health checks, gRPC skips servers that are loading or draining. A lone address gets
+        // none, since it may be a proxy that answers with the health of just one of its servers.
         text_argument(GRPC_ARG_SERVICE_CONFIG,
                       servers > 1 ? "{\"healthCheckConfig\": {\"serviceName\": \"\"}}" : "{}"),
         text_argument(GRPC_ARG_LB_POLICY_NAME, "round_robin"),

@@ -36,9 +36,10 @@ struct layertap_client {
 client_replica *client_take_replica(layertap_client *client);
 void client_return_replica(layertap_client *client, client_replica *replica, bool failed);
 
-// What a request should insist on: empty until a server has answered. It lasts as the client does.
+// The fingerprint for a request to insist on, which is empty until a server has answered. It lasts
+// as long as the client.
 const char *client_fingerprint(layertap_client *client);
-// Takes an answer's fingerprint as the client's if it is the first, and fails if it is another.
+// Keeps the first answer's fingerprint as the client's, and fails if a later answer has another.
 lt_code client_pin(layertap_client *client, const char *fingerprint, lt_error *err);
 
 #endif

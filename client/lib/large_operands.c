@@ -24,7 +24,7 @@ static bool is_alike(const Layertap__V1__Tensor *a, const Layertap__V1__Tensor *
            memcmp(a->shape, b->shape, a->n_shape * sizeof *a->shape) == 0;
 }
 
-// Points `*item` to a copy of what it points to.
+// Replaces `*item` with a pointer to a private copy, which may then be changed.
 static lt_code own(finder *f, void *item, size_t bytes) {
     void *original;
     memcpy((void *)&original, item, sizeof original);

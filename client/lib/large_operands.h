@@ -16,19 +16,21 @@ typedef struct {
 typedef struct {
     lt_arena arena;
     LT_LIST(client_large_operand *) list; // each digest once
-    // If there are any: the request with their digests for their data. It borrows the rest.
+    // Set if there are large operands: the request, with their digests in place of their data. It
+    // borrows everything else.
     Layertap__V1__TraceUploadRequest opening;
 } client_large_operands;
 
-// Hashes them afresh, since their owner may have changed them. Without `copy`, borrows their data.
+// Finds and hashes the large operands for each call, since their owner may have changed them.
+// Without `copy`, it borrows their data.
 lt_code client_large_operands_find(client_large_operands *large,
                                    const Layertap__V1__TraceRequest *request, bool copy,
                                    lt_error *err);
 
-// Whether the server's LT_MISSING_OPERANDS asks for it.
+// Whether the server's header LT_MISSING_OPERANDS asks for this operand.
 bool client_large_operand_is_missing(const client_large_operand *operand, const char *missing);
 
-// The message with its next bytes, which moves `sent` on. NULL when memory runs out.
+// The message with the operand's next bytes. It advances `sent`, and is NULL when memory runs out.
 grpc_byte_buffer *client_large_operand_chunk(const client_large_operand *operand, size_t *sent);
 
 #endif

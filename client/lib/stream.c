@@ -109,7 +109,8 @@ static void convert_event(layertap_stream *stream, const Layertap__V1__Event *wi
 }
 
 static lt_code take_event(layertap_stream *stream, const Layertap__V1__Event *wire, lt_error *err) {
-    // A request that left before the client's first answer came insisted on no model.
+    // A request that was sent before the client's first answer had no fingerprint, so check it
+    // here.
     if (stream->next == 1)
         LT_TRY(client_pin(stream->call.client, stream->response->fingerprint, err));
     convert_event(stream, wire);

@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-// So that no count of bytes overflows, whatever the swizzle pads.
+// This bound keeps every count of bytes from overflowing, however much the swizzle pads.
 #define MOST_ELEMENTS ((int64_t)1 << 52)
 
 lt_encoding lt_encoding_of(lt_format format, lt_scale_layout layout, size_t rank,
@@ -27,7 +27,7 @@ lt_code lt_encoding_check(const lt_encoding *how, lt_error *err) {
     return LT_OK;
 }
 
-// Without its addresses.
+// The matrix's format and shape, with no addresses yet.
 static lt_scaled_matrix matrix_of(const lt_encoding *how) {
     return (lt_scaled_matrix){.format = how->format,
                               .swizzled = how->layout == LT_SCALES_SWIZZLED,

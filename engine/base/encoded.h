@@ -31,15 +31,15 @@ lt_encoding lt_encoding_of(lt_format format, lt_scale_layout layout, size_t rank
 // Whether the format can have the layout. The functions below take that for granted.
 lt_code lt_encoding_check(const lt_encoding *how, lt_error *err);
 
-// INT64_MAX for a shape that no memory could hold.
+// The tensor's size, or INT64_MAX for a shape that no memory could hold.
 int64_t lt_encoded_bytes(const lt_encoding *how);
-// Of one row under LT_SCALES_IN_ROWS.
+// The size of one row under LT_SCALES_IN_ROWS.
 int64_t lt_encoded_row_bytes(lt_format format, int64_t columns);
 // The matrix that holds `*row`, which becomes its row in that matrix. It points into `data`.
 lt_scaled_matrix lt_encoded_matrix(const lt_encoding *how, const void *data, int64_t *row);
 
 void lt_encode_tensor(const lt_encoding *how, const float *values, void *data);
-// From the row-major index `first` on.
+// Decodes `count` elements, from the row-major index `first` on.
 void lt_decode_elements(const lt_encoding *how, const void *data, int64_t first, int64_t count,
                         float *values);
 

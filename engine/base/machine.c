@@ -42,7 +42,7 @@ static void limit_memory(lt_group_limits *limits, int64_t most, int64_t anonymou
         limits->free_bytes = lt_min(limits->free_bytes, lt_max(most - anonymous, 0));
 }
 
-// A folder has the files of one version, and the others set no limit.
+// Reads the files of both versions of control groups. Those that are absent set no limit.
 static void read_group(lt_group_limits *limits, const char *folder) {
     limit_cpus(limits, read_number(folder, "cpu.max", "", 0),
                read_number(folder, "cpu.max", "", 1));
@@ -50,7 +50,7 @@ static void read_group(lt_group_limits *limits, const char *folder) {
                read_number(folder, "cpu.cfs_period_us", "", 0));
     limit_memory(limits, read_number(folder, "memory.max", "", 0),
                  read_number(folder, "memory.stat", "anon ", 1));
-    // Past this one the process is not killed, but slowed to a crawl.
+    // Past memory.high the process is not killed, but it is slowed to a crawl.
     limit_memory(limits, read_number(folder, "memory.high", "", 0),
                  read_number(folder, "memory.stat", "anon ", 1));
     limit_memory(limits, read_number(folder, "memory.limit_in_bytes", "", 0),

@@ -4,10 +4,10 @@
 
 #include <stdint.h>
 
-// Those of its affinity, within its control groups' quota.
+// The number of CPUs in the process's affinity, limited by its control groups' quota.
 int lt_usable_cpus(void);
-// The bytes that it can still take without swapping, or passing a limit of its own or of its
-// control groups.
+// The bytes that the process can still take without swapping, and without passing its own limits or
+// those of its control groups.
 int64_t lt_usable_memory(void);
 
 // What the control groups, of either version, allow; INT64_MAX where they set no limit.

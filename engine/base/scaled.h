@@ -10,8 +10,8 @@
 
 #include "base/narrow.h"
 
-// Of the scales that a matrix may bring. Kernels read a code as a smaller number than it is, and
-// raise its scale by 2^8 to match.
+// The bound on a matrix's scales. Kernels read a code as a smaller number than it is, and raise its
+// scale by 2^8 to match, which must not overflow.
 #define LT_SCALE_LIMIT 0x1p100F
 
 typedef struct {

@@ -20,7 +20,7 @@ typedef struct {
     pthread_t thread;
 } pool_worker;
 
-// Where threads sleep until something holds.
+// A condition that threads sleep on.
 typedef struct {
     pthread_cond_t changed;
     atomic_int sleepers;
@@ -88,7 +88,8 @@ static void await(lt_threads *pool, waiting_room *room, bool (*holds)(lt_threads
 static void wake(lt_threads *pool, waiting_room *room) {
     if (room->sleepers == 0)
         return;
-    // Whoever has counted itself is asleep once the lock has been free.
+    // A thread counts itself as a sleeper under the lock, so once we have held the lock it is
+    // asleep.
     pthread_mutex_lock(&pool->lock);
     pthread_mutex_unlock(&pool->lock);
     pthread_cond_broadcast(&room->changed);

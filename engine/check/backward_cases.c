@@ -8,7 +8,8 @@ typedef struct {
     double mean;
 } norm_back_setup;
 
-// A few roundings of values below 8, and a variance that loses more the larger the mean.
+// The tolerance allows a few roundings of values below 8, and a variance that is less exact the
+// larger the mean is.
 static void norm_back(lt_trial *trial, const void *setup) {
     const norm_back_setup *s = setup;
     const int64_t shape[] = {s->rows, s->n};

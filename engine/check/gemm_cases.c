@@ -26,8 +26,8 @@ typedef struct {
     int32_t offset_multiple;
 } product_setup;
 
-// A card multiplies by a packed 16-bit matrix in that type. An a that is exact in it keeps the
-// tolerance as tight as float32's.
+// A card multiplies by a packed 16-bit matrix in that type. We make `a` exact in that type, so that
+// the tolerance can be as tight as float32's.
 static lt_tensor left_operand(lt_trial *trial, const product_setup *s, lt_dtype dtype) {
     bool batched = s->along == LT_ALONG_N || (s->along == LT_UNGROUPED && s->batches);
     const int64_t shape[] = {batched ? s->batches : 1, s->m, s->k};
@@ -85,7 +85,7 @@ static void add_broadcasts(lt_trial *trial, lt_gemm_arguments *gemm, lt_program 
     program->results[1] = (uint8_t)lt_program_apply(program, LT_FN_SIGMOID, scaled, 0, 0);
 }
 
-// Each destination starts with noise, which it must combine with.
+// Each destination starts with noise, which the kernel must combine its results with.
 static void add_folds(lt_trial *trial, epilogue_kind kind, lt_gemm_arguments *gemm,
                       lt_epilogue *epilogue) {
     lt_tensor kept = gemm->outputs[0];
@@ -131,8 +131,8 @@ static int64_t complete(lt_trial *trial, const product_setup *s, lt_gemm_argumen
     return count;
 }
 
-// One chain of k roundings, each of a sum near sqrt(k) / 3, is off by a tenth of this, and TF32 by
-// ten times it or more. A sum of products adds theirs up.
+// The tolerance of a product. One chain of k roundings, each of a sum near sqrt(k) / 3, is off by a
+// tenth of it, and TF32 by ten times it or more. The tolerances of summed products add up.
 static lt_tolerance sums_of(int64_t k, int64_t summed) {
     return (lt_tolerance){(2e-7 * (double)k + 2e-6) * (sqrt((double)summed) + (double)summed / 50),
                           1e-5};
@@ -210,7 +210,7 @@ static void subsets(lt_trial *trial, const void *setup) {
     }
 }
 
-// The same values of b, in every layout and type, and of a in every layout.
+// The product has the same bits for b in every layout and type, and for a in every layout.
 static void storage(lt_trial *trial, const void *setup) {
     const storage_setup *s = setup;
     if (!trial->on_cpu)

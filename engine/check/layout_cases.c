@@ -7,7 +7,7 @@ typedef struct {
     int64_t shape[LT_MAX_RANK];
 } copy_setup;
 
-// Between every two types that the layouts allow.
+// Copies between every two types that the layouts allow.
 static void copy(lt_trial *trial, const void *setup) {
     const copy_setup *s = setup;
     lt_tensor whole = lt_view(NULL, LT_F32, s->rank, s->shape);
@@ -48,7 +48,7 @@ typedef struct {
     double values[12];
 } convert_setup;
 
-// The values are repeated, to meet both a kernel's vectors and its edge.
+// The values are repeated, so that they reach both a kernel's whole vectors and its ragged edge.
 static void convert(lt_trial *trial, const void *setup) {
     const convert_setup *s = setup;
     double values[43];
@@ -61,7 +61,7 @@ static void convert(lt_trial *trial, const void *setup) {
     lt_trial_expect(trial, "the copy", out, LT_EXACT);
 }
 
-// A matrix arrives in four parts, from each type into each, and once from a transposed file.
+// Packs a matrix in four parts, from each type into each type, and once from a transposed source.
 static void pack_parts(lt_trial *trial, const void *setup) {
     (void)setup;
     enum { ROWS = 70, COLUMNS = 37, CUT_ROW = 19, CUT_COLUMN = 22 };

@@ -22,7 +22,7 @@ static void norm_gate_and_project(lt_trial *trial, lt_tensor x, lt_tensor gain, 
                                       .outputs = {results[3]}});
 }
 
-// Each has the bits of its float32 result, rounded by a copy.
+// An op that writes 16 bits gives the bits of its float32 result, rounded by a copy.
 static void narrowing(lt_trial *trial, const void *setup) {
     static const char *const names[] = {"rms_norm", "layer_norm", "the gate", "the product"};
     const narrowing_setup *s = setup;

@@ -28,7 +28,7 @@ const lt_op_case *lt_op_case_at(int index);
 lt_code lt_op_case_run(const lt_op_case *op_case, lt_backend *backend, double *worst,
                        lt_error *err);
 
-// The same, but beside another back end, whose results it must give exactly.
+// The same, but compared with another back end, whose results it must give exactly.
 lt_code lt_op_case_match(const lt_op_case *op_case, lt_backend *backend, lt_backend *other,
                          lt_error *err);
 

@@ -73,7 +73,8 @@ typedef struct {
     bool in_place;
 } softmax_setup;
 
-// The subtraction of the largest is rounded, at the size of the scale, before the exponential.
+// The tolerance grows with the scale, since subtracting the largest is rounded before the
+// exponential.
 static void softmax(lt_trial *trial, const void *setup) {
     static const lt_softmax_attributes forms[] = {{0}, {.log = true}, {.empty_is_zero = true}};
     const softmax_setup *s = setup;

@@ -10,7 +10,8 @@
 enum { ROWS = 4, HEADS = 4, KV_HEADS = 2, HEAD_DIM = 16, HIDDEN = HEADS * HEAD_DIM, STEPS = 6 };
 enum { QKV_HEADS = HEADS + 2 * KV_HEADS, WORKSPACE_BYTES = 1 << 16 };
 
-// All that changes from step to step. It is uploaded to one address, and points into itself there.
+// Everything that changes from step to step. It is uploaded to one address, and its pointers are
+// into that uploaded copy.
 typedef struct {
     float stream[ROWS][HIDDEN], vectors[ROWS][HIDDEN], captured[ROWS][HIDDEN];
     lt_key_row rows[ROWS];

@@ -12,7 +12,7 @@ lt_code lt_self_test(lt_backend *backend, FILE *table, lt_error *err);
 // The same with every case, which takes much longer.
 lt_code lt_full_test(lt_backend *backend, FILE *table, lt_error *err);
 
-// Their first case, for a back end with probe_tensor_cores.
+// The first case of both tests, for a back end that has probe_tensor_cores.
 extern const lt_op_case lt_tensor_core_case;
 
 // Their last case, for a back end with graphs: records a small decoding step, and replays it while

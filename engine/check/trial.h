@@ -62,21 +62,21 @@ int64_t lt_trial_pick(lt_trial *trial, int64_t count);
 // Uniform in (-scale, scale), and exact in `dtype`.
 double *lt_trial_noise(lt_trial *trial, int64_t count, double scale, lt_dtype dtype);
 
-// `values` are row-major. With NULL, the tensor is of 0xff too.
+// Uploads row-major `values`. If they are NULL, every byte of the tensor is 0xff.
 lt_tensor lt_trial_tensor(lt_trial *trial, const double *values, lt_dtype dtype, lt_layout layout,
                           int rank, const int64_t *shape);
-// Of noise of scale 1, or 100 for an integer type.
+// A tensor of noise, whose scale is 1, or 100 for an integer type.
 lt_tensor lt_trial_random(lt_trial *trial, lt_dtype dtype, lt_layout layout, int rank,
                           const int64_t *shape);
 #define lt_trial_blank(trial, ...) lt_trial_tensor(trial, NULL, __VA_ARGS__)
 // A byte tensor.
 lt_tensor lt_trial_table(lt_trial *trial, const void *data, size_t bytes);
 
-// A result, which must be the reference's.
+// Declares a result, which must match the reference's.
 void lt_trial_expect(lt_trial *trial, const char *what, lt_tensor tensor, lt_tolerance tolerance);
 // Two results of one shape, which must have the same bits, or both be NaN.
 void lt_trial_same(lt_trial *trial, const char *what, lt_tensor a, lt_tensor b);
-// A view that may have been written, with anything.
+// Declares a view that the op may have written with anything.
 void lt_trial_ignore(lt_trial *trial, lt_tensor tensor);
 
 // A row of the table. `run` takes a run_setup, whose fields follow.

@@ -26,7 +26,7 @@ typedef struct {
     bool (*is_present)(void); // NULL: always
 } instruction_set;
 
-// The best first.
+// The instruction sets, with the best first.
 static const instruction_set SETS[] = {
 #if defined(__x86_64__)
     {"avx512", "AVX-512", lt_avx512_install, has_avx512},
@@ -79,7 +79,7 @@ static void close_backend(lt_backend *backend) {
     free(cpu);
 }
 
-// The transfers stay the reference's, which keep no state.
+// Uploads and downloads remain the reference's functions, which keep no state.
 static lt_code fill_in(lt_cpu *cpu, const instruction_set *set, lt_error *err) {
     lt_backend *reference, *backend = &cpu->backend;
     LT_TRY(lt_reference_open(&reference, err));

@@ -26,7 +26,8 @@ static lt_code fail_damaged(const archive *a, const char *cause) {
                    a->file->path, cause);
 }
 
-// libzip tells no member's offset, but reading its first byte leaves the stream just after that.
+// libzip does not give a member's offset, but reading the member's first byte leaves the stream
+// just after that byte.
 static lt_code locate(const archive *a, zip_file_t *member, lt_extent *extent) {
     char first;
     if (extent->bytes == 0)

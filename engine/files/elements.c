@@ -109,7 +109,7 @@ static double number_at(const lt_stored_tensor *tensor, const char *element) {
 }
 
 static bool narrow(double number, lt_dtype dtype, char *to) {
-    // The bound is the least that rounds to infinity.
+    // The bound is the least number that rounds to infinity in float32.
     if (dtype == LT_F32 ? isfinite(number) && fabs(number) >= 0x1.ffffffp127
                         : number < INT32_MIN || number > INT32_MAX)
         return false;

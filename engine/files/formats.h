@@ -4,7 +4,7 @@
 
 #include "files/tensor_file.h"
 
-// Bytes of the file or, with `memory`, of that.
+// A range of bytes in the file, or in `memory` if that is set.
 typedef struct {
     const char *memory;
     int64_t offset, bytes;

@@ -44,7 +44,8 @@ static const char *skip_spaces(const char *text) {
     return text + strspn(text, " \t\r\n");
 }
 
-// The header is a Python dictionary with three keys, none of which a plain value can spell.
+// The header is a Python dictionary with three keys. No plain value can spell a key, so searching
+// for the key is safe.
 static const char *find_value(const char *header, const char *key) {
     const char *found = strstr(header, key);
     if (!found || (found[strlen(key)] != '\'' && found[strlen(key)] != '"'))

@@ -28,7 +28,7 @@ typedef enum {
     LATIN1,          // (text, "latin1"), which is how protocol 2 spells bytes
 } role;
 
-// Every name that a pickle may have.
+// Every global name that a pickle is allowed to use.
 static const struct {
     const char *name;
     role role;
@@ -143,7 +143,7 @@ static bool is_count(const lt_pickled *value) {
     return value->kind == LT_PICKLED_INTEGER && value->integer >= 0;
 }
 
-// Gives how many there are, or -1.
+// Returns how many counts there are, or -1.
 static int read_counts(const lt_pickled *sequence, int64_t *counts) {
     if (sequence->kind != LT_PICKLED_SEQUENCE || sequence->list.count > LT_STORED_RANK)
         return -1;

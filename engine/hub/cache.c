@@ -26,7 +26,7 @@ lt_code lt_hub_private_path(const char *path, char *private_path, lt_error *err)
 }
 
 bool lt_hub_is_private_name(const char *name, const char *stem) {
-    // huggingface_hub's marks have 8 digits, and its files are left alone.
+    // huggingface_hub's temporary names have 8 digits, so with 16 we never touch its files.
     enum { MARK_DIGITS = 16 };
     const size_t length = strlen(stem);
     return strncmp(name, stem, length) == 0 && name[length] == '.' &&
@@ -95,7 +95,7 @@ bool lt_hub_cache_is_absent(const lt_hub_cache *cache, const char *commit, const
     return marker_path(cache, commit, file, path) && lt_hub_is_file(path);
 }
 
-// A marker only saves a question, so failing to write one is no error.
+// A marker only saves a later request, so failing to write one is no error.
 void lt_hub_cache_mark_absent(const lt_hub_cache *cache, const char *commit, const char *file) {
     char path[PATH_MAX];
     lt_error ignored;
@@ -143,7 +143,8 @@ lt_code lt_hub_cache_lock(const lt_hub_cache *cache, const char *etag, FILE *not
         if (*descriptor < 0)
             return lt_hub_fail_write(path, err);
         bool locked = take_lock(*descriptor, notes);
-        // Python's locks may delete the file as they let go, and a lock on that holds nobody back.
+        // Python may delete a lock's file as it unlocks, and a lock on a deleted file excludes
+        // nobody.
         struct stat held;
         if (locked && (fstat(*descriptor, &held) != 0 || held.st_nlink > 0))
             return LT_OK;

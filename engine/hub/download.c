@@ -168,7 +168,7 @@ static lt_code add_to_snapshot(download *d, const lt_hub_cache *cache, lt_error 
     char blob[PATH_MAX];
     LT_TRY(lt_hub_path(blob, err, "%s/blobs/%s", cache->folder, d->info.etag));
     lt_code code = is_intact_at(blob, &d->info) ? LT_OK : write_blob(d, blob, err);
-    // Where the lock excludes nobody, the process that finishes first removes our partial file.
+    // Where file locks do not work, the process that finishes first removes our partial file.
     if (code == LT_OK || is_intact_at(blob, &d->info))
         code = lt_hub_cache_link(cache, d->info.commit, d->file, d->info.etag, err);
     return lt_hub_cache_has(cache, d->info.commit, d->file) ? LT_OK : code;

@@ -179,7 +179,7 @@ static int64_t read_asked_pause(const lt_hub_client *client) {
     return after > 0 ? after : -1;
 }
 
-// For an answer that a token might have changed, to a request that had none although there is one.
+// Explains a refusal when the user has a token that we did not send.
 static lt_code explain_unsent_token(const lt_hub_client *client, lt_error *err) {
     const char *source = client->settings->token_source;
     if (client->token == TOKEN_WITHHELD)
@@ -297,7 +297,8 @@ static lt_code perform_or_drop_token(transfer *t, const char *url, const char *o
     return LT_OK;
 }
 
-// Whether a redirect says all that the hub will: the host that stores a file knows no commit.
+// Whether a redirect already has the file's description. We take it from there, because the host
+// that stores the file knows no commit.
 static bool describes_file(const lt_hub_client *client, const char *origin, const char *target) {
     char next[LT_HUB_ORIGIN_BYTES];
     return *header(client, "X-Linked-Size") ||
@@ -413,7 +414,7 @@ lt_code lt_hub_list(lt_hub_client *client, const char *commit, const char *folde
     curl_easy_setopt(client->curl, CURLOPT_LOW_SPEED_TIME, 0L);
     transfer t = {client, sink, context, .listing = true, .offset = -1, .err = err};
     lt_code code = request(&t, commit, folder);
-    // A mirror may serve files alone, and turns other requests away in a way of its own.
+    // A mirror may serve only files, and may refuse a listing with any status.
     return code != LT_OK && !t.code && !client->may_pass && status_of(client) >= 300 ? LT_NOT_FOUND
                                                                                      : code;
 }

@@ -49,8 +49,8 @@ lt_code lt_hub_list(lt_hub_client *client, const char *commit, const char *folde
 // 404 may only mean that it does not hold it.
 bool lt_hub_said_absent(const lt_hub_client *client);
 
-// After the given number of failures in a row: if the last one may pass, pauses for as long as the
-// hub asked or else for longer each time, and returns true.
+// Call this after the given number of failures in a row. If the last one may be temporary, it
+// pauses and returns true. The pause is as long as the hub asked, or else grows each time.
 bool lt_hub_wait_to_retry(const lt_hub_client *client, int failures);
 
 #endif

@@ -50,8 +50,8 @@ static void keep_longest(int folder, const char *name, void *context) {
         close(descriptor);
 }
 
-// A killed download cannot be told from one that runs on another machine, so its bytes are copied.
-// A copy that fails only leaves more to download.
+// A killed download looks like one that is running on another machine, so its bytes are copied and
+// not taken. If the copy fails, there is only more to download.
 static void copy_longest_sibling(const lt_hub_partial *partial) {
     longest_sibling longest = {.descriptor = -1};
     visit_siblings(partial->blob, keep_longest, &longest);

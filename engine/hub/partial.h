@@ -13,11 +13,11 @@ typedef struct {
     int descriptor;
 } lt_hub_partial;
 
-// It starts with what an earlier download left, which is not yet checked. End it with one of the
-// calls below.
+// The file starts with what an earlier download left, which is not yet checked. End it with one of
+// the calls below.
 lt_code lt_hub_partial_open(lt_hub_partial *partial, const char *blob, lt_error *err);
 
-// Makes it the blob, and removes what other downloads of that left.
+// Makes the partial file the blob, and removes what other downloads of that blob left.
 lt_code lt_hub_partial_publish(lt_hub_partial *partial, lt_error *err);
 void lt_hub_partial_abandon(lt_hub_partial *partial, bool worth_resuming);
 

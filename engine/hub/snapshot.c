@@ -22,7 +22,7 @@ static const char *const OPTIONAL_FILES[] = {
 static const char *const OLDER_TOKENIZER_FILES[] = {"vocab.json", "merges.txt", "tokenizer.model"};
 // A tokenizer has at least one of these.
 static const char *const VOCABULARIES[] = {"tokenizer.json", "vocab.json", "tokenizer.model"};
-// Of each list, the first that a commit has is wanted, as in transformers.
+// From each list, we want the first file that the commit has, as transformers does.
 static const char *const WEIGHTS[] = {"model.safetensors", "model.safetensors" INDEX_ENDING,
                                       "pytorch_model.bin", "pytorch_model.bin" INDEX_ENDING};
 static const char *const ADAPTER_WEIGHTS[] = {"adapter_model.safetensors", "adapter_model.bin"};
@@ -51,7 +51,7 @@ static long seconds_to_answer(const snapshot *s, int earlier_failures) {
     return lt_max(first, lt_min(first << earlier_failures, PATIENT_SECONDS));
 }
 
-// With a whole copy to fall back on, the hub is asked once.
+// If the cache has a whole copy to fall back on, the hub is asked only once.
 static bool tries_again(const snapshot *s, lt_code code, int failures) {
     return code == LT_UNAVAILABLE && !s->was_whole && lt_hub_wait_to_retry(s->client, failures);
 }
@@ -259,7 +259,7 @@ static lt_code gather_small_files(snapshot *s, lt_error *err) {
     return gather_adapter(s, err);
 }
 
-// The weights come last, so that a model that cannot be served costs none.
+// The weights come last, so that none are downloaded for a model that cannot be served.
 static lt_code gather(snapshot *s, lt_error *err) {
     LT_TRY(gather_small_files(s, err));
     if (s->order && s->order->vet && !s->was_whole) {

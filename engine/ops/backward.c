@@ -133,7 +133,8 @@ static key_table list_positions(lt_context *ctx, const lt_call *call) {
     return list;
 }
 
-// Through a cache of its own, so that it has the kernel of a step, and on the CPU its bits.
+// Attends through a temporary cache, so that it uses the same kernel as a step, and on the CPU gets
+// the same bits.
 static void attend_through_a_cache(lt_context *ctx, const lt_call *call) {
     const lt_sequence_attributes *how = call->attributes;
     const lt_tensor *queries = &call->inputs[QUERIES], *keys = &call->inputs[KEYS];

@@ -92,7 +92,7 @@ lt_code lt_check_view(const lt_tensor *tensor, lt_reach *reach, lt_error *err) {
     return LT_OK;
 }
 
-// The bytes that a view touches, less the steps that are whole periods.
+// The range of bytes that a view touches, leaving out its strides that are multiples of the period.
 static lt_reach reach_within(const lt_tensor *tensor, int64_t period) {
     int64_t unit = lt_dtype_bytes(tensor->dtype);
     lt_reach reach = {(uintptr_t)lt_data(tensor), (uintptr_t)lt_data(tensor) + (uintptr_t)unit};

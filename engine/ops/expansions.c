@@ -83,7 +83,7 @@ bool lt_expand_reduce(lt_context *ctx, lt_call *call) {
     return how->onto;
 }
 
-// Whether it just adds each of its other inputs to the product, as with a bias and a residual.
+// Whether the epilogue only adds its other inputs to the product, as for a bias and a residual.
 static bool only_adds(const lt_epilogue *epilogue) {
     const lt_program *program = &epilogue->program;
     int sum = 0;
@@ -130,7 +130,7 @@ static lt_tensor mean_of_last(lt_context *ctx, lt_tensor x, int count) {
     return lt_binary(ctx, LT_FN_DIVIDE, lt_reduce(ctx, LT_SUM, x, axes), number(ctx, (float)items));
 }
 
-// In float32, whatever the norm's own precision is.
+// The expansion computes in float32, whatever the norm's own precision is.
 bool lt_expand_norm(lt_context *ctx, lt_call *call) {
     const lt_norm_attributes *how = call->attributes;
     const bool centres = call->op == LT_OP_LAYER_NORM;

@@ -47,7 +47,8 @@ void lt_index_put_gradient(lt_context *ctx, const lt_call *call, lt_gradients *g
     lt_index_put(ctx, gradients->inputs[LT_PREVIOUS], axis_of(call), indices, zero(ctx));
 }
 
-// Each of some equal indices gets the sum of them all, so it does not matter which is written last.
+// Every one of a set of equal indices gets the sum of their gradients, so it does not matter which
+// is written last.
 void lt_gather_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const lt_tensor indices = call->inputs[1];
     lt_tensor same =

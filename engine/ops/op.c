@@ -228,7 +228,8 @@ static void dispatch(lt_context *ctx, const lt_schema *schema, lt_call *call) {
         launch_function(ctx, schema, call);
 }
 
-// A copy that the policy allows. A broadcast axis stays one where it can, and is copied once.
+// Copies an input into a form that the policy allows. A broadcast axis stays broadcast if it can,
+// so that it is copied only once.
 static lt_tensor readied(lt_context *ctx, const lt_tensor *input, unsigned policy) {
     int may_broadcast = policy & (LT_CONTIGUOUS | LT_POSITIVE_STRIDES) ? 0
                         : policy & LT_ANY_STRIDES                      ? input->rank

@@ -5,7 +5,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 
-// Some tens of milliseconds of two cores, and of a card.
+// The work of one piece, which takes some tens of milliseconds on two cores, or on a card.
 static const double HOST_PIECE_WORK = 0x1p32, DEVICE_PIECE_WORK = 0x1p39;
 // Pieces start where a packed matrix's panels and its blocks of scales do.
 enum { PIECE_MULTIPLE = 128 };
@@ -65,7 +65,7 @@ static void hold_back(lt_context *ctx, const lt_call *call, double work) {
     queue->last = op;
 }
 
-// Keeps the clock honest on a device.
+// A device queues its work, so we must wait for it before the clock shows how long it took.
 static void before_running(lt_context *ctx, lt_queue *queue, double work) {
     enum { OPS_PER_WAIT = 128 }; // at most, since an op that moves memory has little work to show
     if (queue->unawaited_work >= queue->piece_work) {

@@ -114,7 +114,7 @@ static lt_code topk_rule(const lt_call *call, lt_tensor *outputs, lt_error *err)
     return LT_OK;
 }
 
-// As a heap of k does at worst.
+// The work of a heap of k entries, at its worst.
 static double topk_work(const lt_call *call) {
     return (double)lt_elements(&call->inputs[0]) * (1 + log2((double)call->outputs[0].shape[1]));
 }

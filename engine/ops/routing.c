@@ -69,7 +69,8 @@ static lt_tensor as_column(lt_context *ctx, lt_tensor tensor) {
     return lt_reshape(ctx, tensor, LT_SHAPE(lt_elements(&tensor), 1));
 }
 
-// With each place as a row of its own, spreading sorts the weights and merging unsorts.
+// Treating each choice as a row of its own, a spread puts the weights in sorted order and a merge
+// puts them back.
 static void merge_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const lt_tensor places = call->inputs[PLACES], weights = call->inputs[WEIGHTS];
     const lt_tensor g = lt_spread(ctx, gradients->outputs[0], places);

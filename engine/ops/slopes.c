@@ -24,7 +24,7 @@ static int gelu_slope(lt_program *p) {
     return THREE(MULTIPLY_ADD, TWO(MULTIPLY, bell, A), peak, THREE(WHERE, near, series, quotient));
 }
 
-// Of a * sigmoid(u), given u and a times u's own slope.
+// The slope of a * sigmoid(u), given u and a times u's own slope.
 static int gated_slope(lt_program *p, int u, int scaled_slope) {
     int s = ONE(SIGMOID, u);
     return THREE(MULTIPLY_ADD, TWO(MULTIPLY, s, TWO(SUBTRACT, NUMBER(1), s)), scaled_slope, s);

@@ -7,7 +7,7 @@
 
 enum { UNTRACKED = -1 };
 
-// Where what a buffer once held is now: in that buffer, or in a copy of it.
+// Where a buffer's earlier contents are now: still in that buffer, or in a copy of it.
 typedef struct {
     lt_buffer *buffer;
 } contents;
@@ -286,7 +286,8 @@ static void accumulate(lt_context *ctx, buffer_state *state, lt_tensor view, lt_
         lt_apply(ctx, LT_FN_ADD, (lt_tensor[3]){total, gradient}, total);
 }
 
-// The gradient at what an entry wrote. What was there before it gets none of that.
+// Takes the gradient at what an entry wrote. Whatever the entry overwrote gets none of that
+// gradient.
 static lt_tensor take_gradient(lt_context *ctx, const lt_tape *tape, const entry *at, int output) {
     const lt_tensor *view = &at->call.outputs[output];
     const buffer_state *state = find_tracked(tape, view);

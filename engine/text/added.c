@@ -109,7 +109,7 @@ static const lt_added_token *longest_at(const lt_added_set *set, lt_chars text, 
 
 typedef bool character_test(uint32_t character);
 
-// The length of the character after `at` if it passes, and otherwise 0.
+// The length of the character after `at` if it passes the test, and otherwise 0.
 static size_t after(lt_chars text, size_t at, character_test *test) {
     uint32_t character;
     const size_t length = lt_utf8_decode(text.at + at, text.bytes - at, &character);
@@ -160,7 +160,8 @@ bool lt_added_next(lt_added_search *search, lt_chars *plain, int32_t *id) {
         search->taken = text.bytes;
         return from < text.bytes;
     }
-    // As in the library, a token is found even among spaces that the last one took in.
+    // As in Hugging Face's tokenizers, a token is found even among spaces that the previous token
+    // absorbed.
     size_t start = search->searched - token->spelling.bytes;
     if (token->lstrip)
         for (size_t length;

@@ -16,7 +16,7 @@ typedef struct lt_bpe_merge {
     int32_t left, right, id;
 } merge;
 
-// At most half full, since most pairs that are looked up have no merge.
+// The index is at most half full, since most pairs that are looked up have no merge.
 static bool make_index(lt_bpe_index *index, size_t count, lt_arena *arena) {
     size_t slots = 2;
     while (slots < 2 * count)
@@ -30,7 +30,7 @@ static lt_chars spelling_of(const lt_bpe *bpe, uint32_t slot) {
     return (lt_chars){bpe->spellings + entry->offset, entry->bytes};
 }
 
-// Its slot, or the free one where it belongs.
+// The token's slot, or the free slot where it belongs.
 static uint32_t *find_token(const lt_bpe *bpe, lt_chars spelling) {
     for (size_t i = lt_hash(spelling.at, spelling.bytes);; i++) {
         uint32_t *slot = &bpe->by_spelling.slots[i & bpe->by_spelling.mask];
@@ -137,7 +137,8 @@ static bool add_as_bytes(const lt_bpe *bpe, lt_chars character, lt_text_buffer *
     return true;
 }
 
-// As in the library, an unknown token waits for the next known character, so bytes may overtake it.
+// As in Hugging Face's tokenizers, an unknown token is added only at the next known character, so
+// fallback bytes may come before it.
 static lt_code spell(const lt_bpe *bpe, lt_chars word, lt_text_buffer *symbols, lt_error *err) {
     bool waiting = false;
     for (size_t at = 0, length; at < word.bytes; at += length) {

@@ -40,7 +40,7 @@ lt_code lt_bpe_reserve_merges(lt_bpe *bpe, size_t count, lt_arena *arena, lt_err
 lt_code lt_bpe_add_merge(lt_bpe *bpe, lt_chars joined, size_t left_bytes, lt_error *err);
 lt_code lt_bpe_finish(lt_bpe *bpe, lt_arena *arena, lt_error *err);
 
-// Or LT_NO_TOKEN.
+// The id of the token with that spelling, or LT_NO_TOKEN.
 int32_t lt_bpe_id(const lt_bpe *bpe, lt_chars spelling);
 // Empty for an id that has no token.
 lt_chars lt_bpe_spelling(const lt_bpe *bpe, int32_t id);

@@ -15,7 +15,7 @@ static bool is_text(lt_chars text) {
     return lt_utf8_valid(text.at, text.bytes) && !memchr(text.at, '\0', text.bytes);
 }
 
-// A later one replaces an earlier one of its name.
+// A later template replaces an earlier one of the same name.
 static lt_code keep(lt_tokenizer *tokenizer, lt_chars name, lt_chars source, lt_error *err) {
     if (!is_text(name) || !is_text(source))
         return lt_fail(err, LT_INVALID_ARGUMENT, "it is not UTF-8 text; save it as UTF-8");
@@ -88,7 +88,8 @@ static lt_code keep_entry(lt_tokenizer *tokenizer, lt_chars name, const json_t *
     return keep(tokenizer, name, lt_text_string(source), err);
 }
 
-// A string, a list of names and templates, or an object of them.
+// The templates may be a string, a list of names with templates, or an object that maps names to
+// templates.
 static lt_code keep_given(lt_tokenizer *tokenizer, json_t *given, lt_error *err) {
     if (given && !json_is_array(given) && !json_is_object(given))
         return keep_entry(tokenizer, lt_chars_of(LT_DEFAULT_TEMPLATE), given, err);

@@ -8,7 +8,8 @@
 static const char *const usual_names[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                           "pad_token", "cls_token", "mask_token"};
 
-// Once the config is read, these hold the tokens with other names, and those with none.
+// Once the config is read, these keys hold the special tokens with other names, and those with no
+// name.
 #define NAMED "model_specific_special_tokens"
 #define UNNAMED "extra_special_tokens"
 
@@ -153,7 +154,8 @@ static bool is_listed_special(const json_t *config, lt_chars content) {
     return found;
 }
 
-// added_tokens.json is the other way round, has no flags, and yields to tokenizer.json.
+// added_tokens.json maps tokens to ids and has no flags. Where tokenizer.json has the same token,
+// that one wins.
 static lt_code add_plain(lt_tokenizer *tokenizer, const json_t *config, json_t *ids,
                          lt_error *err) {
     json_t *numbered = json_object();
@@ -218,7 +220,7 @@ static lt_code read_special_tokens(lt_tokenizer *tokenizer, json_t *config, lt_e
     return LT_OK;
 }
 
-// Of the added tokens from `first` on.
+// Marks as special those of the added tokens, from `first` on, that have a name.
 static void make_named_special(lt_tokenizer *tokenizer, int first) {
     for (int i = first; i < tokenizer->added.all.count; i++) {
         lt_added_token *token = tokenizer->added.all.items[i];

@@ -89,7 +89,8 @@ static lt_code surround(const lt_tokenizer *tokenizer, lt_chars body, lt_text_ro
                         lt_token_ids *ids, lt_error *err) {
     const lt_chars before = bytes_of(&tokenizer->before), after = bytes_of(&tokenizer->after);
     const bool has_before = lt_chars_start_with(body, before);
-    // Where one token both starts and ends a text, a lone one is its start.
+    // If the opening and the closing token are the same, a text of that token alone counts as
+    // opened.
     const lt_chars rest = lt_chars_slice(body, has_before ? before.bytes : 0, body.bytes);
     lt_text_buffer all = {0};
     if ((role == LT_TEXT_WHOLE || role == LT_TEXT_OPENING) && !has_before)

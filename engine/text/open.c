@@ -9,7 +9,7 @@
 
 #include <sys/stat.h>
 
-// Any of these means that the checkpoint has a tokenizer. The first that it has is read.
+// Any of these files means that the checkpoint has a tokenizer. The first one that exists is read.
 static const char *const tokenizer_files[] = {"tokenizer.json", "tokenizer.model", "vocab.json",
                                               "merges.txt",     "tekken.json",     "tiktoken.model",
                                               "spiece.model",   "vocab.txt"};
@@ -85,7 +85,8 @@ static lt_code read_vocab_and_merges(lt_tokenizer *tokenizer, opening *in, lt_er
     return code;
 }
 
-// The token that tokenizer.json pads with is the pad_token of a class that has no say in that.
+// If neither the config nor the class names a pad_token, it is the token that tokenizer.json pads
+// with.
 static lt_code name_padding(const opening *in, lt_error *err) {
     json_t *token = lt_text_field(json_object_get(in->outline, "padding"), "pad_token");
     const bool names = token && !json_object_get(in->config, "pad_token") &&
@@ -104,8 +105,8 @@ static lt_code read_json_file(lt_tokenizer *tokenizer, opening *in, lt_error *er
 }
 
 static lt_code read_model_file(lt_tokenizer *tokenizer, opening *in, lt_error *err) {
-    // transformers sets aside a Mistral's class in favour of its tokenizer.json, and with none it
-    // loses the space before a text.
+    // For a Mistral, transformers ignores the named class in favour of tokenizer.json, and without
+    // that file it loses the space before a text. So we use the named class.
     in->class = lt_text_class_named(in->config, in->model_config);
     const char *path = lt_arena_printf(&tokenizer->arena, "%s/%s", in->folder, in->first);
     if (!path)

@@ -42,8 +42,8 @@ static size_t common_group(lt_chars rest) {
     return starts(rest, "(?") || starts(rest, "(*") ? 0 : 1;
 }
 
-// Likewise for any construct. Oniguruma nests and intersects classes, and reads {1,3}+ as a repeat
-// of a repeat and {3}? as an optional one.
+// The same for any construct of a pattern. Oniguruma nests and intersects classes, and reads {1,3}+
+// as a repeat of a repeat and {3}? as an optional one.
 static size_t common_construct(lt_chars rest, bool in_class) {
     if (rest.at[0] == '\\')
         return common_escape(rest);

@@ -14,7 +14,7 @@ static uint32_t byte_to_character(unsigned byte) {
     return byte == 0xad ? 0x143 : byte;
 }
 
-// Or -1.
+// The byte that a character spells, or -1.
 static int character_to_byte(uint32_t character) {
     const uint32_t byte = character < 0x100    ? character
                           : character <= 0x120 ? character - 0x100

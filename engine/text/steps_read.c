@@ -10,7 +10,8 @@ enum { MOST_STEPS = 64 };
 // What ByteLevel splits by.
 static const char GPT2_WORDS[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-// Digits asks Rust rather than Oniguruma, and so also knows the numbers of Unicode 17.
+// In Hugging Face's tokenizers, Digits uses Rust's classes and not Oniguruma's, so it also knows
+// the numbers of Unicode 17.
 static const char DIGIT[] = "[\\p{N}\\x{11de0}-\\x{11de9}\\x{16ff4}-\\x{16ff6}]";
 
 typedef struct {
@@ -170,7 +171,8 @@ static lt_text_step replace_step(lt_chars from, lt_chars to) {
 static lt_code read_metaspace(reader *in, const json_t *part) {
     metaspace fields;
     LT_TRY(read_metaspace_fields(in, part, &fields));
-    // The library would ask which pieces came from the text's first character.
+    // Hugging Face's tokenizers would here track which pieces came from the text's first character,
+    // and we do not.
     if (fields.prefix && fields.first_only && in->steps->count > 0)
         return lt_fail(in->err, LT_UNIMPLEMENTED,
                        "the prepend_scheme `first` is not supported after another pre-tokenizer");

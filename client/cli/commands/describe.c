@@ -76,7 +76,7 @@ static const char *blocks_text(const cli_integers *blocks, uint32_t layers) {
     return CLI_FORMAT(blocks->count > 1 ? "{%s}" : "%s", cli_buffer_keep(&text));
 }
 
-// Takes "layers.N" off the path, and is N, or -1 for a path outside the blocks.
+// Takes "layers.N" off the path and returns N. Returns -1 for a path outside the blocks.
 static int take_block(const char **path) {
     if (strncmp(*path, "layers.", strlen("layers.")) != 0)
         return -1;

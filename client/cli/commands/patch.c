@@ -82,7 +82,7 @@ static void add_estimates(const sweep *job, layertap_run *corrupt) {
                                : "sum((clean - x) * grad(metric), dim=-1)");
 }
 
-// Both plain runs come first: the server starts each patched one from where it leaves its twin.
+// Both plain runs come first, so that the server can fork each patched run from the corrupt one.
 static layertap_request *build_request(const sweep *job, int64_t first, int64_t end) {
     layertap_request *request = cli_new_request();
     cli_add_referents(request, &job->study.inputs);

@@ -20,17 +20,17 @@ typedef struct {
 
 typedef LT_LIST(cli_array) cli_arrays;
 
-// INT64_MAX where the product would not fit.
+// The number of elements, or INT64_MAX if that would not fit.
 int64_t cli_array_count(const cli_array *array);
 int64_t cli_array_bytes(const cli_array *array);
 
 layertap_scale_layout cli_array_layout(const cli_array *array);
 
-// 0 for a name that no type has.
+// The type with that name, or 0 if there is none.
 layertap_dtype cli_dtype_named(const char *name);
-// The elements of one whose scales, if it has any, are in its rows.
+// The array's elements as floats. A scaled array must have its scales in its rows.
 void cli_array_floats(const cli_array *array, int64_t first, int64_t count, float *floats);
-// Makes it a scaled one, with plain scales.
+// Turns the array into a scaled one, with plain scales.
 lt_code cli_array_quantise(cli_array *array, layertap_dtype dtype, lt_error *err);
 
 // "[12, 768]"

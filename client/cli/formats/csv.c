@@ -68,7 +68,8 @@ static void clear(cli_buffer *buffer) {
     cli_buffer_add(buffer, "", 0);
 }
 
-// Up to the last that is not blank, since a spreadsheet pads a title to the table's width.
+// Counts fields up to the last that is not blank, since a spreadsheet pads a title to the table's
+// width.
 static int count_fields(const char *line, char delimiter) {
     int fields = 0, field = 1;
     for (bool quoted = false; *line; line += space_bytes(line) == 2 ? 2 : 1) {
@@ -81,7 +82,7 @@ static int count_fields(const char *line, char delimiter) {
     return fields;
 }
 
-// The lines above the one at hand.
+// What has been seen in the lines above the current one.
 typedef struct {
     char first[120];
     struct {
@@ -102,7 +103,7 @@ static void add_title(titles *above, const char *text, int64_t line) {
     }
 }
 
-// A row that has the column's name in a cell is no header, if the true one came before it.
+// A row with the column's name in a cell is not the header if the true header came before it.
 static lt_code check_titles(const cli_csv *csv, const titles *above, const cli_text *text,
                             lt_error *err) {
     size_t i = (size_t)(strchr(DELIMITERS, csv->delimiter) - DELIMITERS);
@@ -159,8 +160,8 @@ static bool ends_field(const cli_csv *csv, int byte) {
     return byte == EOF || byte == '\n' || byte == csv->delimiter;
 }
 
-// Follows a quoted byte, as a reader for whom quotes are plain text would. But a comma of prose has
-// a space after it, and is no sign of a row.
+// Counts a quoted byte as if quotes were plain text, to notice a stray quote that swallows rows. A
+// comma with a space after it is prose, and is no sign of a row.
 static void count_quoted(cli_csv *csv, int byte, int next) {
     if (byte == csv->delimiter)
         csv->delimiters += byte == '\t' || (next == ' ') == csv->spaced;

@@ -4,7 +4,7 @@
 
 #include "cli/formats/text.h"
 
-// It starts zeroed, but for `tabbed`.
+// A reader starts zeroed, except that its owner sets `tabbed`.
 typedef struct {
     bool tabbed;    // the file is a TSV, whose writer may have taken quotes for plain text
     char delimiter; // 0 in a file of one column

@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-// Any value, with no key twice. NULL if the text is not that.
+// Parses any JSON value in which no key comes twice. Returns NULL for any other text.
 json_t *cli_parse_json_text(const char *text, json_error_t *why);
 
 // "-" is standard input.

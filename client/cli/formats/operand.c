@@ -45,7 +45,7 @@ lt_code cli_array_from_json(const json_t *json, cli_array *array, lt_error *err)
     for (int64_t i = 0; i < cli_array_count(array); i++) {
         double number;
         memcpy(&number, numbers + i * sizeof number, sizeof number);
-        // The bound is the least that rounds to infinity.
+        // The bound is the least number that rounds to infinity in float32.
         if (integers ? number < INT32_MIN || number > INT32_MAX : fabs(number) >= 0x1.ffffffp127)
             return lt_fail(err, LT_INVALID_ARGUMENT, "element %lld is %.10g, too large for %s",
                            (long long)i, number, layertap_dtype_name(array->dtype));
@@ -67,7 +67,7 @@ static void release_file(void *file) {
     lt_tensor_file_close(file);
 }
 
-// The reader seeks, so what a pipe gives is put in a file in memory.
+// The reader of tensors needs to seek, so a pipe's bytes are copied to a file in memory.
 static lt_code open_pipe(const char *path, lt_tensor_file *file, lt_error *err) {
     char *data;
     size_t bytes;
@@ -151,7 +151,7 @@ static const char *expand_home(const char *source) {
     return home && strncmp(source, "~/", 2) == 0 ? CLI_FORMAT("%s%s", home, source + 1) : source;
 }
 
-// Whatever is wrong with the file, it is the user's input that is wrong.
+// Reports any fault of the file as a fault of the user's input.
 static lt_code blame(const char *name, lt_error *err) {
     err->code = LT_INVALID_ARGUMENT;
     return lt_error_context(err, "operand %s", name);

@@ -16,7 +16,7 @@ typedef struct {
     int64_t line; // where it starts in its file
 } cli_prompt;
 
-// Each may be NULL.
+// Any of these options may be NULL.
 typedef struct {
     const char *format; // "text", "jsonl" or "csv"; by default the name's extension says
     const char *column, *encoding;

@@ -13,8 +13,8 @@ static const char *const TYPE_NAMES[] = {[LAYERTAP_FLOAT32] = "F32",
 // Wide elements go first, so that every tensor is aligned for a reader that maps the file.
 static const size_t WIDTHS[] = {4, 2, 0};
 
-// A scaled tensor is stored as U8, with each row of its last axis as it travels. The metadata under
-// this and its name has its type and that axis's length: "mxfp8 768".
+// A scaled tensor is stored as U8, with each row as it is on the wire. The metadata key made of
+// this prefix and the tensor's name gives its type and its last axis's length: "mxfp8 768".
 #define SCALED "scaled:"
 
 static void set(json_t *object, const char *key, json_t *value) {

@@ -45,7 +45,7 @@ lt_code cli_text_read_all(const char *path, const char **contents, lt_error *err
 // A copy without white space at either end.
 char *cli_trimmed(const char *text, size_t bytes);
 
-// Whatever its case. `extension` includes the dot.
+// Ignores case. `extension` includes the dot.
 bool cli_has_extension(const char *path, const char *extension);
 
 #endif

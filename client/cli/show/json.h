@@ -25,7 +25,8 @@ void cli_put_close(cli_json_out *out, char bracket);
 void cli_put_string(cli_json_out *out, const char *key, const char *text);
 void cli_put_integer(cli_json_out *out, const char *key, int64_t integer);
 void cli_put_bool(cli_json_out *out, const char *key, bool truth);
-// With the digits that give the float32 back. "NaN", "Infinity" and "-Infinity" are strings.
+// Writes enough digits to read the same float32 back. NaN and the infinities become the strings
+// "NaN", "Infinity" and "-Infinity".
 void cli_put_float(cli_json_out *out, const char *key, double number);
 
 void cli_put_strings(cli_json_out *out, const char *key, const char *const *texts, size_t count);
@@ -34,7 +35,7 @@ void cli_put_shape(cli_json_out *out, const int64_t *shape, size_t rank);
 void cli_put_tokens(cli_json_out *out, const layertap_tokens *tokens);
 // Opens an object with the members "name", "path", "dtype" and "shape".
 void cli_put_value_head(cli_json_out *out, const layertap_value *value);
-// As nested lists.
+// Writes the value's elements as nested lists.
 void cli_put_data(cli_json_out *out, const char *key, const layertap_value *value);
 // A text for each of the value's elements, nested as its data is.
 void cli_put_labels(cli_json_out *out, const char *key, const layertap_value *value,

@@ -15,7 +15,8 @@
 
 enum { MOST_CELLS = 1 << 29 };
 
-// From nothing to most. Blue and orange stay apart under every common colour blindness.
+// The colours run from no effect to the largest. Blue and orange stay distinct under every common
+// colour blindness.
 static const cli_rgb POSITIVE[] = {{250, 250, 250}, {168, 205, 232}, {58, 131, 196}, {10, 52, 112}};
 static const cli_rgb NEGATIVE[] = {{250, 250, 250}, {250, 196, 146}, {224, 108, 36}, {128, 44, 6}};
 static const cli_rgb NOT_A_NUMBER = {150, 150, 150};

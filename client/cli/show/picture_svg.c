@@ -7,7 +7,7 @@
 #include <math.h>
 #include <string.h>
 
-// In pixels. The font is of fixed width, so text can be measured without it.
+// Sizes in pixels. The font has a fixed width, so text can be measured without loading it.
 enum { MARGIN = 20, LINE = 18, CHARACTER = 7, GAP = 24, LEGEND_WIDTH = 220, WIDEST_SHEET = 1500 };
 enum { LONGEST_LABEL = 14, LONGEST_NOTE = 130, SMALLEST_LABELLED = 11, MOST_CELLS = 1 << 20 };
 
@@ -48,7 +48,7 @@ typedef struct {
     int heading_height, width, height;
 } sheet;
 
-// Text that is escaped for a terminal, as the content of an element or an attribute.
+// Turns text that is already escaped for a terminal into the content of an element or an attribute.
 static const char *markup(const char *text) {
     cli_buffer out = {0};
     for (; *text; text++)

@@ -5,7 +5,8 @@
 
 // From this many tiles on, widening a panel's lines once is cheaper than widening them in each.
 enum { TILES_WORTH_WIDENING = 4 };
-// On an Ice Lake, anything up to 1 KiB did as well, 2 KiB was 4% slower and 4 KiB 7%.
+// The distance to prefetch. On an Ice Lake, anything up to 1 KiB did equally well, 2 KiB was 4%
+// slower and 4 KiB 7%.
 enum { WIDE_AHEAD_BYTES = 512 };
 
 bool lies_in_panels(const slab *b) {
@@ -66,8 +67,8 @@ static void copy_across(float *to, const slab *b) {
     }
 }
 
-// Where b runs down a packed matrix, points `work` at the panel that holds k, to prefetch the
-// block's lines of it, and gives their bytes.
+// If b runs down a packed matrix's columns, points `work` at the panel that holds k, so that the
+// block's lines of that panel are prefetched. Returns their bytes.
 static int64_t aim_down(tile *work, const slab *b, int64_t k) {
     int64_t columns = b->in->packed_columns;
     work->ahead = (uintptr_t)work->b;

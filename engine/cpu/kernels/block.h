@@ -5,7 +5,7 @@
 #include "cpu/kernels/tile.h"
 
 enum {
-    // The most that a block has. Its sums and one DEPTH of its rows share the second-level cache.
+    // A block's largest size. Its sums and one DEPTH of its rows must fit the second-level cache.
     BLOCK_ROWS = 264,
     BLOCK_COLUMNS = 256,
     // Up to this many rows, a block's time goes on reading b, and it reads each panel end to end.

@@ -19,7 +19,7 @@ static inline head_cache head_cache_of(const lt_tensor *cache, const lt_attentio
                         key_dim, lt_value_dim(cache, how)};
 }
 
-// Its elements are LT_PAGE_SLOTS apart.
+// The start of a key, whose elements are LT_PAGE_SLOTS apart.
 static inline float *key_at(const head_cache *cache, uint32_t slot) {
     return cache->keys + slot / LT_PAGE_SLOTS * cache->page_floats + slot % LT_PAGE_SLOTS;
 }

@@ -98,7 +98,8 @@ static double measure(const candidates *tokens, float floor, bool by_weight) {
     return total;
 }
 
-// Keeps the fewest likeliest tokens that measure `wanted`. It bisects for the last one's logit.
+// Keeps the fewest of the likeliest tokens whose measure reaches `wanted`. It finds the last one's
+// logit by bisection.
 static void keep_likeliest(const candidates *tokens, float largest, double wanted, bool by_weight) {
     uint32_t enough = rank_of(-INFINITY), too_high = rank_of(largest) + 1;
     double kept = 0; // the measure at `too_high`

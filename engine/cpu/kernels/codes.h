@@ -75,7 +75,7 @@ INLINE line e4m3_by_halves(const uint8_t *codes) {
     return (line){widen(low, LT_F16), widen(high, LT_F16)};
 }
 
-// From a table of 16 bytes.
+// Looks each byte up in a table of 16 bytes.
 INLINE bytes_vec look_up(const uint8_t *table, bytes_vec places) {
 #if defined(LT_SET_AVX512)
     __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
@@ -120,7 +120,8 @@ INLINE line e2m1_by_tables(const uint8_t *group, int which) {
     return (line){(vec)(pairs << 16), (vec)(pairs & 0xffff0000U)};
 }
 
-// Line `which` of the lines_at_once at `codes`. Once inlined, they share their work.
+// Widens line `which` of the lines_at_once at `codes`. Once inlined, the calls for those lines
+// share their work.
 INLINE line load_codes(const uint8_t *codes, int which, widening how) {
     if (how == BY_TABLES)
         return e2m1_by_tables(codes, which);

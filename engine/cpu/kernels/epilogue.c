@@ -56,7 +56,7 @@ static void fold_units(float *to, const float *items, int64_t count, lt_reductio
     }
 }
 
-// A block's rows are too short for the processor to see them coming.
+// A block's rows are too short for the processor's own prefetching to predict.
 static void prefetch_row(const product_view *view, const region *block, int64_t row) {
     if (row >= block->rows || view->column_stride != 1 || view->row_stride == 0)
         return;

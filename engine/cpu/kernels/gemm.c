@@ -59,7 +59,7 @@ static batch problem_of(const product *whole, int64_t index) {
     return problem;
 }
 
-// Few rows are as slow as reading b.
+// A product of few rows still takes as long as reading b does.
 static double cycles_of(int64_t m, int64_t n, int64_t k) {
     return (double)lt_max(m, LANES) * (double)lt_round_up(n, PANEL) * (double)(k + 8) / PANEL;
 }
@@ -73,7 +73,8 @@ static int64_t piece_length(int64_t total, int64_t pieces, int64_t most, int64_t
 static void choose_blocks(batch *work, int threads) {
     const product *whole = work->whole;
     int64_t m = work->a.rows, n = work->b.rows;
-    // Enough blocks that no thread waits long for the last, but fewer where each starts a stream.
+    // Make enough blocks that no thread waits long for the last one, but fewer if each block must
+    // start its own stream of reads.
     int64_t wanted = threads > 1 ? threads * (m <= STREAMING_ROWS ? 2 : 4) : 1;
     int64_t multiple = whole->finish.folding_outputs ? SUM_UNIT : PANEL;
     int64_t row_pieces = whole->finish.reduces ? 1 : wanted / lt_div_up(n, multiple);

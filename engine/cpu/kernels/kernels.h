@@ -30,7 +30,7 @@ static inline lt_code split_call(lt_backend *backend, const lt_call *call, int64
     return LT_OK;
 }
 
-// An index that is not is a fault.
+// Whether an index is in range. If it is not, this reports a fault.
 static inline bool is_inside(const lt_call *call, int32_t index, int64_t limit) {
     if (index >= 0 && index < limit)
         return true;

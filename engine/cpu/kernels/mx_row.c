@@ -13,7 +13,7 @@ INLINE widening widening_of(const lt_scaled_layout *layout) {
     return layout->element == LT_E2M1 ? BY_TABLES : LANES == 8 ? BY_BITS : BY_HALVES;
 }
 
-// The row makes up for the rest of it.
+// The part of the gap that is left in the scales. The row is multiplied by the rest of the gap.
 INLINE int gap_left(widening how) {
     return exponent_gap(how) < MOST_GAP ? exponent_gap(how) : MOST_GAP;
 }

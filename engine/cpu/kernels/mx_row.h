@@ -11,7 +11,7 @@
 // Copies the row to `to` as multiply_mx_row needs it, if it and b qualify.
 bool ready_mx_row(float *to, const float *row, const slab *b) PER_SET(ready_mx_row);
 
-// A wide tile of one row, which `readied` stands in for. False if it has done nothing.
+// Computes a wide tile of one row, from the copy `readied`. Returns false if it has done nothing.
 bool multiply_mx_row(const scaled_tile *work, const float *readied) PER_SET(multiply_mx_row);
 
 #endif

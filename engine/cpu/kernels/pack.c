@@ -22,8 +22,8 @@ static void store_lines(char *to, lt_dtype dtype, const float *from, int64_t lin
     }
 }
 
-// Writes `rows` rows of one panel from `top` on, and nothing of its others, which may be another
-// thread's.
+// Writes `rows` rows of one panel, from `top` on. It leaves the panel's other rows alone, since
+// another thread may be writing them.
 static void pack_piece(const storage *matrix, int64_t top, int64_t column, int64_t rows,
                        const slab *piece) {
     char *lines = packed_line(matrix, top, column);

@@ -39,7 +39,7 @@ INLINE ivec codes_of(vec x, lt_element_type type) {
                         (vec)((ivec){0} + (wide ? LT_E4M3_NAN : 0)), (vec)code);
 }
 
-// Writes the first `count` lanes. The next holds 0, for an odd row of E2M1 to end with.
+// Writes the first `count` lanes. The lane after them holds 0, which ends an odd row of E2M1.
 INLINE void store_codes(uint8_t *to, ivec codes, int64_t count, lt_element_type type) {
     if (type == LT_E4M3) {
         const byte_vec bytes = __builtin_convertvector(codes, byte_vec);

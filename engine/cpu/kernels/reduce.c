@@ -14,7 +14,7 @@ static vec item_of(const columns *from, int64_t index) {
     return load_part(from->top + index * from->stride, from->width);
 }
 
-// In the order of row_sum.
+// Sums each column in the same order as row_sum sums a row.
 static vec sum_columns(const columns *from) {
     typedef double doubles __attribute__((vector_size(LANES * 8)));
     doubles total = {0};

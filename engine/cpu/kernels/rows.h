@@ -19,10 +19,10 @@ INLINE float add_unit(vec unit[UNIT_VECTORS]) {
 }
 
 double row_sum(const float *row, int64_t count) PER_SET(row_sum);
-// These two give NaN if there is one.
+// These two give NaN if the row holds one.
 float row_max(const float *row, int64_t count) PER_SET(row_max);
 float row_min(const float *row, int64_t count) PER_SET(row_min);
-// The first that is NaN, or else the first of the largest.
+// The index of the first NaN, or else of the first of the largest elements.
 int64_t row_argmax(const float *row, int64_t count) PER_SET(row_argmax);
 
 // The sum of exp(row - shift). The terms go to `terms`, which may be the row or NULL.

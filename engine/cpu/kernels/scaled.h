@@ -7,9 +7,11 @@
 #include "cpu/kernels/tile.h"
 
 enum {
-    // Above this, it is cheaper to widen a panel's lines once for all the tiles that read them.
+    // Above this many rows, it is cheaper to widen a panel's lines once for all the tiles that read
+    // them.
     SCALED_TILE_ROWS = 6,
-    // Up to this, a tile needs two panels to keep the processor busy, and has registers for them.
+    // Up to this many rows, a tile needs two panels to keep the processor busy, and has registers
+    // for them.
     WIDE_SCALED_ROWS = 2,
 };
 
@@ -25,10 +27,10 @@ static inline const uint8_t *scaled_panel(const storage *matrix, int64_t row) {
     return (const uint8_t *)matrix->data + row / PANEL * matrix->scaled->panel_bytes;
 }
 
-// Writes them as a float32 panel's.
+// Widens the lines, and writes them as those of a float32 panel.
 void widen_scaled(float *to, const scaled_lines *lines) PER_SET(widen_scaled);
 
-// As in tile.h. A wide one also reads the panel after the one that `b` names.
+// A tile, as in tile.h. A wide tile also reads the panel after the one that `b` names.
 typedef struct {
     const float *a;
     scaled_lines b;

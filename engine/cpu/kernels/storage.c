@@ -189,7 +189,7 @@ INLINE void transpose_lines(float *to, const slab *from, lt_dtype dtype) {
         const char *lines = packed_line(from->in, top + k, column);
         int64_t half = (top + k) % PANEL / LANES;
         for (int64_t row = 0; row < PANEL; row += LANES) {
-            // A quarter of the lines of the next slab to the right.
+            // Prefetch a quarter of the lines of the next slab to the right.
             int64_t bytes = PANEL * line_bytes(dtype), quarter = 2 * half + row / LANES;
             UNROLLED for (int64_t at = 0; at < bytes / 4; at += CACHE_LINE)
                 prefetch((uintptr_t)lines + bytes + quarter * bytes / 4 + at);

@@ -64,7 +64,7 @@ static void find_lines(sweep *work, const slab *b, int64_t row, float *widened) 
         widen_lines(widened, lines, matrix->dtype, b->rows);
 }
 
-// Of one DEPTH, into [groups, BLOCK_COLUMNS, PANEL].
+// Runs the chains of one DEPTH, into sums of the shape [groups, BLOCK_COLUMNS, PANEL].
 static void run_chains(const slab *a, const slab *b, block_memory *memory) {
     const int64_t top = b->offset / b->in->packed_columns;
     for (int64_t row = 0; row < a->rows; row += PANEL) {

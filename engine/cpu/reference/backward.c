@@ -58,7 +58,7 @@ LT_REFERENCE_KERNEL(GATE_BACKWARD) {
 
 enum { QUERIES, KEYS, VALUES, GRADIENT };
 
-// What one query makes of one key.
+// The quantities of one query with one key.
 typedef struct {
     double share, at_share; // its probability, and the gradient at that
     double slope;           // of its score, by their product

@@ -24,7 +24,7 @@ static void finish(const lt_call *call, int64_t index, float product) {
     }
 }
 
-// Two matrices, whose product's first element has the index `first` in the outputs.
+// Multiplies two matrices. The product's first element has the index `first` in the outputs.
 static void multiply(const lt_call *call, lt_tensor a, lt_tensor b, int64_t first, double *column) {
     const lt_tensor *product = &call->outputs[0];
     int64_t width = product->shape[product->rank - 1], depth = a.shape[1];

@@ -75,7 +75,7 @@ LT_REFERENCE_KERNEL(RMS_NORM) {
     return LT_OK;
 }
 
-// The same loops, which look at the call's op.
+// This op shares the loops above, which look at the call's op.
 LT_REFERENCE_KERNEL(LAYER_NORM) {
     return lt_reference_RMS_NORM(backend, call, err);
 }

@@ -55,7 +55,8 @@ cudaError_t multiply(const lt_cutlass_products &of, int multiprocessors, cudaStr
     constexpr int SHARED_BYTES = sizeof(typename kernel::SharedStorage);
     static_assert(SHARED_BYTES <= 99 << 10);
 
-    // The blocks stay, and share the tiles out among themselves, so there are as many as fit.
+    // The blocks are persistent, and share the tiles among themselves, so launch as many as fit at
+    // once.
     int resident = 0;
     cudaError_t result = cudaFuncSetAttribute(
         cutlass::Kernel<kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, SHARED_BYTES);

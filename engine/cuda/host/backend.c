@@ -73,7 +73,7 @@ static lt_code start(lt_cuda_device *device, lt_error *err) {
     LT_TRY(find_card(device, err));
     LT_CUDA_TRY(device, err, cudaStreamCreateWithFlags, &device->stream, cudaStreamNonBlocking);
     LT_TRY(lt_cuda_check_blas(device, cublasCreate(&device->blas), "cublasCreate", err));
-    // Before the workspace, which this resets.
+    // This must come before setting cuBLAS's workspace, because it resets that.
     LT_TRY(lt_cuda_check_blas(device, cublasSetStream(device->blas, device->stream),
                               "cublasSetStream", err));
     LT_TRY(lt_cuda_memory_open(device, err));

@@ -37,7 +37,8 @@ struct lt_cuda_copies {
     int count, round_count;
     int64_t bytes;
     use_list reads, writes;
-    // The uploads' bytes, and then the list by rounds; and where both go on the card.
+    // The uploads' bytes, followed by the list of copies in order of rounds, and the place on the
+    // card that both go to.
     _Alignas(16) char parcel[PARCEL_BYTES];
     int64_t payload_bytes;
     char *parcel_on_card;
@@ -86,7 +87,7 @@ static bool is_empty(address_range span) {
     return span.first == span.end;
 }
 
-// The first round after all that use part of the span.
+// The first round that comes after every held copy which uses part of the span.
 static int round_after(const use_list *list, address_range span) {
     int round = 0;
     for (int i = 0; !is_empty(span) && i < list->count; i++) {

@@ -62,11 +62,12 @@ lt_code lt_cuda_check_blas(lt_cuda_device *device, cublasStatus_t result, const 
                            lt_error *err);
 #define LT_CUDA_TRY(device, err, function, ...) \
     LT_TRY(lt_cuda_check(device, function(__VA_ARGS__), #function, err))
-// Loses the device on any failure, for work whose asker cannot be told that it was not done.
+// Marks the device as lost on any failure. It is for work whose caller cannot be told that it was
+// not done.
 lt_code lt_cuda_fatal_unless_ok(lt_cuda_device *device, lt_code code, lt_error *err);
 // Fails if the device is lost.
 lt_code lt_cuda_alive(const lt_cuda_device *device, lt_error *err);
-// Also if it is recording a graph, which cannot hold `what`.
+// Fails if the device is lost, or if it is recording a graph, which cannot hold `what`.
 lt_code lt_cuda_idle(const lt_cuda_device *device, const char *what, lt_error *err);
 
 // memory.c

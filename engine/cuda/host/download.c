@@ -65,7 +65,7 @@ static lt_code send_chunk(lt_cuda_device *device, lt_error *err) {
     return ring->sent - ring->delivered == CHUNKS ? deliver_oldest(device, err) : LT_OK;
 }
 
-// Into the chunk being filled, which has room.
+// Stages a download in the chunk that is being filled, which has room for it.
 static lt_code stage(lt_cuda_device *device, void *to, const char *from, int32_t bytes,
                      lt_error *err) {
     chunk *open = filling(device->downloads);
@@ -119,7 +119,7 @@ static lt_code fence(lt_backend *backend, uint64_t *number, lt_error *err) {
     return lt_cuda_fatal_unless_ok(device, mark(device, number, err), err);
 }
 
-// An old fence's event has been reused by a later one, and waiting for that does as well.
+// If a later fence has reused an old fence's event, waiting for that event covers both.
 static lt_code deliver_up_to(lt_cuda_device *device, uint64_t number, lt_error *err) {
     lt_cuda_downloads *ring = device->downloads;
     LT_CUDA_TRY(device, err, cudaEventSynchronize, ring->fences[number % FENCES]);

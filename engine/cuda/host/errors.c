@@ -4,7 +4,8 @@ static lt_code exhausted(lt_error *err) {
     return lt_fail(err, LT_RESOURCE_EXHAUSTED, "the GPU is out of memory");
 }
 
-// Such a call queued nothing, and CUDA's error does not stick, so only its own request fails.
+// A refused call has queued nothing, and CUDA's error does not stick, so only its own request
+// fails.
 static lt_code refused(const char *call, const char *why, lt_error *err) {
     return lt_fail(err, LT_UNKNOWN, "the GPU refused %s: %s", call, why);
 }

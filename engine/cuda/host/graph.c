@@ -10,8 +10,8 @@ static lt_code begin(lt_backend *backend, lt_error *err) {
     return LT_OK;
 }
 
-// Nothing has run, so a recording that CUDA refuses leaves the device usable, eagerly. Had the
-// device itself failed, its next call would say so.
+// Nothing runs while recording, so after CUDA refuses a recording the device can still run the step
+// without a graph. Had the device itself failed, its next call would say so.
 static lt_code check_recording(cudaError_t result, lt_error *err) {
     if (result == cudaSuccess)
         return LT_OK;

@@ -96,7 +96,7 @@ static block *find_room(const lt_cuda_heap *heap, int tier, int64_t bytes) {
     return NULL;
 }
 
-// Where the host has no memory to note the rest in, the buffer keeps it.
+// If the host has no memory to record the block's remainder, the buffer keeps the whole block.
 static void split(lt_cuda_heap *heap, block *b, int64_t bytes) {
     block *rest = b->bytes > bytes ? new_block(heap, (block){b->data + bytes, b->bytes - bytes,
                                                              b->tier, .before = b, b->after})

@@ -13,20 +13,21 @@ typedef struct lt_cuda_heap lt_cuda_heap;
 
 // NULL if memory runs out.
 lt_cuda_heap *lt_cuda_heap_new(void);
-// The segments that it still has are the caller's to free.
+// The caller frees any segments that the heap still has.
 void lt_cuda_heap_delete(lt_cuda_heap *heap);
 
 // NULL if no segment has room. `any_tier` is the last resort.
 void *lt_cuda_heap_take(lt_cuda_heap *heap, int64_t bytes, bool any_tier);
 void lt_cuda_heap_put_back(lt_cuda_heap *heap, void *data);
 
-// The size of segment to add for a buffer that found no room: whole buffers of that size.
+// The size of the segment to add for a buffer that found no room. It is a multiple of that buffer's
+// size.
 int64_t lt_cuda_heap_segment_bytes(int64_t bytes);
 // Adds a segment to the tier of `buffer_bytes`. Returns false if the host's memory runs out.
 bool lt_cuda_heap_add(lt_cuda_heap *heap, void *segment, int64_t bytes, int64_t buffer_bytes);
 // Removes a segment that holds no buffer, and gives it. NULL if there is none.
 void *lt_cuda_heap_remove_idle(lt_cuda_heap *heap);
-// Of all such segments.
+// The bytes of all the segments that hold no buffer.
 int64_t lt_cuda_heap_idle_bytes(const lt_cuda_heap *heap);
 
 #endif

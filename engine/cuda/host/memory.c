@@ -87,7 +87,7 @@ static lt_code trim(lt_cuda_device *device, lt_error *err) {
     return LT_OK;
 }
 
-// From the driver. With `sparingly`, the heap gets a segment for this one buffer.
+// Takes new memory from the driver. With `sparingly`, the heap gets a segment for this one buffer.
 static lt_code take_new(lt_cuda_device *device, int64_t bytes, bool sparingly, void **data,
                         lt_error *err) {
     if (!device->heap)
@@ -140,8 +140,8 @@ static bool free_later(lt_cuda_device *device, void *data) {
     return true;
 }
 
-// The heap could have any buffer back at once. But a small one that held copies use would then be
-// the next copy's too, and the two could not share a launch.
+// The heap could take any buffer back at once. But if held copies use a small buffer, the next copy
+// could then get the same memory, and the two copies could not share a launch.
 static void release(lt_backend *backend, void *data, int64_t bytes) {
     lt_cuda_device *device = lt_cuda_device_of(backend);
     bool waits = device->recording ||
@@ -153,7 +153,7 @@ static void release(lt_backend *backend, void *data, int64_t bytes) {
         (void)give_back(device, data, &err);
 }
 
-// What one buffer could have. The gaps in segments that are in use do not count.
+// The bytes that one new buffer could have. Gaps in the segments that are in use do not count.
 static lt_code count_free_bytes(lt_cuda_device *device, int64_t *bytes, lt_error *err) {
     LT_TRY(lt_cuda_idle(device, "a question about memory", err));
     LT_TRY(lt_cuda_settle(device, err));

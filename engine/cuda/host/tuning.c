@@ -7,7 +7,7 @@
 
 #define VARIABLE "LAYERTAP_CUDA_TUNING"
 
-// The candidates rise.
+// A setting's candidates are in rising order.
 static lt_code set(int *field, const char *name, const char *text, const int *candidates, int count,
                    lt_error *err) {
     char *end;

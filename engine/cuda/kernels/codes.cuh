@@ -10,7 +10,8 @@ template <lt_element_type ELEMENT, int COUNT> struct code_piece {
     alignas(BYTES) uint32_t words[BYTES / 4];
 };
 
-// The code's bits become a float's lowest exponents, whose subnormals cost a card nothing.
+// The code's bits are placed as a float's lowest exponents. A card handles subnormals at full
+// speed.
 template <lt_element_type ELEMENT, int COUNT>
 DEVICE float widen_code(const code_piece<ELEMENT, COUNT> &codes, int index) {
     constexpr int BITS = code_piece<ELEMENT, COUNT>::BITS, IN_WORD = 32 / BITS;

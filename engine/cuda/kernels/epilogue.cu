@@ -16,7 +16,7 @@ namespace {
 enum { TILE = 32, THREADS = 256, TILE_STRIDE = TILE + (int)QUAD };
 enum { BATCH, ROW, COLUMN, AXES };
 
-// A tensor, and how it travels.
+// A tensor, with its transport.
 struct epilogue_tensor {
     matrices at;
     bool staged;
@@ -47,7 +47,8 @@ struct epilogue_task {
 typedef float tile_values[TILE][TILE_STRIDE];
 typedef cuda::barrier<cuda::thread_scope_block> block_barrier;
 
-// Tile i holds input i if that is staged, and then output i. An element is one thread's in both.
+// Tile i holds input i if that is staged, and later output i. The same thread handles an element in
+// both.
 struct epilogue_shared {
     alignas(PIECE_BYTES) tile_values tiles[LT_PROGRAM_INPUTS];
     block_barrier arrival;
@@ -154,7 +155,7 @@ DEVICE void run_quad(const epilogue_task &task, const tile_corner &at, int row, 
     }
 }
 
-// Onto the tile's first column, its first row, or both.
+// Folds the tile onto its first column, its first row, or both.
 DEVICE void fold_tile(const epilogue_output &out, const tile_corner &at, tile_values &tile) {
     int line = threadIdx.x;
     __syncthreads();

@@ -94,7 +94,8 @@ const lt_tensor *spare_output(const lt_call *call, const lt_epilogue *epilogue) 
     return NULL;
 }
 
-// Decides what follows the product, and where that goes: `c` has no data where it is the scratch.
+// Decides what follows the product, and where the product goes. `c` has no data if the product goes
+// to scratch.
 void plan_output(const lt_call *call, product_plan *plan) {
     static const lt_epilogue store = {{1, 1}};
     const lt_epilogue *given = ((const lt_gemm_attributes *)call->attributes)->epilogue;

@@ -6,7 +6,7 @@
 #include "cuda/kernels/block.cuh"
 #include "cuda/kernels/vectors.cuh"
 
-// A tensor of rank 2 or 3. The batch stride of the first is 0.
+// A tensor of rank 2 or 3. At rank 2 its batch stride is 0.
 struct matrices {
     void *data;
     lt_dtype dtype;
@@ -28,7 +28,7 @@ HOST_DEVICE int64_t offset_in(const matrices &of, int64_t batch, int64_t row, in
     return batch * of.batch_stride + row * of.row_stride + column * of.column_stride;
 }
 
-// Of an unscaled matrix.
+// An element's address in a matrix that is not scaled.
 HOST_DEVICE void *element_at(const matrices &of, int64_t batch, int64_t row, int64_t column) {
     return (char *)of.data + offset_in(of, batch, row, column) * (of.dtype == LT_F32 ? 4 : 2);
 }

@@ -5,7 +5,8 @@
 
 namespace {
 
-// Each row reads its group's matrix, from the cache if a neighbour has: so only a few rows each.
+// Each row reads its group's whole matrix, from the cache if a neighbour has just read it. So this
+// kernel suits only a few rows for each group.
 enum { WARPS = 4, COLUMNS = 4, MOST_ROWS_PER_GROUP = 4 };
 
 template <typename T>

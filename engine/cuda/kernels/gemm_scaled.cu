@@ -172,8 +172,8 @@ DEVICE void multiply_tile(const product_task &task, const scaled_tile &tile,
     store_tile(task, tile, sums, shared);
 }
 
-// How many blocks share a tile of columns. Of a grouped product each has a group, or where the rows
-// are fewer than the groups, the group that starts at its row.
+// How many blocks share a tile of columns. In a grouped product, each block takes one group. If
+// there are fewer rows than groups, each takes the group that starts at its row.
 HOST_DEVICE int64_t row_blocks(const product_task &task, int rows) {
     return task.along == LT_ALONG_M ? smaller(task.m, task.batches) : (task.m + rows - 1) / rows;
 }
@@ -209,7 +209,7 @@ lt_code launch_tiles(lt_cuda_device *device, const product_task &task, lt_error 
                   multiply_scaled_kernel<T, ELEMENT, ROWS>, task);
 }
 
-// In float32, for a model that runs in it. A warp computes one column for ROWS rows.
+// The kernel for a model that runs in float32. A warp computes one column for ROWS rows.
 enum { FLOAT_WARPS = 8, FLOAT_ROWS = 4, MOST_FLOAT_ROWS = 8 };
 
 template <lt_element_type ELEMENT, int ROWS>

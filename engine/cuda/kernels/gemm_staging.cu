@@ -7,7 +7,7 @@ namespace {
 enum { OCTET = 8, SCALING_THREADS = 512 };
 typedef float octet_values[OCTET];
 
-// Whether a thread can read its 8 elements together. A last, ragged octet never is.
+// Whether a thread can read its 8 elements together. It never can for a last, ragged octet.
 typedef enum { ONE_BY_ONE, FLOATS, E4M3_CODES, E2M1_CODES } octet_source;
 
 octet_source source_of(const matrices &from) {

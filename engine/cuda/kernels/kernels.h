@@ -30,7 +30,7 @@ typedef struct {
     int blocks, threads;
 } lt_cuda_copy_grid;
 
-// Of a call of LT_OP_COPY whose source is not scaled. It queues nothing.
+// Describes a call of LT_OP_COPY whose source is not scaled. It queues nothing.
 lt_cuda_copy lt_cuda_describe_copy(const lt_call *call);
 // Sets each copy's `first_block`. It queues nothing.
 lt_cuda_copy_grid lt_cuda_plan_copies(lt_cuda_copy *list, int count);

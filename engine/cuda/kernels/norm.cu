@@ -76,7 +76,7 @@ template <typename T> DEVICE float rounded(float value) {
     return widen(narrow);
 }
 
-// What is normed: x, or its sum with the bias and the residual.
+// The norm's input, which is x, or its sum with the bias and the residual.
 template <typename T, bool VECTORS>
 DEVICE void load_input(const norm_task &task, const norm_row<T, VECTORS> &row, int64_t first,
                        quad_values &values) {

@@ -48,8 +48,8 @@ DEVICE weight weight_at(const radix_search &search, int digit) {
     return (weight)search.high[digit] << 32 | search.low[digit];
 }
 
-// Goes down the digits until their weights reach `wanted`, a lane's share at a time and then one
-// by one. Every lane of the first warp calls it.
+// Goes through the digits from the highest until their weights reach `wanted`, first a lane's share
+// at a time and then one by one. Every lane of the first warp calls it.
 DEVICE void choose_digit(radix_search &search, rank_key prefix, weight wanted, int shift) {
     enum { LANE_DIGITS = (int)DIGITS / (int)WARP };
     weight own = 0;
@@ -209,7 +209,7 @@ DEVICE int32_t draw_token(const candidates &row, float draw) {
 }
 
 DEVICE int32_t sample_token(const float *logits, int64_t vocab, float top, const lt_sampling &how) {
-    // The whole vocabulary, equally likely, still fits in 62 bits.
+    // The total weight fits in 62 bits even if the whole vocabulary is equally likely.
     candidates row = {logits, vocab, 0, top, 0, ldexpf(1.0F, __clzll(vocab) - 2)};
     if (how.top_k > 0 && how.top_k < vocab)
         row.floor = find_floor(row, (weight)how.top_k);
