@@ -94,13 +94,12 @@ void lt_trial_ignore(lt_trial *trial, lt_tensor tensor);
     }
 
 // Each file of cases lists its own, and ends with one that has no name.
-#define LT_CASE_LISTS(X)                                                               \
-    X(layout)                                                                          \
-    X(elementwise)                                                                     \
-    X(reduction)                                                                       \
-    X(gemm)                                                                            \
-    X(scaled) X(narrow) X(norm) X(attention) X(row) X(quantise) X(routing) X(backward) \
-        X(recurrent)
+#define LT_CASE_LISTS(X) \
+    X(layout)            \
+    X(elementwise)       \
+    X(reduction)         \
+    X(gemm)              \
+    X(scaled) X(narrow) X(norm) X(attention) X(row) X(quantise) X(routing) X(backward) X(recurrent)
 #define LT_DECLARE_CASE_LIST(family) extern const lt_op_case lt_##family##_cases[];
 LT_CASE_LISTS(LT_DECLARE_CASE_LIST)
 

@@ -42,7 +42,8 @@ static lt_code function_rule(const lt_call *call, lt_tensor *outputs, lt_error *
 }
 
 // Sets of functions, by what their derivatives are written in. The others need their inputs alone.
-#define FN(constant) (1U << LT_FN_##constant)
+#define FN(constant) (1ULL << LT_FN_##constant)
+_Static_assert(LT_FUNCTION_COUNT <= 64, "a set has one bit for each function");
 #define CONSTANT_SLOPE                                                                \
     (FN(IDENTITY) | FN(NEGATE) | FN(ADD) | FN(SUBTRACT) | FN(LESS) | FN(LESS_EQUAL) | \
      FN(GREATER) | FN(GREATER_EQUAL) | FN(EQUAL) | FN(NOT_EQUAL))
@@ -58,7 +59,7 @@ static lt_code function_rule(const lt_call *call, lt_tensor *outputs, lt_error *
      MAP_POLICY,                                   \
      .shape_rule = function_rule,                  \
      .gradient = lt_function_gradient,             \
-     .saves = SAVES(1U << LT_FN_##constant)},
+     .saves = SAVES(1ULL << LT_FN_##constant)},
 const lt_schema lt_function_schemas[LT_FUNCTION_COUNT] = {LT_FUNCTIONS(FUNCTION_SCHEMA)};
 
 // Broadcasts the inputs against each other, or to the outputs if any is given, and runs the call.

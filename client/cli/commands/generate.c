@@ -26,17 +26,10 @@ static void add_generation(const cli_args *args, uint64_t seed, layertap_run *ru
         layertap_run_add_stop(run, args->values[CLI_FLAG_STOP].items[i]);
 }
 
-// SplitMix64's finaliser.
-static uint64_t mix(uint64_t z) {
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-    z = (z ^ z >> 27) * 0x94D049BB133111EB;
-    return z ^ z >> 31;
-}
-
 // A prompt given twice is two samples, and nearby seeds share none. The first prompt keeps the
 // seed, so that any result's seed repeats it alone. The Python client derives the same ones.
 static uint64_t seed_of_prompt(uint64_t seed, int number) {
-    return number == 0 ? seed : mix(mix(seed) + (uint64_t)number * 0x9E3779B97F4A7C15);
+    return number == 0 ? seed : lt_mix(lt_mix(seed) + (uint64_t)number * 0x9E3779B97F4A7C15);
 }
 
 static void add_runs(const cli_args *args, const cli_inputs *inputs, uint64_t seed,

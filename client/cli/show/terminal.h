@@ -13,7 +13,6 @@ int cli_terminal_width(void);
 
 // Each is empty without colour.
 #define CLI_BOLD (cli_color() ? "\033[1m" : "")
-#define CLI_DIM (cli_color() ? "\033[2m" : "")
 #define CLI_PLAIN (cli_color() ? "\033[0m" : "")
 
 #endif

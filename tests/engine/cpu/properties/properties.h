@@ -20,17 +20,17 @@ typedef struct {
 } trial;
 
 // X(name, rounds)
-#define PROPERTIES(X)                        \
-    X(products_ignore_layout_and_batch, 40)  \
-    X(groups_are_separate_products, 24)      \
-    X(experts_are_separate_products, 2)      \
-    X(epilogues_are_maps_and_reductions, 16) \
-    X(packing_keeps_every_element, 24)       \
-    X(functions_are_accurate, 28)            \
-    X(functions_ignore_their_path, 28)       \
-    X(folds_ignore_their_neighbours, 24)     \
-    X(fused_norms_are_their_steps, 24)       \
-    X(choices_are_the_references, 12)        \
+#define PROPERTIES(X)                                 \
+    X(products_ignore_layout_and_batch, 40)           \
+    X(groups_are_separate_products, 24)               \
+    X(experts_are_separate_products, 2)               \
+    X(epilogues_are_maps_and_reductions, 16)          \
+    X(packing_keeps_every_element, 24)                \
+    X(functions_are_accurate, LT_FUNCTION_COUNT)      \
+    X(functions_ignore_their_path, LT_FUNCTION_COUNT) \
+    X(folds_ignore_their_neighbours, 24)              \
+    X(fused_norms_are_their_steps, 24)                \
+    X(choices_are_the_references, 12)                 \
     X(attention_ignores_batch_and_pages, 30)
 
 #define DECLARE_PROPERTY(name, rounds) void name(trial *t);
