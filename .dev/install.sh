@@ -39,6 +39,14 @@ dev_packages() {
     for entry in ${PACKAGES[$group]}; do echo "${entry%=*}"; done
 }
 
+# may_sudo COMMAND: asks, where somebody is at a terminal to answer.
+may_sudo() {
+    [[ -t 0 ]] || return 0
+    local answer
+    printf 'Packages are missing. Run "sudo %s"? [y/N] ' "$1" >/dev/tty
+    read -r answer && [[ ${answer,,} =~ ^y(es)?$ ]]
+}
+
 # need GROUP...: installs the groups' missing packages. Without apt, they are the user's to provide.
 need() {
     has apt-get && has dpkg-query || return 0
@@ -56,6 +64,8 @@ need() {
     fi
     if ((EUID != 0)); then
         has sudo || die "packages are missing; as root, run: apt-get install ${missing[*]}"
+        may_sudo "apt-get install ${missing[*]}" ||
+            die "nothing was installed; LAYERTAP_NO_INSTALL=1 goes on without those packages"
         as_root=(sudo)
     fi
     say "Installing ${missing[*]}"
