@@ -48,7 +48,9 @@ static void stop(void *resource) {
 static void run_janitor(const private_server *private) {
     setsid();
     dup2(private->lifeline[0], STDIN_FILENO);
-    closefrom(STDOUT_FILENO);
+    // The lifeline is the last that was opened. The wheel's glibc has no closefrom.
+    for (int file = STDOUT_FILENO; file <= private->lifeline[1]; file++)
+        close(file);
     // We poll because a read would not block: the server shares this end of the pipe, and makes it
     // non-blocking.
     while (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, -1) < 0 &&
