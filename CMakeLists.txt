@@ -7,6 +7,10 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${version_file})
 project(layertap VERSION ${version} LANGUAGES C)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR " layertap's server needs Linux. The Python client in client/python does not.")
+endif()
+
 option(LAYERTAP_TESTS "Build the test suites" ON)
 option(LAYERTAP_WERROR "Treat warnings as errors" ON)
 option(LAYERTAP_FUZZ "Build the libFuzzer targets, with clang" OFF)
@@ -47,11 +51,11 @@ if(LAYERTAP_FUZZ)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=fuzzer-no-link>")
 endif()
 
-find_package(Threads REQUIRED)
-find_library(PROTOBUF_C_LIBRARY protobuf-c REQUIRED)
-find_program(PROTOC protoc REQUIRED)
-find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 include(GNUInstallDirs)
+include(.dev/dependencies.cmake)
+if(SKBUILD AND LAYERTAP_CUDA)
+  include(deploy/wheel/toolkit.cmake)
+endif()
 
 # A static library of every C file in the current folder, linked to the remaining arguments.
 function(lt_add_library name)
@@ -82,6 +86,8 @@ function(lt_add_folders)
   endforeach()
 endfunction()
 
+get_directory_property(options_before_hardening COMPILE_OPTIONS)
+include(.dev/hardening.cmake)
 if(LAYERTAP_EMULATE_CUDA)
   enable_language(CXX)
   add_subdirectory(tests/tools/emulator/src)
@@ -90,7 +96,12 @@ lt_add_folders(engine/base engine/files engine/ops engine/cpu/reference engine/c
                engine/cuda engine/text engine/hub engine/model engine/trace engine/runtime proto
                server client)
 install(DIRECTORY share/toy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/layertap/toy)
+if(SKBUILD)
+  include(deploy/wheel/install.cmake)
+endif()
 if(LAYERTAP_TESTS)
+  # Fortified, a test would have to check the result of every write.
+  set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options_before_hardening}")
   enable_testing()
   add_subdirectory(tests)
 endif()

@@ -1,6 +1,10 @@
-# ./dev package: the plain build as a .deb and as a tarball, in build/packages.
+# ./dev package: the plain build as a .deb and as a tarball, and a build of its own as a wheel, in
+# build/packages.
 
-# stage_files FOLDER: what both hold.
+# deploy/wheel/make.py reaches into auditwheel, so its version matters.
+WHEEL_TOOLS=(auditwheel==6.8.2 patchelf==0.19.3.0 scikit-build-core==1.2.1)
+
+# stage_files FOLDER: what the .deb and the tarball both hold.
 stage_files() {
     quietly cmake --install build --prefix "$1" --strip
     mkdir -p "$1/share/doc/layertap"
@@ -97,19 +101,50 @@ make_tarball() {
     echo "build/packages/$name.tar.gz"
 }
 
-dev_package() {
-    local format formats=("$@") version scratch=$PWD/build/packages/staged
-    (($#)) || formats=(deb tarball)
-    for format in "${formats[@]}"; do
-        [[ $format =~ ^(deb|tarball)$ ]] || die "there is no format '$format'; give deb or tarball"
-    done
-    has dpkg-query || die "packages are made on Debian or Ubuntu; elsewhere, use cmake --install"
+# The wheel is built by conda-forge's compiler and libraries, which run on an old glibc.
+make_wheel() {
+    local prefix=$PWD/.tools/wheel recipe=deploy/conda/environment.yml wanted
+    has micromamba || die "the wheel is built in a conda environment; put micromamba on the PATH"
+    local inside=(micromamba run -p "$prefix")
+    wanted="$prefix ${WHEEL_TOOLS[*]} $(<$recipe)"
+    if [[ ! -f $prefix/holds || $(<"$prefix/holds") != "$wanted" ]]; then
+        say "Installing into .tools/wheel: $recipe"
+        rm -rf "$prefix" build-wheel
+        quietly micromamba create -y -p "$prefix" -f $recipe
+        quietly "${inside[@]}" python -m pip install "${WHEEL_TOOLS[@]}"
+        echo "$wanted" >"$prefix/holds"
+    fi
+    if has ccache; then export CMAKE_{C,CUDA}_COMPILER_LAUNCHER=ccache; fi
+    mkdir -p build/packages
+    rm -f build/packages/*.whl
+    CMAKE_BUILD_PARALLEL_LEVEL=$JOBS "${inside[@]}" python deploy/wheel/make.py build/packages >&2
+    echo build/packages/*.whl
+}
+
+# make_from_plain_build FORMAT...
+make_from_plain_build() {
+    local format version scratch=$PWD/build/packages/staged
+    has dpkg-query || die "a .deb or a tarball is made on Debian or Ubuntu; elsewhere, make the wheel"
     need package
     build_briefly releasable layertap-server layertap layertap_shared
     [[ -e build/layertap-cuda.so ]] || say "This build has no CUDA module, so it serves on CPUs only."
     version=$(build/layertap-server --version)
-    umask 022
     rm -rf "$scratch"
-    for format in "${formats[@]}"; do "make_$format" "$scratch" "${version##* }"; done
+    for format; do "make_$format" "$scratch" "${version##* }"; done
     rm -r "$scratch"
+}
+
+dev_package() {
+    local format plain=()
+    (($#)) || set -- deb tarball
+    for format; do
+        case $format in
+        deb | tarball) plain+=("$format") ;;
+        wheel) ;;
+        *) die "there is no format '$format'; give wheel, deb or tarball" ;;
+        esac
+    done
+    umask 022
+    if ((${#plain[@]})); then make_from_plain_build "${plain[@]}"; fi
+    if [[ " $* " == *" wheel "* ]]; then make_wheel; fi
 }

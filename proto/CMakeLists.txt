@@ -1,8 +1,3 @@
-# Asking pkg-config for gRPC takes half a minute, and its CMake package wants a C++ plug-in.
-find_library(GRPC_LIBRARY grpc REQUIRED)
-find_library(GPR_LIBRARY gpr REQUIRED)
-find_library(CRYPTO_LIBRARY crypto REQUIRED)
-
 # Ubuntu 24.04 has no package of gRPC's standard services, so we declare the two that we serve.
 set(GRPC_PROTO_DIR ${CMAKE_CURRENT_BINARY_DIR}/standard CACHE INTERNAL "")
 configure_file(standard/health.proto ${GRPC_PROTO_DIR}/grpc/health/v1/health.proto COPYONLY)

@@ -1,6 +1,3 @@
-find_library(UV_LIBRARY uv REQUIRED)
-find_path(PROTOBUF_PROTO_DIR google/protobuf/descriptor.proto REQUIRED)
-
 # What reflection hands out.
 set(services layertap/v1/trace.proto grpc/health/v1/health.proto
              grpc/reflection/v1/reflection.proto grpc/reflection/v1alpha/reflection.proto)

@@ -54,8 +54,8 @@ lt_code lt_cuda_open(const lt_cuda_options *options, lt_backend **backend, lt_er
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!module)
         return lt_fail(err, LT_UNAVAILABLE,
-                       "cannot load the CUDA module (%s); install cuBLAS, or add its folder to "
-                       "LD_LIBRARY_PATH",
+                       "cannot load the CUDA module (%s); install cuBLAS (pip install "
+                       "'nvidia-cublas<14'), or add its folder to LD_LIBRARY_PATH",
                        dlerror());
     const lt_cuda_exports *exports = dlsym(module, LT_CUDA_MODULE_SYMBOL);
     if (!exports || strcmp(exports->version, LT_VERSION) != 0)

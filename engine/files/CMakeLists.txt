@@ -1,6 +1,3 @@
-find_library(JANSSON_LIBRARY jansson REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-find_library(ZIP_LIBRARY zip REQUIRED)
 lt_add_library(lt_files lt_base ${XXHASH_LIBRARY} ${ZIP_LIBRARY} ${JANSSON_LIBRARY})
 
 # A distribution may leave xxHash's x86 dispatcher out of the library.

@@ -72,7 +72,8 @@ def serve(model: File | None = None, *, program: File | None = None, **flags: ob
     """Starts a private server for a hub id or a folder, by default LAYERTAP_MODEL.
 
     It ends when the Model is closed or dropped, or with this process. `flags` are the server's:
-    `device="cpu"`, `threads=4`. `program` is by default LAYERTAP_SERVER, or is found on the PATH.
+    `device="cpu"`, `threads=4`. `program` is by default LAYERTAP_SERVER, or the server that was
+    installed with this package, or is found on the PATH.
     """
     model = model or _model_in_environment()
     if not model:

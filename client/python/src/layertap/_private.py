@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import shutil
@@ -46,7 +47,7 @@ class PrivateServer:
             raise ValueError(
                 f"serve() sets {name} itself; for that, start {_PROGRAM} and connect()"
             )
-        found = _find(program)
+        found, environment = _find(program)
         base = tempfile.gettempdir()
         if len(os.fsencode(base)) > _LONGEST_TMPDIR or re.search("[,%?# ]", base):
             base = "/tmp"
@@ -59,6 +60,7 @@ class PrivateServer:
         try:
             self._process = subprocess.Popen(
                 [found, "--exit-with-stdin", *(_flag(*setting) for setting in settings.items())],
+                env=environment,
                 stdin=servers_end,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -111,13 +113,17 @@ def _flag(name: str, value: object) -> str:
     return f"--{name.replace('_', '-')}={str(value).lower() if isinstance(value, bool) else value}"
 
 
-def _find(program: File | None) -> str:
+def _find(program: File | None) -> tuple[str, dict[str, str] | None]:
+    """The server's path, and its variables unless they are this process's."""
     named = program or os.environ.get("LAYERTAP_SERVER")
+    if not named and importlib.util.find_spec("layertap_programs"):  # the client alone lacks it
+        programs = importlib.import_module("layertap_programs")
+        return programs.path(_PROGRAM), programs.environment()
     places = [named] if named else [_PROGRAM, os.path.join(sys.prefix, "bin", _PROGRAM)]
     for place in places:
         if found := shutil.which(os.path.expanduser(place)):
-            return found
+            return found, None
     raise ServeError(
         f"cannot find {named or _PROGRAM}; put {_PROGRAM} on the PATH, or its path in "
-        "LAYERTAP_SERVER, or use layertap.connect(address)"
+        "LAYERTAP_SERVER, or install the wheel that holds it, or use layertap.connect(address)"
     )
