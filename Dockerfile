@@ -5,7 +5,8 @@
 #
 # docs/deployment.md shows how to make that file.
 #
-# For a GPU, build --target cuda and run with --gpus all.
+# For a GPU, build --target cuda and run with --gpus all. CMAKE_OPTIONS are for the build, as in
+# --build-arg CMAKE_OPTIONS=-DLAYERTAP_CUDA_ARCHITECTURES=90.
 ARG BASE=debian:12-slim
 ARG CUDA_BUILD_BASE=nvidia/cuda:13.2.2-devel-ubuntu24.04
 ARG CUDA_BASE=nvidia/cuda:13.2.2-runtime-ubuntu24.04
@@ -13,8 +14,9 @@ ARG CUDA_BASE=nvidia/cuda:13.2.2-runtime-ubuntu24.04
 # The CPU's stages come first, since Docker's legacy builder runs every stage before its target.
 FROM ${BASE} AS cpu-build
 ARG CMAKE_BUILD_PARALLEL_LEVEL
+ARG CMAKE_OPTIONS
 COPY . /src
-RUN /src/.dev/image.sh stage -DLAYERTAP_CUDA=OFF
+RUN /src/.dev/image.sh stage -DLAYERTAP_CUDA=OFF $CMAKE_OPTIONS
 
 FROM ${BASE} AS cpu
 COPY --from=cpu-build /staged/ /usr/local/
@@ -27,8 +29,9 @@ ENTRYPOINT ["layertap-server"]
 
 FROM ${CUDA_BUILD_BASE} AS cuda-build
 ARG CMAKE_BUILD_PARALLEL_LEVEL
+ARG CMAKE_OPTIONS
 COPY . /src
-RUN /src/.dev/image.sh stage -DLAYERTAP_CUDA=ON
+RUN /src/.dev/image.sh stage -DLAYERTAP_CUDA=ON $CMAKE_OPTIONS
 
 FROM ${CUDA_BASE} AS cuda
 COPY --from=cuda-build /staged/ /usr/local/

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ./dev deploy-check [NAME...]: runs check_NAME from NAME.sh here. Each tries a part of deploy/ with
+# ./dev deploy-check [NAME...]: runs check_NAME from a file here. Each tries a part of deploy/ with
 # the real tools, on loopback, in a scratch folder outside the checkout.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
@@ -9,6 +9,10 @@ cd "$(dirname "$0")/../../.."
 source .dev/install.sh
 # shellcheck source=tests/tools/deploy/packages.sh
 source tests/tools/deploy/packages.sh
+# shellcheck source=tests/tools/deploy/pip.sh
+source tests/tools/deploy/pip.sh
+# shellcheck source=tests/tools/deploy/compilers.sh
+source tests/tools/deploy/compilers.sh
 # shellcheck source=tests/tools/deploy/image.sh
 source tests/tools/deploy/image.sh
 # shellcheck source=tests/tools/deploy/kubernetes.sh
@@ -46,6 +50,12 @@ free_port() { python3 -c 'import socket; print(socket.create_server(("127.0.0.1"
 # background NAME COMMAND...: logs to NAME.log, and ends with the check at the latest.
 background() { "${@:2}" &>"$scratch/$1.log" & }
 
+# The toolkit's stand-in for NVIDIA's driver, which gets a server as far as calling its CUDA module.
+stub_driver() {
+    realpath -eq "$(dirname "$(realpath "$(command -v nvcc || echo /)")")/../lib64/stubs/libcuda.so" ||
+        ! say "  skipped loading the CUDA module: there is no toolkit to take a stand-in driver from"
+}
+
 # need_conda PROGRAM PACKAGE...: unless the program is on the PATH, installs the packages.
 need_conda() {
     PATH=$PATH:$PWD/.tools/$1/bin
@@ -62,9 +72,10 @@ clean_up() {
     rm -rf --one-file-system "$scratch"
 } 2>/dev/null
 
-(($#)) || set -- packages compose kubernetes job slurm image
+CHECKS=(wheel bare git conda compilers packages compose kubernetes job slurm image cuda-image)
+(($#)) || set -- "${CHECKS[@]}"
 for name; do
-    has "check_$name" || die "there is no check '$name'; give packages, compose, kubernetes, job, slurm or image"
+    [[ " ${CHECKS[*]} " == *" $name "* ]] || die "there is no check '$name'; choose from ${CHECKS[*]}"
 done
 for name; do
     echo "== $name"

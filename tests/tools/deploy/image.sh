@@ -1,22 +1,30 @@
-# The CPU image, built and run by buildah, and the Compose files. Neither needs a container engine.
+# The images, built and run by buildah, and the Compose files. Neither needs a container engine.
 # shellcheck disable=SC2154
 
-check_image() {
+# build_image TARGET ROOT: makes localhost/layertap, with the folder ROOT as every base if it is
+# named. Sets `buildah`.
+build_image() {
     need image
-    export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=vfs
-    local buildah=(buildah --root "$scratch/storage" --runroot "$scratch/run") base=() name port
-    if [[ -n ${IMAGE_ROOT:-} ]]; then
+    export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=${STORAGE_DRIVER:-vfs}
+    buildah=(buildah --root "$scratch/storage" --runroot "$scratch/run")
+    local bases=() name
+    if [[ -n $2 ]]; then
         name=$("${buildah[@]}" from scratch)
-        quietly "${buildah[@]}" add "$name" "$IMAGE_ROOT" /
+        quietly "${buildah[@]}" add "$name" "$2" /
         quietly "${buildah[@]}" commit --rm "$name" localhost/base
-        base=(--build-arg BASE=localhost/base)
+        bases=(--build-arg={BASE,CUDA_BUILD_BASE,CUDA_BASE}"=localhost/base")
     fi
     # The other format has no place for a health check.
-    quietly "${buildah[@]}" build --format docker --target cpu "${base[@]}" \
-        --build-arg CMAKE_BUILD_PARALLEL_LEVEL="${LAYERTAP_JOBS:-}" -t localhost/layertap .
+    quietly "${buildah[@]}" build --format docker --target "$1" "${bases[@]}" \
+        --build-arg CMAKE_BUILD_PARALLEL_LEVEL="${LAYERTAP_JOBS:-}" \
+        --build-arg CMAKE_OPTIONS="${IMAGE_CMAKE_OPTIONS:-}" -t localhost/layertap .
     expect "the image has a health check" '[CMD layertap-server --health-check]' \
         "${buildah[@]}" inspect --format '{{.Docker.Config.Healthcheck.Test}}' localhost/layertap
+}
 
+check_image() {
+    local buildah name port
+    build_image cpu "${IMAGE_ROOT:-}"
     name=$("${buildah[@]}" from localhost/layertap) port=$(free_port)
     echo "$TOKEN" >"$scratch/tokens"
     local run=("${buildah[@]}" run -v "$scratch/tokens:/run/secrets/tokens:ro"
@@ -34,6 +42,20 @@ check_image() {
     expect "it wants the token" "token" fails "${run[@]}" layertap describe -s "127.0.0.1:$port"
     exec 3>&-
     await grep -q stopped "$scratch/server.log"
+
+    expect "it downloads and runs GPT-2" Paris "${buildah[@]}" run "$name" \
+        layertap generate -m "$GPT2" "$EIFFEL" -n 1
+}
+
+check_cuda-image() {
+    local buildah run stub
+    build_image cuda "${CUDA_IMAGE_ROOT:-}"
+    run=("$("${buildah[@]}" from localhost/layertap)" layertap-server --model /usr/local/share/layertap/toy)
+    expect "it will not serve on the CPU" "no NVIDIA driver" fails "${buildah[@]}" run "${run[@]}"
+    if stub=$(stub_driver); then
+        expect "it loads its CUDA module" "stub library" fails "${buildah[@]}" run \
+            -v "$stub:/usr/lib/libcuda.so.1:ro" "${run[@]}"
+    fi
 }
 
 check_compose() {

@@ -82,12 +82,10 @@ check_tarball() {
     expect "it converts an encoding" "café" as_nobody "$top/bin/layertap" generate "${model[@]}" \
         --prompts prompts.txt --encoding cp1252 -n 1
 
-    # The toolkit's stand-in for the driver gets the server as far as calling the module.
-    stub=$(dirname "$(realpath "$(command -v nvcc || echo /)")")/../lib64/stubs
-    if [[ -e build/layertap-cuda.so && -e $stub/libcuda.so ]]; then
+    if [[ -e build/layertap-cuda.so ]] && stub=$(stub_driver); then
         mkdir "$root/opt/cuda"
-        cp "$stub/libcuda.so" "$root/opt/cuda/libcuda.so.1"
-        cp -L "$stub"/../libcublas{,Lt}.so.?? "$root/opt/cuda"
+        cp "$stub" "$root/opt/cuda/libcuda.so.1"
+        cp -L "${stub%/*}"/../libcublas{,Lt}.so.?? "$root/opt/cuda"
         expect "it loads its CUDA module" "stub library" \
             fails as_nobody env LD_LIBRARY_PATH=/opt/cuda "$top/bin/layertap-server" --self-test --device cuda
     fi
