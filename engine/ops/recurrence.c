@@ -72,43 +72,63 @@ static double convolve_work(const lt_call *call) {
            (double)call->inputs[CONVOLVE_WEIGHT].shape[0];
 }
 
-static unsigned positions_and_weight(unsigned wanted) {
-    (void)wanted;
-    return 1U << CONVOLVE_ROWS | 1U << CONVOLVE_WEIGHT;
+static unsigned convolve_needs(unsigned wanted) {
+    return 1U << CONVOLVE_ROWS | 1U << CONVOLVE_WEIGHT |
+           (wanted & 1U << CONVOLVE_WEIGHT ? 1U << CONVOLVE_X : 0);
 }
 
-// total += gradient * weight, in the rows whose position is at least `lag`.
-static void add_lagged(lt_context *ctx, lt_tensor total, lt_tensor gradient, lt_tensor weight,
-                       lt_tensor positions, int64_t lag) {
-    enum { TOTAL, GRADIENT, WEIGHT, POSITIONS, INPUT_COUNT };
+// out = total + gradient * factor, but just total in the rows whose position is less than `lag`.
+// Those have no input that far back.
+static lt_tensor add_lagged(lt_context *ctx, const lt_tensor total_gradient_factor[3],
+                            lt_tensor positions, int64_t lag, lt_tensor out) {
+    enum { TOTAL, GRADIENT, FACTOR, POSITIONS, INPUT_COUNT };
     lt_program program = {.inputs = INPUT_COUNT, .outputs = 1};
     const int reaches = lt_program_apply(&program, LT_FN_GREATER_EQUAL, POSITIONS,
                                          lt_program_constant(&program, (float)lag), 0);
-    const int sum = lt_program_apply(&program, LT_FN_MULTIPLY_ADD, GRADIENT, WEIGHT, TOTAL);
+    const int sum = lt_program_apply(&program, LT_FN_MULTIPLY_ADD, GRADIENT, FACTOR, TOTAL);
     program.results[0] = (uint8_t)lt_program_apply(&program, LT_FN_WHERE, reaches, sum, TOTAL);
-    lt_run_program(ctx, &program,
-                   (lt_tensor[LT_PROGRAM_INPUTS]){total, gradient, weight, positions},
-                   (lt_tensor[LT_PROGRAM_OUTPUTS]){total});
+    lt_tensor inputs[LT_PROGRAM_INPUTS] = {[POSITIONS] = positions};
+    lt_tensor outputs[LT_PROGRAM_OUTPUTS] = {out};
+    memcpy(inputs, total_gradient_factor, POSITIONS * sizeof *inputs);
+    lt_run_program(ctx, &program, inputs, outputs);
+    return outputs[0];
 }
 
+// Each lag pairs the rows from `lag` on with the inputs that many rows before them.
 static void convolve_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
-    if (lt_wants(gradients, CONVOLVE_WEIGHT) || lt_wants(gradients, CONVOLVE_BIAS))
-        lt_context_refuse(ctx, "convolve has no gradient for its weight or its bias");
     if (!has_whole_sequences(ctx, call))
         return;
     const lt_tensor g = gradients->outputs[RESULT], weight = call->inputs[CONVOLVE_WEIGHT];
     const lt_tensor positions = lt_unsqueeze(lt_clone(ctx, call->inputs[CONVOLVE_ROWS], LT_F32), 1);
-    const lt_tensor total = lt_full(ctx, 0, g.rank, g.shape);
     const int64_t width = weight.shape[0], rows = g.shape[0];
-    for (int64_t lag = 0; lag < lt_min(width, rows); lag++)
-        add_lagged(ctx, lt_slice(total, 0, 0, rows - lag, 1), lt_slice(g, 0, lag, rows - lag, 1),
-                   lt_select(weight, 0, width - 1 - lag),
-                   lt_slice(positions, 0, lag, rows - lag, 1), lag);
-    gradients->inputs[CONVOLVE_X] = total;
+    lt_tensor *at = gradients->inputs;
+    for (int i = CONVOLVE_X; i <= CONVOLVE_WEIGHT; i++)
+        if (lt_wants(gradients, i))
+            at[i] = lt_full(ctx, 0, 2, call->inputs[i].shape);
+    for (int64_t lag = 0; lag < lt_min(width, rows); lag++) {
+        const int64_t count = rows - lag, place = width - 1 - lag;
+        const lt_tensor later = lt_slice(g, 0, lag, count, 1);
+        const lt_tensor its_positions = lt_slice(positions, 0, lag, count, 1);
+        if (lt_wants(gradients, CONVOLVE_X)) {
+            const lt_tensor total = lt_slice(at[CONVOLVE_X], 0, 0, count, 1);
+            add_lagged(ctx, (lt_tensor[]){total, later, lt_select(weight, 0, place)}, its_positions,
+                       lag, total);
+        }
+        if (lt_wants(gradients, CONVOLVE_WEIGHT)) {
+            const lt_tensor earlier = lt_slice(call->inputs[CONVOLVE_X], 0, 0, count, 1);
+            const lt_tensor products =
+                add_lagged(ctx, (lt_tensor[]){lt_full(ctx, 0, LT_SHAPE(1)), later, earlier},
+                           its_positions, lag, LT_NO_TENSOR);
+            lt_copy(ctx, lt_select(at[CONVOLVE_WEIGHT], 0, place),
+                    lt_reduce(ctx, LT_SUM, products, 1U << 0));
+        }
+    }
+    if (lt_wants(gradients, CONVOLVE_BIAS))
+        at[CONVOLVE_BIAS] = lt_reduce(ctx, LT_SUM, g, 1U << 0);
 }
 
 LT_SCHEMA(CONVOLVE, .required_inputs = 3, RECORDING_POLICY, .shape_rule = convolve_rule,
-          .work = convolve_work, .saves = LT_SAVES_INPUTS, .needed_inputs = positions_and_weight,
+          .work = convolve_work, .saves = LT_SAVES_INPUTS, .needed_inputs = convolve_needs,
           .gradient = convolve_gradient);
 
 lt_tensor lt_convolve(lt_context *ctx, const lt_recurring *at, lt_tensor x, lt_tensor weight,

@@ -202,8 +202,7 @@ static lt_recurring recurring(int variant, lt_recurrent_form form) {
 
 FORMULA(convolve) {
     const lt_recurring at = recurring(variant, (lt_recurrent_form){2, 1, 1, 1, 2});
-    return lt_convolve(ctx, &at, x[0], lt_split_axis(FLOATS(1, -2, 3, 2, 0.5F, 1, -1, 2), 0, 4),
-                       FLOATS(1, 0, -1, 2));
+    return lt_convolve(ctx, &at, x[0], lt_slice(x[1], 0, 0, 2, 1), lt_select(x[2], 0, 1));
 }
 
 // Two heads share a query and a key.
