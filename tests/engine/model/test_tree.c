@@ -59,6 +59,8 @@ Test(tree, aliases_lead_to_the_standard_path) {
         {"gemma2", "lm_head.output", "lm_head.output"},
         {"olmoe", "model.layers.1.mlp.gate.output", "layers.1.mlp.router_logits"},
         {"mixtral", "model.layers.1.mlp.experts.output", "layers.1.mlp.routed_output"},
+        {"qwen3_5_text", "layers.0.linear_attn.states", "layers.0.linear_attn.state_output"},
+        {"mamba2", "backbone.layers.1.mixer.output", "layers.1.linear_attn.attention_output"},
         {"gpt_neox", "embed_out.weight", "lm_head.weight"},
     };
     for (int i = 0; i < LT_COUNT(cases); i++) {
@@ -87,6 +89,11 @@ Test(tree, what_a_family_lacks_has_a_reason) {
         {"smollm3", HEADS "keys_prerope", "this block has no rotary"},
         {"olmo2", "layers.1.attention_norm_output", "after each sublayer"},
         {"olmo3", "layers.1.mlp_norm_output", "after each sublayer"},
+        {"llama", HEADS "premix", "no gate"},
+        {"llama", "layers.1.linear_attn.decays", "no recurrent blocks"},
+        {"qwen3_5_text", "layers.1.linear_attn.state", "this block attends"},
+        {"qwen3_5_text", "blocks.0.attn.hook_pattern", "this block is recurrent"},
+        {"mamba2", "layers.1.mlp.mlp_output", "no MLP"},
         {"gpt_neox", "blocks.1.hook_resid_mid", "parallel"},
     };
     for (int i = 0; i < LT_COUNT(cases); i++) {

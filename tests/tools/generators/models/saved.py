@@ -45,6 +45,9 @@ ADAPTERS = {
         {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "model.norm"]},
     ),
     "as_bin": ("olmo2", {"target_modules": ["o_proj"]}),
+    "delta_net": ("qwen3_5_text", {"target_modules": "all-linear"}),
+    "by_key_head": ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba"]}),
+    "mamba": ("mamba2", {"target_modules": ["in_proj", "embeddings"]}),
 }
 
 
