@@ -37,11 +37,39 @@ def mixture(name: str, dense: Any, experts: int, chosen: int) -> dict[str, Any]:
     }
 
 
+def delta_net(dense: Any, heads: int, head_dim: int) -> Any:
+    """A Qwen3.5, whose blocks are three delta nets to one that attends."""
+    return {
+        **dense,
+        "model_type": "qwen3_5_text",
+        "head_dim": 2 * head_dim,
+        "linear_num_key_heads": heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": head_dim,
+        "linear_value_head_dim": head_dim,
+    }
+
+
+def mamba2(layers: int, hidden: int, vocab: int) -> Any:
+    return {
+        "model_type": "mamba2",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_heads": 2 * hidden // 64,
+        "n_groups": 1,
+        "vocab_size": vocab,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    }
+
+
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2"},
     "smollm2": llama(30, 576, 9, 3, 1536, 49152),
     "llama-1b": llama(16, 2048, 32, 8, 8192, 128256),
     **mixture("mixture", llama(8, 1024, 16, 4, 3072, 16384), experts=64, chosen=8),
+    "qwen3.5": delta_net(llama(12, 1024, 8, 2, 3584, 49152), heads=16, head_dim=128),
+    "mamba2": mamba2(38, 1024, 50288),
     # These only show that the benchmark works.
     "tiny-gpt2": {
         "model_type": "gpt2",

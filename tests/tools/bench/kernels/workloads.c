@@ -161,6 +161,46 @@ static void run_attention(bench *state, int block) {
     lt_attention(state->ctx, &state->attending, state->inputs[0], state->outputs[0]);
 }
 
+// One sequence through the recurrent mixer of a small Qwen3.5.
+static const lt_recurrent_form DELTA_NET = {16, 16, 128, 128, 4, true};
+
+static void prepare_recurrence(bench *state) {
+    lt_context *ctx = state->ctx;
+    const int64_t rows = state->load->rows, channels = lt_convolved_channels(&DELTA_NET);
+    const lt_tensor mixed = noise(ctx, LT_SHAPE(rows, channels));
+    const lt_tensor numbers = noise(ctx, LT_SHAPE(rows, DELTA_NET.heads));
+    state->blocks = 1;
+    state->inputs[0] = lt_clone(ctx, lt_count_up(ctx, rows), LT_I32);
+    state->inputs[1] = lt_with_number(ctx, LT_FN_MULTIPLY, mixed, 0.1F, mixed);
+    state->inputs[2] = lt_unary(ctx, LT_FN_ABS, numbers);
+    state->inputs[3] = lt_unary(ctx, LT_FN_NEGATE, state->inputs[2]);
+    state->weights[0][0] = noise(ctx, LT_SHAPE(DELTA_NET.convolution_width, channels));
+}
+
+static void prepare_scan(bench *state) {
+    prepare_recurrence(state);
+    state->operations = 7 * (double)(state->load->rows * lt_matrix_floats(&DELTA_NET));
+}
+
+static void run_convolve(bench *state, int block) {
+    const lt_recurring at = {.rows = state->inputs[0], .form = DELTA_NET};
+    state->outputs[0] =
+        lt_convolve(state->ctx, &at, state->inputs[1], state->weights[block][0], LT_NO_TENSOR);
+}
+
+static void run_scan(bench *state, int block) {
+    (void)block;
+    const lt_recurring at = {.rows = state->inputs[0], .form = DELTA_NET};
+    const lt_tensor heads = lt_split_axis(state->inputs[1], 1, DELTA_NET.key_dim);
+    const int64_t count = DELTA_NET.heads;
+    const lt_scan_inputs inputs = {.queries = lt_slice(heads, 1, 0, count, 1),
+                                   .keys = lt_slice(heads, 1, count, count, 1),
+                                   .values = lt_slice(heads, 1, 2 * count, count, 1),
+                                   .decays = state->inputs[3],
+                                   .betas = state->inputs[2]};
+    state->outputs[0] = lt_scan(state->ctx, &at, &inputs, LT_NO_TENSOR);
+}
+
 static void prepare_rows(bench *state) {
     state->inputs[0] = noise(state->ctx, LT_SHAPE(state->load->rows, state->load->size));
     state->outputs[0] = noise(state->ctx, LT_SHAPE(state->load->rows, state->load->size));
@@ -247,6 +287,8 @@ const workload WORKLOADS[] = {
     {"attention 512 of 8192", prepare_prompt, run_attention, 512, LT_F32, 8192},
     {"attention 1 at 1024", prepare_decoding, run_attention, 1, LT_F32, 1024},
     {"attention 16 at 128", prepare_decoding, run_attention, 16, LT_F32, 128},
+    {"convolve 512", prepare_recurrence, run_convolve, 512, LT_F32},
+    {"scan 512", prepare_scan, run_scan, 512, LT_F32},
     {"layer_norm 1", prepare_rows, run_norm, 1, LT_F32, HIDDEN},
     {"layer_norm 512", prepare_rows, run_norm, 512, LT_F32, HIDDEN},
     {"gate 512", prepare_rows, run_gate, 512, LT_F32, 2 * HIDDEN},
