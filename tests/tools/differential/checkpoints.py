@@ -71,7 +71,22 @@ EXPERTS = {
         ),
     ),
 }
-SPECS = {**CORE, **FAMILIES, **EXPERTS}
+_DELTA_NET = dict(
+    _LLAMA,
+    head_dim=32,
+    linear_key_head_dim=6,
+    linear_value_head_dim=10,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    layer_types=["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+)
+_MAMBA = dict(_COMMON, hidden_size=32, num_hidden_layers=LAYERS, num_heads=4, head_dim=16)
+RECURRENT = {
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_next": ("qwen3_next", dict(_DELTA_NET, mlp_only_layers=list(range(LAYERS)))),
+    "mamba2": ("mamba2", dict(_MAMBA, state_size=5, n_groups=2, use_bias=True)),
+}
+SPECS = {**CORE, **FAMILIES, **EXPERTS, **RECURRENT}
 
 
 def write(name, folder, dtype):

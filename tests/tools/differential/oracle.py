@@ -64,6 +64,7 @@ class Run:
         self.model.split_heads = set(
             re.findall(r"layers\.\d\.self_attn\.attention_\w+_inputs", taps)
         )
+        self.model.scans.wanted = set(re.findall(r"state_\w+put", repr(self.oracle.request)))
         self.model.tap = self.tap
         twice = any("[prompt:" in edit["path"] for edit in self.edits)
         self.values["input_ids"] = torch.tensor(self.ids)

@@ -10,3 +10,7 @@ def block_of(path):
 
 def is_pattern(path):
     return path.endswith(("scores", "probabilities"))
+
+
+def is_state(path):
+    return path.endswith(("state_input", "state_output"))

@@ -33,9 +33,12 @@ class Places(Dice):
             if not any(test(p) for name, test in kinds.items() if name in self.without)
         ]
         paths += [
-            p for p in paths if not p.startswith(("layers", "model", "transformer", "gpt_neox"))
+            p
+            for p in paths
+            if not p.startswith(("layers", "model", "transformer", "gpt_neox", "backbone"))
         ] * 2
         paths += [p for p in paths if kinds["routing"](p) or p.endswith("layer_output")]
+        paths += [p for p in paths if re.search(r"linear_attn\.\w+$", p)]
         return self.pick([p for p in paths if integers or not p.endswith("indices")])
 
     def wildcard(self, path):

@@ -2,14 +2,17 @@
 
 import re
 import sys
+from unittest import mock
 
 import torch
 import transformers
+from recurrence import Scans
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
 POST_NORM = {"olmo2", "olmo3"}
 SANDWICH = {"gemma2", "gemma3_text"}
 PARALLEL = {"gpt_neox"}
+GATED = {"qwen3_5_text", "qwen3_next"}  # Their attention has an output gate, and their gains add 1.
 
 
 def _attention(module, query, key, value, mask, scaling=None, softcap=None, **_):
@@ -65,7 +68,8 @@ class TappedModel:
         self.family = self.model.config.model_type
         base = self.model.base_model
         self.blocks = _child(base, "layers", "h")
-        self.final_norm = _child(base, "norm", "ln_f", "final_layer_norm")
+        self.final_norm = _child(base, "norm", "norm_f", "ln_f", "final_layer_norm")
+        self.scans = Scans(self)
         self._after(self.model.get_input_embeddings(), "token_embeddings")
         for i, block in enumerate(self.blocks):
             self._tap_block(f"layers.{i}", block)
@@ -74,13 +78,14 @@ class TappedModel:
         self.model.to(dtype).requires_grad_(True)
         self.dtype, self.config = dtype, self.model.config
         self.weights = dict(self.model.named_parameters(remove_duplicate=False))
-        self.has_head_inputs = hasattr(getattr(self.blocks[0], "self_attn", None), "q_proj")
-        if self.has_head_inputs:
-            for i, block in enumerate(self.blocks):
+        for i, block in enumerate(self.blocks):
+            if hasattr(getattr(block, "self_attn", None), "q_proj"):
                 self._tap_head_inputs(f"layers.{i}", block)
         taken = {aliases.get(path) for path in self.shapes()}
         for name, module in self.model.named_modules():
-            if hasattr(module, "weight") and not re.search(r"[qk]_norm|\.gate$|embed|w[tp]e", name):
+            if hasattr(module, "weight") and not re.search(
+                r"[qk]_norm|attn\.norm|\.gate$|embed|w[tp]e", name
+            ):
                 for side, hook in (("input", self._before), ("output", self._after)):
                     node = aliases.get(f"{name}.{side}")
                     if node and node not in taken:
@@ -95,7 +100,8 @@ class TappedModel:
                 *self._before_rotary(q, k), *a, **kw
             )
         try:
-            self._tap("logits", self.model(torch.tensor([list(ids)]), use_cache=False).logits)
+            with mock.patch.dict(vars(modeling), self.scans.stand_ins(modeling)):
+                self._tap("logits", self.model(torch.tensor([list(ids)]), use_cache=False).logits)
         finally:
             if rotate:
                 modeling.apply_rotary_pos_emb = rotate
@@ -116,7 +122,7 @@ class TappedModel:
         if "LayerNorm" in type(norm).__name__:
             stream, frozen = (a - a.mean(-1, keepdim=True) for a in (stream, frozen))
         epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", 1e-5))
-        gain = getattr(norm, "weight", 1) + ("Gemma" in type(norm).__name__)
+        gain = getattr(norm, "weight", 1) + ("Gemma" in type(norm).__name__ or self.family in GATED)
         return (
             stream * (frozen.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
         ) @ head.weight.T
@@ -154,12 +160,32 @@ class TappedModel:
             for name, tensor in named
         )
 
+    def _tap_recurrent_block(self, at, block, mixer):
+        self.scans.watch(f"{at}.linear_attn", mixer)
+        self._before(block, f"{at}.layer_input")
+        self._after(_child(block, "input_layernorm", "norm"), f"{at}.attention_norm_output")
+        self._after(mixer, f"{at}.linear_attn.attention_output")
+        if hasattr(block, "mlp"):
+            self._before_in_place(block.post_attention_layernorm, f"{at}.layer_mid")
+            self._before(block.mlp, f"{at}.mlp_input")
+            self._after(block.mlp, f"{at}.mlp.mlp_output")
+        self._after(block, f"{at}.layer_output")
+
     def _tap_block(self, at, block):
+        if mixer := _child(block, "linear_attn", "mixer"):
+            self._tap_recurrent_block(at, block, mixer)
+            return
         attention, mlp = _child(block, "self_attn", "attn", "attention"), block.mlp
         attention.tap = lambda name, tensor: self._tap(f"{at}.self_attn.attention_{name}", tensor)
         attention.register_forward_pre_hook(
             lambda module, _args: setattr(self, "_attending", module)
         )
+        if self.family in GATED:
+            attention.o_proj.register_forward_pre_hook(
+                lambda _, args: attention.tap(
+                    "premix", args[0].unflatten(-1, (-1, attention.head_dim))
+                ).flatten(2)
+            )
         normed_after = self.family in POST_NORM | SANDWICH
 
         self._before(block, f"{at}.layer_input")
@@ -203,6 +229,7 @@ class TappedModel:
 
         def hook(module, _args, out, path):
             heads = out.shape[-1] // attention.head_dim
+            heads //= 2 if self.family in GATED and module is attention.q_proj else 1
             before = stream[-1][:, None].expand(-1, heads, -1)
             after, weight = self.tap(path, before), module.weight.unflatten(0, (heads, -1))
             if path in self.split_heads:

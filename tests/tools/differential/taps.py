@@ -7,7 +7,7 @@ import json
 import re
 
 from checkpoints import LAYERS
-from paths import block_of, is_pattern
+from paths import block_of, is_pattern, is_state
 from places import Places
 
 LONG = 210  # tokens: more than one band of a gradient's attention
@@ -69,7 +69,7 @@ class Taps(Places):
                 "path": f"{self.wildcard(path)}[{self.rows(run, written=True)[0]}, -1]",
                 "expr": str(self.rng.randrange(4)),
             }
-        mixing = self.chance(0.15) and not is_pattern(path)
+        mixing = self.chance(0.15) and not is_pattern(path) and not is_state(path)
         index, kept, shape = self.index(path, run, prompt_only=mixing, written=True)
         target, order = self.wildcard(path), list(self.shapes)
         expr = self.rowwise("x", shape)
