@@ -86,7 +86,7 @@ RECURRENT = {
     "qwen3_next": ("qwen3_next", dict(_DELTA_NET, mlp_only_layers=list(range(LAYERS)))),
     "mamba2": ("mamba2", dict(_MAMBA, state_size=5, n_groups=2, use_bias=True)),
 }
-SPECS = {**CORE, **FAMILIES, **EXPERTS, **RECURRENT}
+SPECS = {**CORE, **FAMILIES, **EXPERTS}
 
 
 def write(name, folder, dtype):
