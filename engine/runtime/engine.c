@@ -19,8 +19,6 @@
 #include <stdlib.h>
 
 enum { CPU_STEP_ROWS = 512, CUDA_STEP_ROWS = 2048, UNSENT_BYTES = 32 << 20 };
-// By default the cache has room for no more runs of the longest kind than this.
-enum { MOST_LONG_RUNS = 256 };
 // On the host, kept pages are memory that the process would otherwise not touch.
 enum { CPU_PREFIX_CACHE_BYTES = 32 << 20 };
 enum { LEAST_HELD_BYTES = 64 << 20, LEAST_STEP_ROWS = 16 };
@@ -88,17 +86,6 @@ lt_code lt_engine_self_test(const lt_engine_options *options, FILE *table, lt_er
     return verdict;
 }
 
-static int64_t bytes_of_a_page(const lt_engine *engine) {
-    const lt_model_facts *model = engine->info.model;
-    return 2 * lt_dtype_bytes(engine->backend->cache_dtype) * model->blocks * model->kv_heads *
-           LT_PAGE_SLOTS * model->head_dim;
-}
-
-static int64_t most_cache_bytes(const lt_engine *engine) {
-    const int64_t run_pages = lt_div_up(engine->info.model->max_tokens, LT_PAGE_SLOTS);
-    return lt_times(MOST_LONG_RUNS, run_pages * bytes_of_a_page(engine));
-}
-
 static int64_t or_else(int64_t given, int64_t otherwise) {
     return given ? given : otherwise;
 }
@@ -114,7 +101,7 @@ static void divide_host_memory(lt_engine *engine) {
                        options->operand_cache_bytes,      options->max_total_held_memory,
                        limits->max_held_memory,           limits->max_expression_memory,
                        options->max_step_rows * row_bytes};
-    const lt_budget most = {.cache = most_cache_bytes(engine),
+    const lt_budget most = {.cache = lt_cache_most_bytes(engine->model, engine->backend),
                             .held = MOST_HELD_BYTES,
                             .expression = MOST_EXPRESSION_BYTES,
                             .step = CPU_STEP_ROWS * row_bytes};
@@ -147,7 +134,8 @@ static void divide_card_memory(lt_engine *engine) {
     // For operands, captures and the kernels' own needs.
     const int64_t spare = lt_max(room / 5, lt_min(room / 2, 2LL << 30));
     info->cache_bytes =
-        or_else(options->cache_bytes, lt_min(room - spare, most_cache_bytes(engine)));
+        or_else(options->cache_bytes,
+                lt_min(room - spare, lt_cache_most_bytes(engine->model, engine->backend)));
     info->operand_cache_bytes = lt_max(0, or_else(options->operand_cache_bytes, room / 10));
     info->max_total_held_memory = or_else(options->max_total_held_memory,
                                           lt_max(LEAST_HELD_BYTES, (room - info->cache_bytes) / 4));
@@ -156,37 +144,25 @@ static void divide_card_memory(lt_engine *engine) {
         or_else(info->limits.max_expression_memory, MOST_EXPRESSION_BYTES);
 }
 
-static lt_code open_cache(lt_engine *engine, lt_error *err) {
-    const lt_model_facts *model = engine->info.model;
+static int64_t prefix_cache_bytes(const lt_engine *engine) {
     const lt_engine_options *options = &engine->options;
-    lt_context *ctx = &engine->ctx;
-    lt_dtype dtype = engine->backend->cache_dtype;
-    const int64_t page_bytes = bytes_of_a_page(engine), bytes = engine->info.cache_bytes;
-    int64_t pages = lt_min(bytes / page_bytes, INT32_MAX / LT_PAGE_SLOTS / 4);
-    if (pages < 1)
-        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
-                       "a cache of %" PRId64 " bytes has no room for one page, of %" PRId64, bytes,
-                       page_bytes);
-    for (;; pages /= 2) { // What is free may not be in one piece.
-        engine->caches = lt_empty(
-            ctx, dtype,
-            LT_SHAPE(model->blocks, pages, model->kv_heads, LT_PAGE_SLOTS, 2LL * model->head_dim));
-        *err = ctx->error;
-        if (err->code == LT_OK)
-            break;
-        if (options->cache_bytes || pages == 1 || err->code != LT_RESOURCE_EXHAUSTED)
-            return lt_error_context(err, "the key/value cache does not fit");
-        ctx->error.code = LT_OK;
-    }
-    int64_t kept_bytes = options->prefix_cache_bytes;
-    if (kept_bytes == 0)
-        kept_bytes = engine->backend->host_memory
-                         ? lt_max(CPU_PREFIX_CACHE_BYTES, model->weight_bytes / 16)
-                         : INT64_MAX;
-    engine->info.max_tokens = (int)lt_min(model->max_tokens, pages * LT_PAGE_SLOTS);
-    engine->info.cache_bytes = pages * page_bytes;
-    int64_t kept = options->no_sharing ? 0 : lt_min(pages, lt_max(0, kept_bytes) / page_bytes);
-    return lt_pages_open(&engine->pages, (int)pages, (int)kept, err);
+    if (options->no_sharing || options->prefix_cache_bytes < 0)
+        return 0;
+    return or_else(options->prefix_cache_bytes,
+                   engine->backend->host_memory
+                       ? lt_max(CPU_PREFIX_CACHE_BYTES, engine->info.model->weight_bytes / 16)
+                       : INT64_MAX);
+}
+
+static lt_code open_cache(lt_engine *engine, lt_error *err) {
+    lt_engine_info *info = &engine->info;
+    const lt_cache_size size = {.bytes = info->cache_bytes,
+                                .may_be_smaller = engine->options.cache_bytes == 0,
+                                .kept_bytes = prefix_cache_bytes(engine)};
+    LT_TRY(lt_cache_open(&engine->cache, engine->model, &engine->ctx, size, err));
+    info->max_tokens = (int)lt_min(info->model->max_tokens, lt_cache_most_tokens(&engine->cache));
+    info->cache_bytes = lt_cache_bytes(&engine->cache);
+    return LT_OK;
 }
 
 static lt_code start_thread(lt_engine *engine, lt_error *err) {
@@ -288,7 +264,7 @@ void lt_engine_close(lt_engine *engine) {
         pthread_join(engine->thread, NULL);
     }
     lt_step_close(engine->step);
-    lt_pages_close(&engine->pages);
+    lt_cache_close(&engine->cache);
     lt_operand_store_close(engine);
     lt_preloaded_free(engine);
     lt_context_free(&engine->ctx);
@@ -308,7 +284,7 @@ const lt_engine_info *lt_engine_describe(const lt_engine *engine) {
 
 lt_engine_stats lt_engine_read_stats(lt_engine *engine) {
     lt_engine_stats stats = lt_handoff_read_stats(engine);
-    stats.pages = engine->pages.count;
+    stats.pages = engine->cache.pages.count;
     stats.operand_bytes = lt_operand_store_bytes(engine);
     return stats;
 }

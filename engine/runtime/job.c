@@ -36,7 +36,7 @@ lt_code lt_job_prepare(lt_engine *engine, const lt_request *request, lt_job **jo
         .tokenizer = engine->tokenizer,
         .limits = &engine->info.limits,
         .max_tokens = engine->info.max_tokens,
-        .pages = engine->pages.count,
+        .pages = engine->cache.pages.count,
         .no_sharing = engine->options.no_sharing,
         .no_fusing = engine->options.no_fusing,
         .preloaded = engine->preloaded,

@@ -20,8 +20,8 @@ static void publish_stats(lt_engine *engine, int jobs_ended) {
     lt_engine_stats stats = {.steps = engine->step->count,
                              .step_rows = engine->step->row_count,
                              .graph_steps = engine->step->replays,
-                             .pages_in_use = engine->pages.in_use,
-                             .pages_cached = engine->pages.kept};
+                             .pages_in_use = engine->cache.pages.in_use,
+                             .pages_cached = engine->cache.pages.kept};
     memcpy(stats.slow_paths, engine->backend->slow_paths, sizeof stats.slow_paths);
     for (const lt_job *job = engine->jobs; job; job = job->next)
         stats.held_bytes += job->memory.held;

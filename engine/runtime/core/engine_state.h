@@ -3,8 +3,8 @@
 #ifndef LT_RUNTIME_CORE_ENGINE_STATE_H
 #define LT_RUNTIME_CORE_ENGINE_STATE_H
 
+#include "runtime/core/cache.h"
 #include "runtime/core/engine_types.h"
-#include "runtime/core/pages.h"
 #include "trace/plan/plan.h"
 
 #include <pthread.h>
@@ -23,9 +23,8 @@ struct lt_engine {
     bool has_thread;
 
     // These are changed only through their own functions.
-    lt_context ctx;   // for tensors that outlive a step
-    lt_tensor caches; // one for each block's attention layer
-    lt_pages pages;
+    lt_context ctx; // for tensors that outlive a step
+    lt_cache cache;
     struct lt_operand_store *operands;
     struct lt_step *step;
 

@@ -1,5 +1,5 @@
 // The pages of the key/value cache, and the prefix cache, which keeps unedited rows' pages between
-// requests. Only numbers are handed out here; the memory is the attention layers'. It belongs to
+// requests. Only numbers are handed out here; cache.h has the memory. It belongs to
 // the engine's thread.
 #ifndef LT_RUNTIME_PAGES_H
 #define LT_RUNTIME_PAGES_H

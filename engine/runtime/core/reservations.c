@@ -18,7 +18,7 @@ static room plus(room a, room b) {
 }
 
 static bool fits(const lt_engine *engine, room wanted) {
-    return wanted.pages <= engine->pages.count &&
+    return wanted.pages <= engine->cache.pages.count &&
            wanted.bytes <= engine->info.max_total_held_memory;
 }
 
@@ -112,7 +112,7 @@ static bool waits_for_paused_jobs(const lt_job *job, room claimed, room idle) {
 
 // The greater of the room's fractions of all the pages and of all the memory.
 static double part_taken(const lt_engine *engine, room taken) {
-    return fmax((double)taken.pages / engine->pages.count,
+    return fmax((double)taken.pages / engine->cache.pages.count,
                 (double)taken.bytes / (double)engine->info.max_total_held_memory);
 }
 
@@ -176,7 +176,7 @@ void lt_job_give_up_reservation(lt_job *job) {
 bool lt_job_has_pages_for(const lt_job *job, int pages) {
     const lt_engine *engine = job->engine;
     int64_t beyond = job->reservation.pages_held + pages - claim_of(job).pages,
-            all = engine->pages.count;
+            all = engine->cache.pages.count;
     return beyond <= 0 || (!engine->reservations.pages_wanted &&
                            engine->reservations.pages + beyond + all / LEFT_FOR_NEWCOMERS <= all);
 }

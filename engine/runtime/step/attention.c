@@ -10,13 +10,14 @@
 // The stage's rows from `first` on.
 static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer, int first,
                             int count) {
+    const lt_block_spec *block = lt_model_block(step->engine->model, layer->block);
     int64_t at = step->stages[step->stage].key_rows + first * (int64_t)sizeof(lt_key_row);
     const lt_key_row *on_host = lt_table_on_host(&step->table, at);
     return (lt_attending){
         .rows = lt_table_view(&step->table, at, LT_BYTE, count * (int64_t)sizeof(lt_key_row)),
-        .cache = lt_select(step->engine->caches, 0, layer->block),
+        .cache = step->engine->cache.tensors[block->keys_from],
         .how = {.form = layer->form,
-                .heads = step->engine->info.model->heads,
+                .heads = block->heads,
                 .value_dim = layer->value_dim,
                 .host_rows = step->replayable ? NULL : on_host,
                 .rotary = layer->rotary},
@@ -27,6 +28,12 @@ static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer
 void lt_attention_store(lt_forward_hooks *hooks, const lt_attention_layer *layer, lt_tensor queries,
                         lt_tensor keys, lt_tensor values) {
     lt_step *step = (lt_step *)hooks;
+    if (!lt_present(&keys)) { // The block attends to the keys of an earlier one.
+        if (lt_present(&layer->frequencies))
+            lt_rotary(hooks->ctx, queries, hooks->positions, layer->frequencies, layer->rotary,
+                      queries);
+        return;
+    }
     lt_attending at = rows_at(step, layer, 0, step->stages[step->stage].rows);
     lt_cache_write(hooks->ctx, &at, keys, values, layer->frequencies,
                    lt_present(&layer->frequencies) ? queries : LT_NO_TENSOR);

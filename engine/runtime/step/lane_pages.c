@@ -50,7 +50,7 @@ static page_summary summarise(const lt_lane *lane, int page, int end, int first_
 }
 
 static void take_cached_pages(lt_lane_state *lane) {
-    lt_pages *pages = &lane->job->engine->pages;
+    lt_pages *pages = &lane->job->engine->cache.pages;
     const lt_run_state *run = &lane->job->runs[lane->plan->run];
     int end = (int)lt_min(lane->plan->end, run->known),
         first_edited = first_edited_position(run->plan);
@@ -77,7 +77,7 @@ static void offer_pages(lt_lane_state *lane) {
         count = lane->pages[i].stage ? i + 1 : count;
     }
     if (count > 0)
-        lt_prefix_keep(&lane->job->engine->pages, lane->job->caller->name, run->tokens, first,
+        lt_prefix_keep(&lane->job->engine->cache.pages, lane->job->caller->name, run->tokens, first,
                        count, lane->pages);
 }
 
@@ -94,12 +94,12 @@ static bool take_pages(lt_lane_state *lane) {
     for (int i = 0; i < page_count(plan); i++)
         lane->pages[i].page = -1;
     lt_job_hold_pages(lane->job, plan->pages);
-    if (engine->pages.kept > 0)
+    if (engine->cache.pages.kept > 0)
         take_cached_pages(lane);
     for (int p = plan->first; p < plan->end; p++)
         if (page_of(lane, p)->page < 0 &&
             lt_row_writes_keys(lt_lane_row(plan, p), engine->info.model->blocks))
-            page_of(lane, p)->page = lt_page_take(&engine->pages);
+            page_of(lane, p)->page = lt_page_take(&engine->cache.pages);
     return true;
 }
 
@@ -152,11 +152,11 @@ void lt_lane_free_tables(lt_lane_state *lane) {
 void lt_lane_give_back_pages(lt_lane_state *lane, bool offer) {
     if (!lane->pages)
         return;
-    if (offer && lane->job->engine->pages.most_kept)
+    if (offer && lane->job->engine->cache.pages.most_kept)
         offer_pages(lane);
     for (int i = 0; i < page_count(lane->plan); i++)
         if (lane->pages[i].page >= 0)
-            lt_page_give_back(&lane->job->engine->pages, lane->pages[i].page);
+            lt_page_give_back(&lane->job->engine->cache.pages, lane->pages[i].page);
     lt_job_hold_pages(lane->job, -lane->plan->pages);
     free(lane->pages);
     lane->pages = NULL;

@@ -15,7 +15,7 @@ static float *joining_row(const lt_lane_state *lane, const lt_step_row *row) {
 
 // Moves the rows that stay into the other stream, between those that join.
 static void regroup(lt_step *step, int stage, lt_stage_layout *layout) {
-    int hidden = step->engine->info.model->hidden, count = 0;
+    int width = step->engine->info.model->stream_width, count = 0;
     float *before = lt_data(&step->streams[layout->stream]);
     for (int i = 0; i < step->rows.count; i++)
         count += step->rows.items[i].join <= stage && stage < step->rows.items[i].leave;
@@ -42,11 +42,11 @@ static void regroup(lt_step *step, int stage, lt_stage_layout *layout) {
         positions[row->row_index] = row->position;
         kept[row->row_index] = was;
         float *from = stage == 0 ? NULL
-                      : was >= 0 ? before + (ptrdiff_t)was * hidden
+                      : was >= 0 ? before + (ptrdiff_t)was * width
                                  : joining_row(lane, row);
         if (from)
-            lt_table_add_copy(&step->table, row->row_index, (lt_tap_turn){0}, LT_ROW_LOAD, 0,
-                              hidden, from);
+            lt_table_add_copy(&step->table, row->row_index, (lt_tap_turn){0}, LT_ROW_LOAD, 0, width,
+                              from);
     }
     const lt_pending_op *loads = lt_table_take_ops(&step->table, &count);
     layout->loads =
@@ -95,9 +95,10 @@ static void lay_out_stage(lt_step *step, int stage, bool rows_change, int *site)
     step->out_of_memory |= step->table.out_of_memory;
     if (step->out_of_memory)
         return;
-    int block = lt_stage_block(stage, step->blocks);
+    const lt_block_spec *block =
+        lt_model_block(step->engine->model, lt_stage_block(stage, step->blocks));
     if (kind == LT_STAGE_KEYS || (kind == LT_STAGE_ATTEND && rows_change))
-        list_key_rows(step, block, layout);
+        list_key_rows(step, block->keys_from, layout);
     for (; *site < step->site_count && lt_point_stage(lt_site_point(*site, step->blocks)) == kind;
          ++*site)
         if (step->tapped[*site])

@@ -121,8 +121,8 @@ static void prepare(lt_step *step) {
     if (!step->out_of_memory && step->rows.count > 0) {
         int64_t rows = step->shape.rows;
         for (int i = 0; i < 2; i++)
-            step->streams[i] =
-                lt_empty(&step->ctx, LT_F32, LT_SHAPE(rows, step->engine->info.model->hidden));
+            step->streams[i] = lt_empty(&step->ctx, LT_F32,
+                                        LT_SHAPE(rows, step->engine->info.model->stream_width));
         step->sampled = lt_empty(&step->ctx, LT_I32, LT_SHAPE(2 * rows));
         if (!lt_failed(&step->ctx))
             lt_step_lay_out(step);

@@ -87,6 +87,8 @@ typedef struct lt_step {
 
     // workspace.c
     lt_tensor workspace;
+    int64_t row_bytes;  // that each row needs of it
+    int64_t head_bytes; // that a row needs besides, where each head has its own copy of a value
 
     // layout.c
     lt_stage_layout *stages;

@@ -8,24 +8,36 @@ typedef struct {
     bool by_head; // the heads' own inputs or contributions are tapped
 } step_size;
 
-static int64_t bytes_for(const lt_engine *engine, step_size size) {
-    const lt_model_facts *model = engine->info.model;
-    const int64_t heads = model->heads, hidden = model->hidden, head_dim = model->head_dim;
-    const int64_t row_bytes =
-        lt_forward_row_bytes(engine->model) + 4 * (3 * hidden + heads * head_dim + 2);
-    const int64_t widest =
-        lt_max(lt_times(size.logit_rows, model->vocab),
-               lt_times(size.by_head ? size.rows : 0, heads * (hidden + 3 * head_dim)));
-    return (lt_times(size.rows, row_bytes) + 4 * widest) / 64 * 64 + (1 << 16);
+static void measure_a_row(lt_step *step) {
+    const lt_model *model = step->engine->model;
+    const lt_model_facts *facts = step->engine->info.model;
+    int64_t widest_queries = 0;
+    for (int i = 0; i < facts->blocks; i++) {
+        const lt_block_spec *block = lt_model_block(model, i);
+        const int64_t of_a_head = facts->hidden + 2LL * block->key_dim + block->value_dim;
+        widest_queries = lt_max(widest_queries, (int64_t)block->heads * block->key_dim);
+        step->head_bytes = lt_max(step->head_bytes, 4 * of_a_head * block->heads);
+    }
+    // Beside the pass's own tensors: two streams, what crosses into a stage when its rows change,
+    // and a sampled token with its log-probability.
+    step->row_bytes = lt_forward_row_bytes(model) +
+                      4 * (2LL * facts->stream_width + facts->hidden + widest_queries + 2);
+}
+
+static int64_t bytes_for(const lt_step *step, step_size size) {
+    const int64_t widest = lt_max(lt_times(size.logit_rows, 4LL * step->engine->info.model->vocab),
+                                  lt_times(size.by_head ? size.rows : 0, step->head_bytes));
+    return (lt_times(size.rows, step->row_bytes) + widest) / 64 * 64 + (1 << 16);
 }
 
 lt_code lt_step_open_workspace(lt_step *step, lt_error *err) {
     lt_engine *engine = step->engine;
+    measure_a_row(step);
     const int64_t rows = lt_round_up(engine->info.max_step_rows, LT_GRAPH_ROW_MULTIPLE);
     // The host's memory costs nothing until it is touched.
     const int64_t wide_rows = engine->backend->host_memory ? rows : lt_min(rows, LT_GRAPH_ROWS);
-    const int64_t bytes = lt_max(bytes_for(engine, (step_size){rows, wide_rows}),
-                                 bytes_for(engine, (step_size){wide_rows, wide_rows, true}));
+    const int64_t bytes = lt_max(bytes_for(step, (step_size){rows, wide_rows}),
+                                 bytes_for(step, (step_size){wide_rows, wide_rows, true}));
     step->ctx.workspace = step->workspace = lt_empty(&engine->ctx, LT_BYTE, LT_SHAPE(bytes));
     *err = engine->ctx.error;
     return lt_failed(&engine->ctx)
@@ -61,7 +73,7 @@ static bool borrow_workspace(lt_step *step, int64_t bytes) {
 }
 
 bool lt_step_find_workspace(lt_step *step) {
-    const int64_t bytes = bytes_for(step->engine, measure(step));
+    const int64_t bytes = bytes_for(step, measure(step));
     return bytes <= lt_bytes(&step->workspace) || borrow_workspace(step, bytes);
 }
 
