@@ -1,3 +1,6 @@
+#include "runtime/core/engine_state.h"
+
+// After the engine's headers, in which `format` is an attribute.
 #include "harness.h"
 
 #include "cuda/loader.h"
@@ -66,8 +69,13 @@ lt_engine *open_engine_at(const char *folder, lt_engine_options options) {
 }
 
 int64_t cache_bytes_of(const lt_engine *engine, int pages) {
-    const lt_model_facts *model = lt_engine_describe(engine)->model;
-    return (int64_t)pages * 2 * 4 * 16 * model->blocks * model->kv_heads * model->head_dim;
+    int64_t floats = 0;
+    for (int i = 0; i < engine->info.model->blocks; i++) {
+        const lt_block_spec *block = lt_model_block(engine->model, i);
+        if (block->mixer != LT_MIXER_RECURRENT && block->keys_from == i)
+            floats += (int64_t)block->kv_heads * (block->key_dim + block->value_dim);
+    }
+    return 4 * floats * 16 * pages;
 }
 
 static const char *or_empty(const char *text) {

@@ -97,9 +97,14 @@ static void check_lens_and_sums(lt_engine *engine, lt_fixture *fixture) {
     outcome *got =
         TRACE(engine, RUNS({PROMPT(fixture)}),
               CAPTURES(TAP("layers.-1.layer_output", "unembed(x)", "lens"), TAP("", parts, "parts"),
-                       TAP("logits"), TAP("logits", "x[:, 3:5]", "taken"), TAP("logits[:, 3:5]")));
+                       TAP("layers.0.layer_output", "", "whole"), TAP("logits"),
+                       TAP("logits", "x[:, 3:5]", "taken"), TAP("logits[:, 3:5]")));
     assert_close(result_of(got, 0, "lens"), lt_fixture_value(fixture, "logits"));
-    assert_close(result_of(got, 0, "parts"), lt_fixture_value(fixture, "layers.0.layer_output"));
+    if (lt_engine_describe(engine)->model->stream_note)
+        assert_moved(result_of(got, 0, "parts"), result_of(got, 0, "whole"));
+    else
+        assert_close(result_of(got, 0, "parts"),
+                     lt_fixture_value(fixture, "layers.0.layer_output"));
     assert_same(result_of(got, 0, "lens"), result_of(got, 0, "logits"));
     assert_same(result_of(got, 0, "logits[:, 3:5]"), result_of(got, 0, "taken"));
 }

@@ -291,6 +291,10 @@ Test(random_requests, experts_beside_a_dense_block) {
     check_random_requests("qwen3_moe", 8);
 }
 
+Test(random_requests, shared_keys_and_wide_rows) {
+    check_random_requests("gemma4_text", 9);
+}
+
 Test(random_requests, post_norm) {
     check_random_requests("olmo2", 5);
 }
