@@ -6,6 +6,7 @@
 // As wide on every instruction set, so that the gradient's sums along a strip have one order. With
 // keys of 128, it takes 16 KiB.
 enum { STRIP = 32, VECTORS = STRIP / LANES };
+enum { ROWS_AHEAD = 4 };
 #define EACH_VECTOR(v) UNROLLED for (int64_t v = 0; (v) < VECTORS; (v)++)
 
 // One row of a strip. Its columns past the matrix's are zeros.
@@ -152,6 +153,37 @@ static void save_strip(const strip *s, const strip_row *matrix, float *state) {
         store_strip_row(state + place_in_state(s, i), &matrix[i], s->width);
 }
 
+static void prefetch_floats(const float *first, int64_t count) {
+    for (int64_t i = 0; i < count; i += LINE_FLOATS)
+        prefetch((uintptr_t)(first + i));
+}
+
+// Rows are pages apart, which no processor foresees.
+static void prefetch_row(const strip *s, int64_t row) {
+    const lt_tensor *in = s->job->call->inputs;
+    prefetch_floats(head_of(&in[LT_SCAN_QUERIES], row, s->key_head), s->job->form->key_dim);
+    prefetch_floats(head_of(&in[LT_SCAN_KEYS], row, s->key_head), s->job->form->key_dim);
+    prefetch_floats(head_of(&in[LT_SCAN_VALUES], row, s->head) + s->first, s->width);
+    prefetch_floats(head_of(&s->job->call->outputs[0], row, s->head) + s->first, s->width);
+}
+
+// A strip is scattered through its head's matrix. So the strips of one head fetch the next head's
+// matrix between them, in the order of memory.
+static void load_strip(const strip *s, const float *state, strip_row *matrix) {
+    const lt_recurrent_form *form = s->job->form;
+    if (!state) {
+        memset(matrix, 0, strip_bytes(form));
+        return;
+    }
+    const int64_t next_head = (s->head + 1) * form->value_dim;
+    const float *ahead = state + (next_head + s->first) * form->key_dim;
+    for (int64_t i = 0; i < form->key_dim; i++) {
+        if (s->head + 1 < form->heads)
+            prefetch_floats(ahead + i * s->width, s->width);
+        matrix[i] = load_strip_row(state + place_in_state(s, i), s->width);
+    }
+}
+
 static void scan_strip(const strip *s, int64_t index, int64_t end, strip_row *matrix) {
     const lt_call *call = s->job->call;
     const lt_recurrent_row start = lt_recurrent_row_at(call, index);
@@ -160,15 +192,15 @@ static void scan_strip(const strip *s, int64_t index, int64_t end, strip_row *ma
                         s->width);
         return;
     }
-    for (int64_t i = 0; i < s->job->form->key_dim; i++)
-        matrix[i] = start.from ? load_strip_row(start.from + place_in_state(s, i), s->width)
-                               : (strip_row){0};
+    load_strip(s, start.from, matrix);
     token now = token_at(s, index, start.known);
     strip_row recalled = recall(s, &now, matrix);
     for (int32_t position = start.known; index < end; position++) {
         const lt_recurrent_row row = lt_recurrent_row_at(call, index);
         const bool is_row = row.position == position;
         const token next = index + is_row < end ? token_at(s, index + is_row, position + 1) : now;
+        if (is_row && index + ROWS_AHEAD < end)
+            prefetch_row(s, index + ROWS_AHEAD);
         if (is_row)
             save_strip(s, matrix, row.before);
         const strip_row read = advance(s, &now, next.key, &recalled, matrix, matrix);
@@ -181,13 +213,17 @@ static void scan_strip(const strip *s, int64_t index, int64_t end, strip_row *ma
     }
 }
 
-// Heads vary slowest, so that each range has its share of the long ones.
+// In decoding, tasks follow the states' memory. Otherwise heads vary slowest, so that each range
+// has its share of the long sequences.
 static void scan_range(void *argument, int64_t begin, int64_t end, int worker) {
     const recurrent_job *job = argument;
-    const int64_t strips = strips_of(job->form);
+    const int64_t strips = strips_of(job->form), heads = job->form->heads;
+    const bool decodes = job->starts[job->sequences] == job->sequences;
     for (int64_t task = begin; task < end; task++) {
-        const int64_t *rows = job->starts + task / strips % job->sequences;
-        const strip s = strip_at(job, task / strips / job->sequences, task % strips);
+        const int64_t pair = task / strips;
+        const int64_t *rows = job->starts + (decodes ? pair / heads : pair % job->sequences);
+        const strip s =
+            strip_at(job, decodes ? pair % heads : pair / job->sequences, task % strips);
         scan_strip(&s, rows[0], rows[1], lt_worker_scratch(job->cpu, worker));
     }
 }
@@ -239,8 +275,8 @@ static int64_t interval_for(int64_t rows) {
 }
 
 // A head's first strip sets the sums over its columns, and the others add to them.
-static void add_to(const strip *s, float *total, float part) {
-    *total = s->first == 0 ? part : *total + part;
+INLINE void add_to(const strip *s, float *totals, vec parts, int64_t count) {
+    store_part(totals, s->first == 0 ? parts : load_part(totals, count) + parts, count);
 }
 
 // A sum along a strip, in 16 parts whatever the vectors' width.
@@ -260,11 +296,23 @@ INLINE partial_sum dot(const strip_row *a, const strip_row *b) {
     return plus_dot((partial_sum){0}, a, b);
 }
 
-INLINE float total_of(partial_sum sum) {
+INLINE vec lanes_of(partial_sum sum) {
     UNROLLED for (int half = SUM_VECTORS / 2; half > 0; half /= 2) {
         UNROLLED for (int v = 0; v < half; v++) sum.part[v] += sum.part[v + half];
     }
-    return add_lanes(sum.part[0]);
+    return sum.part[0];
+}
+
+// Lane i of the result has the bits of add_lanes(sums[i]). It overwrites the sums.
+INLINE vec add_lanes_of_each(vec sums[LANES]) {
+    UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        const int half = LANES >> round;
+        UNROLLED for (int i = 0; i < half; i++) {
+            sums[i] = __builtin_shufflevector(sums[i], sums[i + half], ZIP_LOW) +
+                      __builtin_shufflevector(sums[i], sums[i + half], ZIP_HIGH);
+        }
+    }
+    return sums[0];
 }
 
 // `slope` is the gradient at the matrix after the row, from later rows, and becomes the one at the
@@ -294,23 +342,32 @@ static void go_back_over_row(const strip *s, int64_t row, const strip_row *befor
     float *at_query = head_of(&out[LT_SCAN_AT_QUERIES], row, s->head);
     float *at_key = head_of(&out[LT_SCAN_AT_KEYS], row, s->head);
     partial_sum at_decay = {0};
+    vec of_query[LANES] = {0}, of_key[LANES] = {0}; // for LANES elements of each at a time
+    const vec kept = splat(t.kept);
     for (int64_t i = 0; i < form->key_dim; i++) {
         const vec k = splat(t.key[i]);
         const partial_sum through_write = dot(&slope[i], &written);
         strip_row decayed, after, at_decayed;
         EACH_VECTOR(v) {
-            decayed.part[v] = before[i].part[v] * t.kept;
+            decayed.part[v] = before[i].part[v] * kept;
             after.part[v] = fused(k, written.part[v], decayed.part[v]);
             at_decayed.part[v] = fused(k, at_recalled.part[v], slope[i].part[v]);
-            slope[i].part[v] = at_decayed.part[v] * t.kept;
+            slope[i].part[v] = at_decayed.part[v] * kept;
         }
         at_decay = plus_dot(at_decay, &at_decayed, &decayed);
-        add_to(s, &at_query[i], total_of(dot(&after, &g)));
-        add_to(s, &at_key[i], total_of(plus_dot(through_write, &decayed, &at_recalled)));
+        const int64_t lane = i & (LANES - 1);
+        of_query[lane] = lanes_of(dot(&after, &g));
+        of_key[lane] = lanes_of(plus_dot(through_write, &decayed, &at_recalled));
+        if (lane == LANES - 1 || i == form->key_dim - 1) {
+            add_to(s, at_query + i - lane, add_lanes_of_each(of_query), lane + 1);
+            add_to(s, at_key + i - lane, add_lanes_of_each(of_key), lane + 1);
+        }
     }
     store_strip_row(head_of(&out[LT_SCAN_AT_VALUES], row, s->head) + s->first, &at_value, s->width);
-    add_to(s, head_of(&out[LT_SCAN_AT_RATES], row, 0) + s->head, total_of(at_decay));
-    add_to(s, head_of(&out[LT_SCAN_AT_RATES], row, 1) + s->head, total_of(dot(&at_written, &news)));
+    const partial_sum rates[] = {at_decay, dot(&at_written, &news)};
+    for (int i = 0; i < LT_COUNT(rates); i++)
+        add_to(s, head_of(&out[LT_SCAN_AT_RATES], row, i) + s->head,
+               splat(add_lanes(lanes_of(rates[i]))), 1);
 }
 
 // Takes `matrix` over `count` rows. With a `stride`, each result follows the one before in memory.

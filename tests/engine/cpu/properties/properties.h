@@ -31,6 +31,7 @@ typedef struct {
     X(folds_ignore_their_neighbours, 24)              \
     X(fused_norms_are_their_steps, 24)                \
     X(choices_are_the_references, 12)                 \
+    X(scans_ignore_their_neighbours, 16)              \
     X(attention_ignores_batch_and_pages, 30)
 
 #define DECLARE_PROPERTY(name, rounds) void name(trial *t);
