@@ -4,6 +4,8 @@
 
 #include "cpu/kernels/kernels.h"
 
+#include <assert.h>
+
 typedef struct {
     const lt_cpu *cpu;
     const lt_call *call;
@@ -28,6 +30,7 @@ static inline lt_code find_sequences(lt_backend *backend, const lt_call *call, i
 }
 
 static inline float *record_of(const lt_call *call, const lt_recurrent_row *row, int32_t position) {
+    assert(row->slots);
     return row_of(&call->outputs[1], row->slots[position]);
 }
 

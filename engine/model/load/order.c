@@ -9,14 +9,15 @@ bool lt_is_reordered(const lt_block_spec *block, lt_module module) {
 // Each key head has its own rows of every part side by side, `widths` of them.
 static int64_t ungroup(const lt_block_spec *block, const int64_t *widths, int parts, int64_t row) {
     int64_t group = 0, first = 0;
-    for (int part = 0; part < parts; part++)
-        group += widths[part];
+    for (int i = 0; i < parts; i++)
+        group += widths[i];
     int64_t within = row % group;
-    for (; within >= *widths; widths++) {
-        within -= *widths;
-        first += *widths * block->kv_heads;
+    int part = 0;
+    for (; part + 1 < parts && within >= widths[part]; part++) {
+        within -= widths[part];
+        first += widths[part] * block->kv_heads;
     }
-    return first + row / group * *widths + within;
+    return first + row / group * widths[part] + within;
 }
 
 int64_t lt_engine_row(const lt_block_spec *block, lt_module module, int64_t stored_row) {
