@@ -75,15 +75,17 @@ class Bench:
         self.blocks: int = config.num_hidden_layers
         self.middle = self.blocks // 2
         self.hidden: int = config.hidden_size
-        self.heads: int = config.num_attention_heads
+        self.heads: int = getattr(config, "num_attention_heads", None) or config.num_heads
         self.vocabulary: int = config.vocab_size
         self.context: int = config.max_position_embeddings
         kv_width = self.hidden // self.heads * getattr(config, "num_key_value_heads", self.heads)
         self.cache_bytes_per_token: int = 2 * 4 * self.blocks * kv_width
-        self.block_weights: int = sum(  # that one token goes through
+        active = sum(  # that one token goes through
             p[: config.num_experts_per_tok].numel() if ".experts." in name else p.numel()
-            for name, p in self.hooked.blocks[0].named_parameters()
+            for name, p in self.hooked.body.named_parameters()
+            if name.startswith((f"{self.hooked.blocks_name}.", "per_layer_model_projection"))
         )
+        self.block_weights: int = active // self.blocks
         self.weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         # A step reads every block's weights and the head's.
         parameters = sum(p.numel() for p in self.hooked.model.parameters())

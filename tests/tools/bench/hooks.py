@@ -25,9 +25,8 @@ def load(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder)
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # the same function, as one kernel
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, attn_implementation="sdpa"
-    )
+    # Its default attention is the fused one, wherever the family can use that.
+    model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # aligned, and out of the mapped file
     return model.eval().requires_grad_(False)
@@ -52,8 +51,12 @@ def before(
     return handle
 
 
+def child(module: Any, *names: str) -> Any:
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+
+
 class Hooked:
-    """A GPT-2 or a Llama, with one set of names for both."""
+    """A GPT-2 or a family with Llama's names, with one set of names for both."""
 
     def __init__(self, folder: Path) -> None:
         with torch.inference_mode(False):  # or autograd could not use its weights
@@ -62,15 +65,22 @@ class Hooked:
         is_gpt2 = self.model.config.model_type == "gpt2"
         self.blocks_name = "h" if is_gpt2 else "layers"
         self.blocks = getattr(self.body, self.blocks_name)
-        self.final_norm = self.body.ln_f if is_gpt2 else self.body.norm
+        self.final_norm = child(self.body, "ln_f", "norm", "norm_f")
         self.head = self.model.lm_head
         self.out_projections = [
-            block.attn.c_proj if is_gpt2 else block.self_attn.o_proj for block in self.blocks
-        ]
-        self.down_projections = [
-            block.mlp.c_proj if is_gpt2 else getattr(block.mlp, "down_proj", None)
+            child(
+                child(block, "attn", "self_attn", "linear_attn", "mixer"),
+                "c_proj",
+                "o_proj",
+                "out_proj",
+            )
             for block in self.blocks
         ]
+        self.down_projections = [
+            child(child(block, "mlp"), "c_proj", "down_proj") for block in self.blocks
+        ]
+        # transformers tells blocks of several kinds apart by their places in the list.
+        self.can_resume = len(set(getattr(self.model.config, "layer_types", None) or "-")) == 1
 
     def forward(self, ids: Tensor, first: int = 0, stop: int | None = None) -> Tensor:
         """The final norm's output, from running blocks `first` to `stop` alone."""
@@ -90,10 +100,11 @@ class Hooked:
     def generate(self, ids: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """Greedy tokens and their log-probabilities, without the overhead of `generate`."""
         cache, tokens, logprobs = None, [], []
+        name = "cache_params" if self.model.config.model_type == "mamba2" else "past_key_values"
         for _ in range(steps):
-            output = self.model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = self.model(ids, **{name: cache}, use_cache=True, logits_to_keep=1)
             logprob, ids = output.logits.log_softmax(-1).max(-1)
-            cache = output.past_key_values
+            cache = output[name]
             tokens.append(ids)
             logprobs.append(logprob)
         return torch.cat(tokens, 1), torch.cat(logprobs, 1)

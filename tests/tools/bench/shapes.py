@@ -63,12 +63,44 @@ def mamba2(layers: int, hidden: int, vocab: int) -> Any:
     }
 
 
+# As E2B: per-layer embeddings, and late blocks that borrow their keys and have a wider MLP.
+GEMMA4 = {
+    **llama(15, 1024, 8, 1, 2816, 32768),
+    "model_type": "gemma4_text",
+    "head_dim": 128,
+    "global_head_dim": 256,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 3,
+    "num_kv_shared_layers": 5,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 128,
+    "vocab_size_per_layer_input": 32768,
+}
+GPT_OSS = {
+    **llama(8, 1024, 16, 2, 640, 16384),
+    "model_type": "gpt_oss",
+    "max_position_embeddings": 131072,
+    "num_local_experts": 16,
+}
+DEEPSEEK = {
+    **llama(8, 1024, 8, 8, 4096, 16384),
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 384,
+    "kv_lora_rank": 256,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 32,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 352,
+}
+
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2"},
     "smollm2": llama(30, 576, 9, 3, 1536, 49152),
     "llama-1b": llama(16, 2048, 32, 8, 8192, 128256),
     **mixture("mixture", llama(8, 1024, 16, 4, 3072, 16384), experts=64, chosen=8),
     "qwen3.5": delta_net(llama(12, 1024, 8, 2, 3584, 49152), heads=16, head_dim=128),
+    "gemma4": GEMMA4,
+    "gpt-oss": GPT_OSS,
+    "deepseek": DEEPSEEK,
     "mamba2": mamba2(38, 1024, 50288),
     # These only show that the benchmark works.
     "tiny-gpt2": {

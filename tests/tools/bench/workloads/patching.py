@@ -134,9 +134,10 @@ def with_lens(bench: Bench, pair: Pair, activation: str, setter: str, axis: str)
 
 
 def peers(bench: Bench, pair: Pair, site: Site, *lens: str) -> dict[str, Callable[[], Tensor]]:
+    resumed = {"transformers, from the edited block": lambda: from_edited_block(bench, pair, site)}
     return {
         "transformers, fully batched hooks": lambda: fully_batched(bench, pair, site),
-        "transformers, from the edited block": lambda: from_edited_block(bench, pair, site),
+        **(resumed if bench.hooked.can_resume else {}),
         "nnsight": lambda: with_nnsight(bench, pair, site),
         "transformer_lens": lambda: with_lens(bench, pair, *lens),
     }

@@ -45,6 +45,7 @@ GROUPS = {
         "dense": (script("benchmark.py", "dense"), SECONDS),
     },
     "second": {
+        "newest": (script("compare.py", "newest"), 120),
         "studies": (script("benchmark.py", "studies"), 240),
         "variants": (script("benchmark.py", "variants"), SECONDS),
     },

@@ -3,6 +3,7 @@
 compare.py values     runs of several lengths share steps, and each is steered while it generates
 compare.py gradients  several runs' gradients at once, against autograd
 compare.py bits       with --batch-invariant, a run has the same bits in a crowd as alone
+compare.py newest     all three, on Qwen3.5, Gemma 4 and gpt-oss
 """
 
 import sys
@@ -57,6 +58,24 @@ CONFIGS = {
         "num_experts_per_tok": 4,
         "moe_intermediate_size": WIDTH // 2,
     },
+    "qwen3_5_text": {
+        **LLAMA,
+        "head_dim": 256,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gemma4_text": {
+        **LLAMA,
+        "num_hidden_layers": 4,
+        "head_dim": 256,
+        "sliding_window": 50,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCAB,
+    },
+    "gpt_oss": {**LLAMA, "head_dim": 64, "sliding_window": 50, "num_local_experts": 16},
 }
 
 
@@ -72,7 +91,9 @@ def put_on_four_bit_grid(weight):
 def served(family, dtype, flags):
     """A float32 model and a server with the very same weights."""
     model = random_model(family, CONFIGS[family], F32, attn_implementation="eager")
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if family == "gemma4_text" and "q_norm" in name:  # Its scores have no other scale.
+            parameter *= len(parameter) ** -0.5
         if "--quantize" in flags and parameter.dim() > 1:
             put_on_four_bit_grid(parameter)
         parameter.copy_(parameter.to(dtype))
@@ -85,7 +106,7 @@ def served(family, dtype, flags):
 def summed_up(errors, family, dtype):
     """The worst row's. In 16 bits a mixture rightly sends a few near-ties to other experts."""
     errors = torch.cat(errors)
-    rounds_choices = family == "qwen3_moe" and dtype != F32
+    rounds_choices = family in ("qwen3_moe", "gpt_oss") and dtype != F32
     return float(
         errors.quantile(0.75) if rounds_choices and errors.isfinite().all() else errors.max()
     )
@@ -126,9 +147,12 @@ def values_error(family, dtype, flags):
 
 def autograd_at_first_block(model, ids):
     kept = []
-    embeddings = model.get_input_embeddings()(as_batch(ids)).requires_grad_()
-    with hooked(model, lambda _, stream: kept.append(stream)):
-        logits = model(inputs_embeds=embeddings).logits[0]
+    embeddings = model.get_input_embeddings()
+    with (
+        embeddings.register_forward_hook(lambda *call: call[2].requires_grad_()),
+        hooked(model, lambda _, stream: kept.append(stream)),
+    ):
+        logits = model(as_batch(ids), use_cache=False).logits[0]
     return torch.autograd.grad(logits[:, 5].sum() - logits[:, 9].sum(), kept[0])[0][0]
 
 
@@ -195,17 +219,23 @@ CHECKS = {
         [("llama", BF16, []), ("gpt2", F32, []), ("qwen3_moe", F16, []), ("llama", BF16, MXFP8)],
     ),
 }
+NEWEST = [
+    (kind, family, dtype, [])
+    for kind, dtype in [("values", F32), ("values", BF16), ("gradients", F32), ("bits", BF16)]
+    for family in ("qwen3_5_text", "gemma4_text", "gpt_oss")
+]
 
 
 def main():
-    kind = sys.argv[1]
-    measure, cases = CHECKS[kind]
-    verdicts = Verdicts()
-    for family, dtype, flags in cases:
+    stage, verdicts = sys.argv[1], Verdicts()
+    cases = NEWEST if stage == "newest" else [(stage, *case) for case in CHECKS[stage][1]]
+    for kind, family, dtype, flags in cases:
         # A gradient is rounded on the way there and on the way back.
         tolerance = {"values": 1, "gradients": 2, "bits": 0}[kind] * TOLERANCES[dtype]
-        name = " ".join([family, str(dtype).removeprefix("torch."), *flags])
-        verdicts.check(name, tolerance, measure, family, dtype, flags)
+        # transformers' own delta net in float32 is 1e-4 from its float64 one.
+        tolerance *= 10 if family == "qwen3_5_text" and dtype == F32 else 1
+        name = " ".join([kind, family, str(dtype).removeprefix("torch."), *flags])
+        verdicts.check(name, tolerance, CHECKS[kind][0], family, dtype, flags)
     return verdicts.failures > 0
 
 
