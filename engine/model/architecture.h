@@ -36,6 +36,15 @@ typedef struct {
     int head_dim, kv_heads; // 0: the model's
 } lt_block_kind;
 
+// Attention whose queries, keys and values are expanded from narrow latents. All heads share the
+// part of a key that turns, which is its last.
+typedef struct {
+    int kv_rank;    // 0: the attention is not latent
+    int query_rank; // 0: the queries are projected directly
+    int rotary_dim;
+    bool sorts_pairs; // the rotary takes neighbours as its pairs, and leaves them in two halves
+} lt_latent_form;
+
 // The defaults, which are all zero, make Llama's block.
 typedef struct {
     int vocab, hidden, intermediate, blocks, heads, kv_heads, head_dim, max_tokens;
@@ -43,6 +52,7 @@ typedef struct {
     // Embeddings and the head
     bool scaled_embeddings; // by the square root of `hidden`
     bool learned_positions; // in place of the rotary
+    bool embedding_norm;    // of the embeddings, before the first block
     bool tied;
     double logit_cap; // 0: none
 
@@ -52,15 +62,17 @@ typedef struct {
 
     // The block
     lt_norm_kind norm;
+    bool unbiased_norms; // a LayerNorm has a gain alone
     double epsilon;
     enum { LT_NORMS_BEFORE, LT_NORMS_AFTER, LT_NORMS_AROUND } norms; // each sublayer
     bool parallel;
+    bool one_norm;      // in a parallel block, the MLP too reads the attention norm's output
     bool scaled_blocks; // each multiplies its output by a learned number
     lt_block_kind kinds[LT_MAX_BLOCKS];
 
     // Attention
     bool qkv_bias, o_bias;
-    bool interleaved_qkv; // the checkpoint has each head's query, key and value side by side
+    bool interleaved_qkv; // the checkpoint has each key head's queries, key and value side by side
     enum { LT_QK_UNNORMED, LT_QK_EACH_HEAD, LT_QK_ALL_HEADS } qk_norm;
     bool value_norm; // of each head, without a gain
     int borrowers;   // so many last blocks attend to the keys and values of the last other of their
@@ -76,6 +88,9 @@ typedef struct {
     // ALiBi takes the rotary's place. The slopes fall from head to head, to 2 to the minus this.
     double alibi;      // 0: none
     bool coarse_alibi; // see lt_attention_form
+
+    lt_latent_form latent;
+    int value_dim; // 0: `head_dim`
 
     // The recurrent mixer: a gated delta net if it has the delta rule, and otherwise Mamba 2
     lt_recurrent_form recurrent;

@@ -65,13 +65,14 @@ lt_block_spec lt_describe_block(const lt_architecture *model, int index) {
         .heads = model->heads,
         .kv_heads = or_else(kind.kv_heads, model->kv_heads),
         .key_dim = or_else(kind.head_dim, model->head_dim),
-        .value_dim = or_else(kind.head_dim, model->head_dim),
+        .value_dim = or_else(model->value_dim, or_else(kind.head_dim, model->head_dim)),
         .form = attention_form(model, index),
         .rope = rope_of(model, kind),
         .keys_from = keys_from(model, index),
         .values_from_keys = kind.values_from_keys,
         .mlp = mlp_of(model, kind),
     };
+    block.rotary_dim = or_else(model->latent.rotary_dim, block.key_dim);
     if (kind.mixer == LT_MIXER_RECURRENT)
         make_recurrent(&block, model->recurrent);
     return block;
@@ -102,6 +103,10 @@ static int64_t qkvz_width(const lt_block_spec *b) {
     return lt_convolved_channels(&b->recurrent) + (int64_t)b->heads * b->value_dim;
 }
 
+static int64_t expanded_width(const lt_block_spec *b) {
+    return (int64_t)b->heads * (b->key_dim - b->rotary_dim + b->value_dim);
+}
+
 int64_t lt_axis_size(const lt_block_spec *b, lt_axis axis) {
 #define AXIS_SIZE(constant, name, size) size,
     const int64_t sizes[] = {0, LT_AXES(AXIS_SIZE)};
@@ -109,7 +114,10 @@ int64_t lt_axis_size(const lt_block_spec *b, lt_axis axis) {
 }
 
 int64_t lt_deinterleave(const lt_block_spec *block, int64_t row) {
-    const int64_t head_dim = block->key_dim;
-    const int64_t head = row / (3 * head_dim), part = row / head_dim % 3;
-    return (part * block->heads + head) * head_dim + row % head_dim;
+    const int64_t head_dim = block->key_dim, group = block->heads / block->kv_heads;
+    const int64_t kv_head = row / head_dim / (group + 2), within = row / head_dim % (group + 2);
+    const int64_t head = within < group
+                             ? kv_head * group + within
+                             : block->heads + (within - group) * block->kv_heads + kv_head;
+    return head * head_dim + row % head_dim;
 }

@@ -24,6 +24,7 @@ typedef struct {
     int key_dim, value_dim; // of a head; its queries are as wide as its keys
     lt_attention_form form;
     const lt_rope *rope;   // NULL: none
+    int rotary_dim;        // the last so many of a key are all that `rope` is about
     int keys_from;         // the block whose keys and values it attends to, as a rule itself
     bool values_from_keys; // it has no projection for values
     // Of a recurrent mixer; otherwise zeros. The four sizes above are then its own, with its key
@@ -60,6 +61,10 @@ float lt_alibi_slope(const lt_block_spec *block, int head);
     X(BA, "2*heads", 2LL * b->heads)                                                            \
     X(MAMBA_PROJECTION, "z_x_b_c_dt", qkvz_width(b) + b->heads)                                 \
     X(STATE, "key_dim*value_dim", (int64_t)b->key_dim * b->value_dim)                           \
+    X(QUERY_LATENT, "q_lora_rank", b->model->latent.query_rank)                                 \
+    X(KV_LATENT, "kv_lora_rank", b->model->latent.kv_rank)                                      \
+    X(COMPRESSED_KV, "kv_lora_rank+rope", (int64_t)b->model->latent.kv_rank + b->rotary_dim)    \
+    X(EXPANDED_KV, "heads*(nope+v)", expanded_width(b))                           \
     X(INTERMEDIATE, "intermediate", b->mlp.width)                                               \
     X(GATE_UP, "gate_up", 2LL * b->mlp.width)                                                   \
     X(EXPERTS, "experts", b->mlp.experts)                                                       \

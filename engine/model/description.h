@@ -14,7 +14,10 @@ typedef struct {
     const char *stored_head;           // what checkpoints call the head, if not its path
     const char *stored_mlp;            // likewise, a mixture of experts
     const char *expert_projections[3]; // gate, up and down, where experts are stored one by one
-    bool conv1d;                       // the blocks' projections are stored [in, out]
+    // transformers' module adds the stream to its result, so its output is layer_mid or
+    // layer_output.
+    bool attention_adds, mlp_adds;
+    bool conv1d;             // the blocks' projections are stored [in, out]
     bool transposed_experts; // the experts' are [experts, in, out], unless they are quantised
 } lt_native_names;
 

@@ -53,6 +53,8 @@ static const char *no_mlp(const lt_block_spec *b) {
 }
 
 static const char *no_mlp_norm(const lt_block_spec *b) {
+    if (b->model->one_norm)
+        return "this model's attention and MLP read one norm; use attention_norm_output, or mlp_input for the MLP alone";
     return no_mlp(b) ? no_mlp(b) : no_pre_norm(b);
 }
 
@@ -91,6 +93,33 @@ static const char *no_block_scale(const lt_block_spec *b) {
 
 static const char *no_mixture_beside(const lt_block_spec *b) {
     return b->model->experts_beside_mlp ? NULL : "this model has no experts beside a dense MLP";
+}
+
+static const char *no_embedding_norm(const lt_block_spec *b) {
+    return b->model->embedding_norm ? NULL : "this family does not norm its embeddings";
+}
+
+
+
+static const char *no_latents(const lt_block_spec *b) {
+    return b->model->latent.kv_rank > 0 ? NULL : "this family's attention has no latents";
+}
+
+static const char *no_query_latent(const lt_block_spec *b) {
+    return no_latents(b) || b->model->latent.query_rank > 0
+               ? no_latents(b)
+               : "this model's queries have no latent; use q_proj";
+}
+
+static const char *no_direct_queries(const lt_block_spec *b) {
+    return no_query_latent(b) ? no_latents(b)
+                              : "this model's queries come from a latent; use q_b_proj";
+}
+
+static const char *no_plain_qkv(const lt_block_spec *b) {
+    return no_latents(b) ? NULL
+                         : "this family's heads are expanded from latents, and have no projections "
+                           "or inputs of their own";
 }
 
 static const char *no_sinks(const lt_block_spec *b) {
@@ -162,20 +191,36 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
     [LT_PER_LAYER_NORM] = {"per_layer_projection_norm", LT_NORM, POINTS(INPUT_IDS, INPUT_IDS),
         AXES(PER_LAYER, PER_LAYER), .by_block = true, .absence = no_per_layer_input},
 
+    [LT_EMBED_NORM] = {"embed_norm", NORM(EMBED_NORM, HIDDEN), .absence = no_embedding_norm},
+
     [LT_BLOCK] = {"", CONTAINER(LAYER)},
     [LT_ATTENTION_NORM] = {"attention_norm", NORM(ATTENTION_NORM, HIDDEN),
         .parent = LT_BLOCK, .absence = no_pre_norm},
     [LT_ATTENTION] = {"self_attn", CONTAINER(ATTENTION),
         .parent = LT_BLOCK, .absence = no_attention},
-    [LT_QKV_PROJ] = {"self_attn.qkv_proj", PROJECTION(QKV, HIDDEN, QKV),
+    [LT_QKV_PROJ] = {"self_attn.qkv_proj", PROJECTION(QKV, HIDDEN, QKV), .absence = no_plain_qkv,
         .parent = LT_ATTENTION, .bias = LT_QKV_BIAS, .parts = {LT_Q_PROJ, LT_K_PROJ, LT_V_PROJ}},
     [LT_Q_PROJ] = {"self_attn.q_proj", PROJECTION(Q, HIDDEN, FLAT_QUERIES),
-        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
+        .parent = LT_QKV_PROJ, .bias = LT_QKV_BIAS},
     [LT_K_PROJ] = {"self_attn.k_proj", PROJECTION(K, HIDDEN, FLAT_KEYS), .absence = lt_why_no_keys,
-        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
+        .parent = LT_QKV_PROJ, .bias = LT_QKV_BIAS},
     [LT_V_PROJ] = {"self_attn.v_proj", PROJECTION(V, HIDDEN, FLAT_VALUES),
         .absence = no_value_projection,
-        .parent = LT_ATTENTION, .bias = LT_QKV_BIAS},
+        .parent = LT_QKV_PROJ, .bias = LT_QKV_BIAS},
+    [LT_Q_A_PROJ] = {"self_attn.q_a_proj", PROJECTION(Q_A, HIDDEN, QUERY_LATENT),
+        .parent = LT_ATTENTION, .absence = no_query_latent, .bias = LT_O_BIAS},
+    [LT_Q_A_NORM] = {"self_attn.q_a_layernorm", NORM(Q_A_NORM, QUERY_LATENT),
+        .parent = LT_ATTENTION, .absence = no_query_latent},
+    [LT_Q_B_PROJ] = {"self_attn.q_b_proj", PROJECTION(Q_B, QUERY_LATENT, FLAT_QUERIES),
+        .parent = LT_ATTENTION, .absence = no_query_latent},
+    [LT_DIRECT_Q_PROJ] = {"self_attn.q_proj", PROJECTION(Q_B, HIDDEN, FLAT_QUERIES),
+        .parent = LT_ATTENTION, .absence = no_direct_queries},
+    [LT_KV_A_PROJ] = {"self_attn.kv_a_proj_with_mqa", PROJECTION(KV_A, HIDDEN, COMPRESSED_KV),
+        .parent = LT_ATTENTION, .absence = no_latents, .bias = LT_O_BIAS},
+    [LT_KV_A_NORM] = {"self_attn.kv_a_layernorm", NORM(KV_A_NORM, KV_LATENT),
+        .parent = LT_ATTENTION, .absence = no_latents},
+    [LT_KV_B_PROJ] = {"self_attn.kv_b_proj", PROJECTION(KV_B, KV_LATENT, EXPANDED_KV),
+        .parent = LT_ATTENTION, .absence = no_latents},
     [LT_Q_NORM] = {"self_attn.q_norm", NORM(Q_NORM, FLAT_QUERIES), .heads = LT_AXIS_HEADS,
         .parent = LT_ATTENTION, .absence = no_qk_norm},
     [LT_K_NORM] = {"self_attn.k_norm", NORM(K_NORM, FLAT_KEYS), .heads = LT_AXIS_KV_HEADS,
@@ -340,7 +385,7 @@ bool lt_has_weight(const lt_block_spec *block, lt_module module) {
 bool lt_has_bias(const lt_block_spec *block, lt_module module) {
     const lt_architecture *model = block->model;
     const bool biased[] = {
-        [LT_NORM_BIAS] = model->norm == LT_LAYER_NORM,
+        [LT_NORM_BIAS] = model->norm == LT_LAYER_NORM && !model->unbiased_norms,
         [LT_QKV_BIAS] = model->qkv_bias,
         [LT_O_BIAS] = model->o_bias,
         [LT_RECURRENT_BIAS] = model->recurrent_bias,

@@ -19,7 +19,7 @@ static void read_required(const lt_config *parameters, const char *key, double *
     lt_config_number(parameters, key, value);
 }
 
-static double yarn_scale(double factor, double slope) {
+double lt_yarn_scale(double factor, double slope) {
     return factor <= 1 ? 1 : 0.1 * slope * log(factor) + 1;
 }
 
@@ -37,9 +37,9 @@ static void read_yarn(const lt_config *parameters, int max_tokens, lt_rope *rope
     double slope = 0, divisor_slope = 0;
     lt_config_optional_number(parameters, "mscale", &slope);
     lt_config_optional_number(parameters, "mscale_all_dim", &divisor_slope);
-    rope->scale = slope != 0 && divisor_slope != 0
-                      ? yarn_scale(rope->factor, slope) / yarn_scale(rope->factor, divisor_slope)
-                      : yarn_scale(rope->factor, 1);
+    rope->scale = slope != 0 && divisor_slope != 0 ? lt_yarn_scale(rope->factor, slope) /
+                                                         lt_yarn_scale(rope->factor, divisor_slope)
+                                                   : lt_yarn_scale(rope->factor, 1);
     lt_config_number(parameters, "attention_factor", &rope->scale);
 }
 

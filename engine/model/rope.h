@@ -28,6 +28,9 @@ typedef struct {
 // Reads a `rope_parameters` or a `rope_scaling` over what `rope` holds.
 void lt_rope_read(const lt_config *parameters, int max_tokens, lt_rope *rope);
 
+// What YaRN multiplies queries and keys by; `slope` is the config's mscale.
+double lt_yarn_scale(double factor, double slope);
+
 // How many pairs of a head's elements turn.
 int lt_rope_pairs(const lt_rope *rope, int head_dim);
 // Writes each pair's frequency, rounded where transformers rounds it.

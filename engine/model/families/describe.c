@@ -6,14 +6,17 @@
 #include <math.h>
 #include <string.h>
 
+// After the families come other names that checkpoints give to some of them.
 static const char *const model_types[] = {
 #define LT_FAMILY(name) #name,
 #include "family_list.h"
 #undef LT_FAMILY
+    "kimi_k2",
 };
 static const lt_family *const families[] = {
 #define LT_FAMILY(name) &lt_family_##name,
 #include "family_list.h"
+    &lt_family_deepseek_v3,
 };
 
 // Multimodal models that pass plain text to their `text_config`'s model unchanged.
@@ -144,8 +147,8 @@ static void settle_block(const lt_config *config, lt_architecture *model, int bl
     const lt_rope *rope = spec.rope;
     if (!rope)
         return;
-    const int pairs = rope->fraction > 1 ? 0 : lt_rope_pairs(rope, spec.key_dim);
-    if (pairs == 0 || pairs > spec.key_dim / 2)
+    const int pairs = rope->fraction > 1 ? 0 : lt_rope_pairs(rope, spec.rotary_dim);
+    if (pairs == 0 || pairs > spec.rotary_dim / 2)
         lt_config_fail(config, rope->fraction != 0 ? "partial_rotary_factor" : "head_dim",
                        "must leave an even number of each head's %d elements to rotate",
                        spec.key_dim);
@@ -219,6 +222,8 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
     refuse_unsupported(&text, family->own_keys);
     lt_config_refuse_if_set(&text, "text_config");
     family->configure(&text, model);
+    if (family->rename)
+        family->rename(model, &description->names);
     lt_config_flag(&text, "tie_word_embeddings", &model->tied);
     if (wrapper) { // The head is the wrapper's own.
         bool tied = wrapper->tied;

@@ -5,6 +5,7 @@
 
 #include "model/description.h"
 #include "model/families/hybrids.h"
+#include "model/families/latents.h"
 #include "model/families/mixtures.h"
 #include "model/families/options.h"
 
@@ -12,6 +13,8 @@ typedef struct {
     lt_native_names names;
     lt_architecture defaults;
     void (*configure)(const lt_config *config, lt_architecture *model);
+    // Optional: changes the names that depend on the config's options.
+    void (*rename)(const lt_architecture *model, lt_native_names *names);
     // Keys that `configure` honours and that are refused on other families. NULL ends the list.
     const char *const *own_keys;
 } lt_family;

@@ -13,8 +13,7 @@ void lt_read_size(const lt_config *config, const char *key, int limit, int *size
     }
 }
 
-// transformers takes these names on every family.
-static void read_universal_sizes(const lt_config *config, lt_architecture *model) {
+void lt_read_universal_sizes(const lt_config *config, lt_architecture *model) {
     lt_read_size(config, "vocab_size", LT_MAX_WIDTH, &model->vocab);
     lt_read_size(config, "hidden_size", LT_MAX_WIDTH, &model->hidden);
     lt_read_size(config, "num_hidden_layers", LT_MAX_BLOCKS, &model->blocks);
@@ -23,7 +22,7 @@ static void read_universal_sizes(const lt_config *config, lt_architecture *model
 }
 
 void lt_read_sizes(const lt_config *config, lt_architecture *model) {
-    read_universal_sizes(config, model);
+    lt_read_universal_sizes(config, model);
     lt_read_size(config, "intermediate_size", LT_MAX_WIDTH, &model->intermediate);
     lt_config_optional_count(config, "num_key_value_heads", &model->kv_heads);
     lt_config_optional_count(config, "head_dim", &model->head_dim);
@@ -34,7 +33,7 @@ void lt_read_gpt2_options(const lt_config *config, lt_architecture *model) {
     lt_read_size(config, "n_layer", LT_MAX_BLOCKS, &model->blocks);
     lt_read_size(config, "n_head", LT_MAX_WIDTH, &model->heads);
     lt_config_count(config, "n_positions", &model->max_tokens);
-    read_universal_sizes(config, model);
+    lt_read_universal_sizes(config, model);
     model->intermediate = 4 * model->hidden;
     lt_read_size(config, "n_inner", 4 * LT_MAX_WIDTH, &model->intermediate);
 
@@ -164,12 +163,19 @@ static bool is_by_layer_type(const lt_config *parameters) {
            lt_config_has(parameters, "sliding_attention");
 }
 
-void lt_read_rope(const lt_config *config, const char *theta_key, lt_architecture *model) {
+static const char *rope_key(const lt_config *config) {
     const bool older = json_object_size(lt_config_object(config, "rope_scaling").object) > 0;
-    const char *key = older ? "rope_scaling" : "rope_parameters";
-    const lt_config parameters = lt_config_object(config, key);
+    return older ? "rope_scaling" : "rope_parameters";
+}
+
+lt_config lt_rope_parameters(const lt_config *config) {
+    return lt_config_object(config, rope_key(config));
+}
+
+void lt_read_rope(const lt_config *config, const char *theta_key, lt_architecture *model) {
+    const lt_config parameters = lt_rope_parameters(config);
     if (is_by_layer_type(&parameters))
-        lt_config_refuse(config, key);
+        lt_config_refuse(config, rope_key(config));
     read_outer_rope(config, theta_key, &model->rope);
     lt_config_number(config, "original_max_position_embeddings", &model->rope.original_tokens);
     lt_rope_read(&parameters, model->max_tokens, &model->rope);

@@ -6,6 +6,8 @@
 
 // A count of at most `limit`.
 void lt_read_size(const lt_config *config, const char *key, int limit, int *size);
+// Those that transformers takes on every family; the second adds the rest of Llama's.
+void lt_read_universal_sizes(const lt_config *config, lt_architecture *model);
 void lt_read_sizes(const lt_config *config, lt_architecture *model);
 // n_embd and its like, the epsilon, the activation and the scale of GPT-2 and its descendants.
 void lt_read_gpt2_options(const lt_config *config, lt_architecture *model);
@@ -29,6 +31,8 @@ void lt_refuse_windows(const lt_config *config, lt_architecture *model);
 // Makes every block slide if `window` is set, and refuses `layer_types` that say otherwise.
 void lt_read_one_window(const lt_config *config, lt_architecture *model);
 
+// `rope_scaling` if it says anything, and otherwise `rope_parameters`.
+lt_config lt_rope_parameters(const lt_config *config);
 // One rotary for all blocks, in either spelling. `theta_key` is the older one's.
 void lt_read_rope(const lt_config *config, const char *theta_key, lt_architecture *model);
 // One for the sliding blocks and one for the others, which alone `rope_scaling` scales.

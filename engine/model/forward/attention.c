@@ -1,5 +1,6 @@
 #include "model/forward/attention.h"
 
+#include "model/forward/latent.h"
 #include "model/forward/per_head.h"
 #include "model/forward/sublayer.h"
 
@@ -23,6 +24,7 @@ static void clip(const lt_cursor *at, lt_tensor x) {
 
 static lt_rotary_attributes rotary_form(const lt_block_spec *b) {
     return (lt_rotary_attributes){.scale = b->rope->scale != 0 ? (float)b->rope->scale : 1,
+                                  .first = b->key_dim - b->rotary_dim,
                                   .interleaved = b->rope->interleaved};
 }
 
@@ -31,6 +33,11 @@ static void rotate_in_place(const lt_cursor *at, lt_tensor flat) {
     if (at->block->rope)
         lt_rotary(at->ctx, x, at->hooks->positions, block_weights(at)->frequencies,
                   rotary_form(at->block), x);
+}
+
+static void sort_pairs(const lt_cursor *at, lt_tensor flat) {
+    if (at->a->latent.sorts_pairs)
+        lt_sort_rotary_pairs(at, by_head(flat, at->block->key_dim));
 }
 
 // Leaves the rotation to the attention layer, unless its result is tapped.
@@ -44,6 +51,8 @@ static void rotate(const lt_cursor *at, lt_tensor queries, lt_tensor keys,
         return;
     }
     tap(at, LT_AT_KEYS_PREROPE, keys);
+    sort_pairs(at, queries);
+    sort_pairs(at, keys);
     if (tapped(at, LT_AT_QUERIES) || tapped(at, LT_AT_KEYS)) {
         rotate_in_place(at, queries);
         rotate_in_place(at, keys);
@@ -99,6 +108,7 @@ static lt_tensor project(const lt_cursor *at, lt_module part, lt_tensor x) {
 static void prepare(const lt_cursor *at, lt_module norm, lt_tensor y) {
     lt_norm_in_place(at, norm, y);
     clip(at, y);
+    sort_pairs(at, y);
     if (norm != LT_V_NORM)
         rotate_in_place(at, y);
 }
@@ -115,13 +125,35 @@ static void store_without_queries(const lt_cursor *at, lt_tensor x) {
     store(at, &layer, LT_NO_TENSOR, keys, values);
 }
 
-lt_carried lt_store_keys(const lt_cursor *at) {
-    const lt_tensor raw = lt_norm_input(at, LT_ATTENTION_NORM);
-    const lt_tensor normed =
-        lt_normed(at, LT_ATTENTION_NORM, raw,
-                  lt_narrow_input(at, LT_QKV_PROJ, LT_AT_QUERY_INPUTS, LT_AT_V_INPUT));
-    const lt_tensor shift = lt_tap_head_inputs(at, raw, normed);
-    const lt_tensor x = lt_sublayer_input(at, LT_ATTENTION_NORM, LT_ATTENTION, normed);
+// Rotates and taps whatever queries and keys are given, and stores the keys and the values.
+static void rotate_and_store(const lt_cursor *at, lt_tensor queries, lt_tensor keys,
+                             lt_tensor values) {
+    lt_attention_layer layer = attention_layer(at);
+    rotate(at, queries, keys, &layer);
+    tap(at, LT_AT_QUERIES, queries);
+    if (lt_present(&keys)) {
+        tap(at, LT_AT_KEYS, keys);
+        tap(at, LT_AT_VALUES, values);
+    }
+    store(at, &layer, queries, keys, values);
+}
+
+static lt_carried store_expanded_keys(const lt_cursor *at, lt_tensor x) {
+    const bool deferred = defers_queries(at);
+    const lt_tensor queries = deferred ? LT_NO_TENSOR : lt_latent_queries(at, x);
+    lt_tensor keys, values;
+    lt_latent_keys_and_values(at, x, &keys, &values);
+    if (deferred) {
+        const lt_attention_layer layer = attention_layer(at);
+        prepare(at, LT_K_NORM, keys);
+        store(at, &layer, queries, keys, values);
+    } else {
+        rotate_and_store(at, queries, keys, values);
+    }
+    return (lt_carried){.rows = deferred ? x : queries, .deferred = deferred};
+}
+
+static lt_carried store_projected_keys(const lt_cursor *at, lt_tensor x, lt_tensor shift) {
     if (defers_queries(at)) {
         store_without_queries(at, x);
         return (lt_carried){.rows = x, .deferred = true};
@@ -138,22 +170,33 @@ lt_carried lt_store_keys(const lt_cursor *at) {
     lt_norm_in_place(at, LT_K_NORM, keys);
     lt_norm_in_place(at, LT_V_NORM, values);
     clip(at, qkv);
-    lt_attention_layer layer = attention_layer(at);
-    rotate(at, queries, keys, &layer);
-
-    tap(at, LT_AT_QUERIES, queries);
-    if (lt_present(&keys)) {
-        tap(at, LT_AT_KEYS, keys);
-        tap(at, LT_AT_VALUES, values);
-    }
-    store(at, &layer, queries, keys, values);
+    rotate_and_store(at, queries, keys, values);
     return (lt_carried){.rows = carried};
+}
+
+lt_carried lt_store_keys(const lt_cursor *at) {
+    const bool latent = has(at, LT_KV_A_PROJ);
+    const lt_tensor raw = lt_norm_input(at, LT_ATTENTION_NORM);
+    const lt_tensor narrow =
+        latent || at->a->one_norm
+            ? LT_NO_TENSOR
+            : lt_narrow_input(at, LT_QKV_PROJ, LT_AT_QUERY_INPUTS, LT_AT_V_INPUT);
+    const lt_tensor normed = lt_normed(at, LT_ATTENTION_NORM, raw, narrow);
+    const lt_tensor shift = latent ? LT_NO_TENSOR : lt_tap_head_inputs(at, raw, normed);
+    const lt_tensor x = lt_sublayer_input(at, LT_ATTENTION_NORM, LT_ATTENTION, normed);
+    lt_carried carried = latent ? store_expanded_keys(at, x) : store_projected_keys(at, x, shift);
+    carried.normed = normed;
+    return carried;
+}
+
+static lt_tensor deferred_queries(const lt_cursor *at, lt_tensor x) {
+    return has(at, LT_KV_A_PROJ) ? lt_latent_queries(at, x) : gates_apart(at, project(at, LT_Q_PROJ, x));
 }
 
 lt_tensor lt_attend(const lt_cursor *at, lt_carried carried, const lt_finish *sum) {
     const lt_block_spec *b = at->block;
     const lt_tensor rows =
-        carried.deferred ? gates_apart(at, project(at, LT_Q_PROJ, carried.rows)) : carried.rows;
+        carried.deferred ? deferred_queries(at, carried.rows) : carried.rows;
     const lt_tensor queries = without_gates(at, rows);
     if (carried.deferred)
         prepare(at, LT_Q_NORM, queries);

@@ -8,6 +8,7 @@
 typedef struct {
     lt_tensor rows; // the queries and then any gates, or if `deferred`, their input
     bool deferred;
+    lt_tensor normed; // the norm's output, with its edits. The second half does not need it.
 } lt_carried;
 
 // LT_STAGE_KEYS: from the stream to the cache.

@@ -83,10 +83,39 @@ static void run_in_parallel(const lt_cursor *at, bool any_rows) {
                         &(lt_finish){.addends = {mixed, stream(at)}, .out = stream(at)});
 }
 
+// Enters a stage with two tensors beside the stream, which travel side by side.
+static bool enter_with_norm(const lt_cursor *at, lt_stage_kind stage, lt_tensor *rows,
+                            lt_tensor *normed) {
+    lt_tensor both =
+        lt_present(rows) ? lt_concat(at->ctx, (lt_tensor[]){*normed, *rows}, 2, 1) : LT_NO_TENSOR;
+    if (!enter(at, stage, &both))
+        return false;
+    *normed = lt_slice(both, 1, 0, at->a->hidden, 1);
+    *rows = lt_slice(both, 1, at->a->hidden, both.shape[1] - at->a->hidden, 1);
+    return true;
+}
+
+// x = norm(stream); stream += attention(x) + mlp(x)
+static void run_on_one_norm(const lt_cursor *at, bool any_rows) {
+    lt_carried carried = {0};
+    if (any_rows) {
+        tap(at, LT_AT_LAYER_INPUT, stream(at));
+        carried = lt_store_keys(at);
+    }
+    lt_tensor mixed = LT_NO_TENSOR;
+    if (enter_with_norm(at, LT_STAGE_ATTEND, &carried.rows, &carried.normed))
+        mixed = lt_attend(at, carried, &(lt_finish){0});
+    if (enter_with_norm(at, LT_STAGE_MLP, &mixed, &carried.normed))
+        lt_feed_forward(at, carried.normed,
+                        &(lt_finish){.addends = {mixed, stream(at)}, .out = stream(at)});
+}
+
 void lt_run_block(const lt_cursor *at) {
     const bool any_rows = enter(at, LT_STAGE_KEYS, NULL);
     const lt_scope scope = lt_scope_open(at->ctx);
-    if (at->a->parallel)
+    if (at->a->one_norm)
+        run_on_one_norm(at, any_rows);
+    else if (at->a->parallel)
         run_in_parallel(at, any_rows);
     else if (any_rows && mlp_norm_adds(at))
         run_with_adding_norm(at);

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "model/forward/block.h"
 #include "model/forward/per_layer.h"
+#include "model/forward/sublayer.h"
 
 #include <math.h>
 
@@ -22,6 +23,7 @@ static void embed(const lt_cursor *at) {
     } else {
         lt_copy(ctx, stream(at), tokens);
     }
+    lt_norm_in_place(at, LT_EMBED_NORM, stream(at));
     if (at->a->per_layer_width > 0)
         lt_copy(ctx, lt_carried_embeddings(at), tokens);
     lt_scope_close(ctx, scope);

@@ -107,12 +107,22 @@ static const int32_t *stored_order(builder *b, lt_module module) {
     return b->orders[module] = order;
 }
 
+// The module whose output, in transformers, is the stream at that point; or LT_NO_MODULE.
+static lt_module adder_at(const builder *b, lt_point point) {
+    if (point == LT_AT_LAYER_MID && b->names->attention_adds)
+        return LT_ATTENTION;
+    return point == LT_AT_LAYER_OUTPUT && b->names->mlp_adds ? LT_MLP : LT_NO_MODULE;
+}
+
 // Names one of a module's tensors. Where transformers lays it out otherwise, its path is that of a
 // second node.
 static lt_code name_module_node(builder *b, lt_node *node, lt_module module, const char *leaf) {
     const lt_module_facts facts = lt_module_facts_of(b->block, module);
     LT_TRY(add_name(b, node, in_list(b, "layers", facts.name, leaf)));
     if (!b->names->modules[module] && facts.part_count == 0)
+        return LT_OK;
+    if (strcmp(leaf, "output") == 0 &&
+        (module == adder_at(b, LT_AT_LAYER_MID) || module == adder_at(b, LT_AT_LAYER_OUTPUT)))
         return LT_OK;
     if (!b->names->modules[module]) { // The engine's fusion is its parent's child there too.
         char child[64];
@@ -176,6 +186,8 @@ static lt_code add_point(builder *b, lt_point point) {
         else if (!value.unavailable)
             standard = node;
     }
+    if (standard && adder_at(b, point))
+        LT_TRY(add_native_names(b, standard, adder_at(b, point), "output"));
     LT_EACH_MODULE(module) {
         const lt_module_facts facts = lt_module_facts_of(b->block, module);
         const bool has_values =

@@ -288,9 +288,9 @@ static lt_code make_constants(const loader *l, lt_block_weights *block) {
         block->key_gain = upload_gain(holder, 1 / sqrt(spec->key_dim), spec->key_dim, gains);
     }
     if (spec->rope) {
-        lt_rope_frequencies(spec->rope, spec->key_dim, frequencies);
+        lt_rope_frequencies(spec->rope, spec->rotary_dim, frequencies);
         block->frequencies = lt_upload(holder, frequencies, LT_F32,
-                                       LT_SHAPE(lt_rope_pairs(spec->rope, spec->key_dim)));
+                                       LT_SHAPE(lt_rope_pairs(spec->rope, spec->rotary_dim)));
     }
     return holder_status(l);
 }

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "generators"))
+from models import reshaping as reshaping
 from models.checkpoints import random_model, tokenizer
 
 LAYERS = 4
@@ -19,6 +20,17 @@ _LLAMA = dict(
     num_attention_heads=4,
     num_key_value_heads=2,
     max_position_embeddings=256,
+)
+_FALCON = dict(_COMMON, hidden_size=48, num_attention_heads=6, num_hidden_layers=LAYERS)
+_LATENT = dict(
+    _LLAMA,
+    num_key_value_heads=4,
+    kv_lora_rank=20,
+    q_lora_rank=28,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=8,
+    v_head_dim=12,
+    first_k_dense_replace=LAYERS,
 )
 _MIXED = {
     "sliding_window": 5,
@@ -55,6 +67,23 @@ FAMILIES = {
     "gemma2": ("gemma2", _CAPPED),
     "gemma3_text": ("gemma3_text", _GEMMA),
     "olmo3": ("olmo3", dict(_LLAMA, **_MIXED)),
+    "bloom": ("bloom", dict(_COMMON, hidden_size=60, n_head=6, n_layer=LAYERS)),
+    "deepseek_v2": ("deepseek_v2", dict(_LATENT, q_lora_rank=None)),
+    "deepseek_v3": ("deepseek_v3", _LATENT),
+    "falcon": ("falcon", _FALCON),
+    "falcon_grouped": ("falcon", dict(_FALCON, new_decoder_architecture=True, num_kv_heads=3)),
+    "falcon_alibi": (
+        "falcon",
+        dict(
+            _FALCON,
+            num_attention_heads=12,
+            alibi=True,
+            bias=True,
+            multi_query=False,
+            parallel_attn=False,
+        ),
+    ),
+    "mpt": ("mpt", dict(_COMMON, d_model=48, n_heads=6, n_layers=LAYERS, max_seq_len=256)),
     "gpt_neox": ("gpt_neox", {k: v for k, v in _LLAMA.items() if k != "num_key_value_heads"}),
 }
 EXPERTS = {

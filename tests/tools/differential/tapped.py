@@ -6,23 +6,23 @@ from unittest import mock
 
 import torch
 import transformers
+from checkpoints import reshaping
 from recurrence import Scans
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
 POST_NORM = {"olmo2", "olmo3"}
 SANDWICH = {"gemma2", "gemma3_text"}
-PARALLEL = {"gpt_neox"}
 GATED = {"qwen3_5_text", "qwen3_next"}  # Their attention has an output gate, and their gains add 1.
 
 
-def _attention(module, query, key, value, mask, scaling=None, softcap=None, **_):
+def _attention(module, query, key, value, mask, scaling=None, softcap=None, bias=0, **_):
     def tap(name, tensor):  # [1, heads, tokens, n] outside, tokens first inside
         return module.tap(name, tensor.transpose(1, 2)).transpose(1, 2)
 
     query, key, value = tap("queries", query), tap("keys", key), tap("values", value)
     group = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    scores = query @ key.transpose(-1, -2) * (scaling or query.shape[-1] ** -0.5)
+    scores = query @ key.transpose(-1, -2) * (scaling or query.shape[-1] ** -0.5) + bias
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     unseen = mask < 0
@@ -58,12 +58,7 @@ class TappedModel:
     def __init__(self, folder, dtype, aliases):
         self.tap, self.split_heads, self._attending = lambda path, rows: rows, set(), None
 
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            attn_implementation="tapped",
-            experts_implementation="eager",
-        )
+        self.model = reshaping.load(folder)
         self.model.eval()
         self.family = self.model.config.model_type
         base = self.model.base_model
@@ -79,7 +74,7 @@ class TappedModel:
         self.dtype, self.config = dtype, self.model.config
         self.weights = dict(self.model.named_parameters(remove_duplicate=False))
         for i, block in enumerate(self.blocks):
-            if hasattr(getattr(block, "self_attn", None), "q_proj"):
+            if hasattr(getattr(block, "self_attn", None), "k_proj"):
                 self._tap_head_inputs(f"layers.{i}", block)
         taken = {aliases.get(path) for path in self.shapes()}
         for name, module in self.model.named_modules():
@@ -200,9 +195,10 @@ class TappedModel:
                 block, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"
             )
             self._after(_child(block, "input_layernorm", "ln_1"), f"{at}.attention_norm_output")
-            if self.family not in PARALLEL:
+            if not getattr(block, "use_parallel_residual", False):
                 self._before_in_place(mlp_norm, f"{at}.layer_mid")
-            self._after(mlp_norm, f"{at}.mlp_norm_output")
+            if mlp_norm:
+                self._after(mlp_norm, f"{at}.mlp_norm_output")
         self._before(mlp, f"{at}.mlp_input")
         if hasattr(mlp, "experts"):
             self._tap_router(mlp.gate, f"{at}.mlp.router_logits")
