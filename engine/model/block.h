@@ -64,7 +64,7 @@ float lt_alibi_slope(const lt_block_spec *block, int head);
     X(QUERY_LATENT, "q_lora_rank", b->model->latent.query_rank)                                 \
     X(KV_LATENT, "kv_lora_rank", b->model->latent.kv_rank)                                      \
     X(COMPRESSED_KV, "kv_lora_rank+rope", (int64_t)b->model->latent.kv_rank + b->rotary_dim)    \
-    X(EXPANDED_KV, "heads*(nope+v)", expanded_width(b))                           \
+    X(EXPANDED_KV, "heads*(nope+v)", expanded_width(b))                                         \
     X(INTERMEDIATE, "intermediate", b->mlp.width)                                               \
     X(GATE_UP, "gate_up", 2LL * b->mlp.width)                                                   \
     X(EXPERTS, "experts", b->mlp.experts)                                                       \

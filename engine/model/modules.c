@@ -54,7 +54,8 @@ static const char *no_mlp(const lt_block_spec *b) {
 
 static const char *no_mlp_norm(const lt_block_spec *b) {
     if (b->model->one_norm)
-        return "this model's attention and MLP read one norm; use attention_norm_output, or mlp_input for the MLP alone";
+        return "this model's attention and MLP read one norm; use attention_norm_output, or "
+               "mlp_input for the MLP alone";
     return no_mlp(b) ? no_mlp(b) : no_pre_norm(b);
 }
 
@@ -98,8 +99,6 @@ static const char *no_mixture_beside(const lt_block_spec *b) {
 static const char *no_embedding_norm(const lt_block_spec *b) {
     return b->model->embedding_norm ? NULL : "this family does not norm its embeddings";
 }
-
-
 
 static const char *no_latents(const lt_block_spec *b) {
     return b->model->latent.kv_rank > 0 ? NULL : "this family's attention has no latents";

@@ -190,13 +190,13 @@ lt_carried lt_store_keys(const lt_cursor *at) {
 }
 
 static lt_tensor deferred_queries(const lt_cursor *at, lt_tensor x) {
-    return has(at, LT_KV_A_PROJ) ? lt_latent_queries(at, x) : gates_apart(at, project(at, LT_Q_PROJ, x));
+    return has(at, LT_KV_A_PROJ) ? lt_latent_queries(at, x)
+                                 : gates_apart(at, project(at, LT_Q_PROJ, x));
 }
 
 lt_tensor lt_attend(const lt_cursor *at, lt_carried carried, const lt_finish *sum) {
     const lt_block_spec *b = at->block;
-    const lt_tensor rows =
-        carried.deferred ? deferred_queries(at, carried.rows) : carried.rows;
+    const lt_tensor rows = carried.deferred ? deferred_queries(at, carried.rows) : carried.rows;
     const lt_tensor queries = without_gates(at, rows);
     if (carried.deferred)
         prepare(at, LT_Q_NORM, queries);

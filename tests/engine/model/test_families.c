@@ -214,11 +214,11 @@ EACH_FIXTURE(rows_that_only_lend_keys_get_no_queries) {
         work[lends] = r->ctx.work;
     }
     const bool latent = lt_has_module(lt_model_block(r->model, 0), LT_Q_B_PROJ);
-    const char *path = latent ? "layers.0.self_attn.q_b_proj.weight" : "layers.0.self_attn.q_proj.weight";
-    const int64_t query_weights =
-        lt_model_block(r->model, 0)->mixer == LT_MIXER_RECURRENT
-            ? 0
-            : lt_elements(&rig_node(r, path)->tensor);
+    const char *path =
+        latent ? "layers.0.self_attn.q_b_proj.weight" : "layers.0.self_attn.q_proj.weight";
+    const int64_t query_weights = lt_model_block(r->model, 0)->mixer == LT_MIXER_RECURRENT
+                                      ? 0
+                                      : lt_elements(&rig_node(r, path)->tensor);
     cr_expect_geq(work[0] - work[1], (double)(fixture->prompt_length * query_weights));
 }
 

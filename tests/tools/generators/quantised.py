@@ -89,11 +89,10 @@ def small_model(hidden, intermediate, family="llama", **options):
         hidden_size=hidden,
         intermediate_size=intermediate,
         num_attention_heads=2,
-        num_key_value_heads=1,
         head_dim=16,
         vocab_size=32,
         max_position_embeddings=32,
-        **options,
+        **{"num_key_value_heads": 1, **options},
     )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for weight in model.parameters():
@@ -176,6 +175,34 @@ def fine_grained(name):
     stated = model.config.to_diff_dict() | {"quantization_config": config.to_dict()}
     (folder / "config.json").write_text(json.dumps(stated, indent=2) + "\n")
     return results(name, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+
+
+def deepseek(name):
+    """As DeepSeek publishes V3: FP8 in blocks of 128, which need not tile a matrix."""
+    latents = {"q_lora_rank": 16, "kv_lora_rank": 128, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 8}
+    experts = {"n_routed_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+    folder = save(small_model(144, 16, "deepseek_v3", **latents, **experts, num_key_value_heads=2), name)
+    stored = load_file(folder / "model.safetensors")
+    plain = {key: weight.float() for key, weight in stored.items()}
+    for key, weight in plain.items():
+        if "_proj" not in key:
+            continue
+        rows, columns = weight.shape
+        blocks = pad(weight, (0, -columns % 128, 0, -rows % 128))
+        scales = blocks.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).abs().amax((1, 3)) / 448
+        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+        stored[key], stored[f"{key}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
+        weight.copy_(stored[key].float() * spread)
+    save_file(plain, folder / "model.safetensors", {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    expected = results(name, model)
+
+    (folder / "model.safetensors").unlink()
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    stated = json.loads((folder / "config.json").read_text())
+    stated["quantization_config"] = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(stated, indent=2) + "\n")
+    return expected
 
 
 def gpt_oss(name):

@@ -52,6 +52,7 @@ def _rotate_later(attention):
             return own(*args, **options)
 
     attention.forward = forward
+    attention.kv_b_proj.register_forward_pre_hook(lambda _, args: args[0][:, 0])  # one shared head
 
 
 def _split(attention, qkv):
