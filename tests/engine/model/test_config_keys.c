@@ -28,6 +28,9 @@ static const char *const inert[][2] = {
     // Descriptions, and what it only checks or overwrites.
     {"@(architectures|transformers_version|is_decoder|num_heads|mlp_layer_types)", "*"},
     {"@(head_dim|num_key_value_heads|rope_*|partial_rotary_factor)", LEARNED_POSITIONS},
+    {"@(head_dim|rope_*|partial_rotary_factor)", "@(bloom|mpt)"},
+    {"@(embedding_fraction|learned_pos_emb)", "mpt"}, // for training; switched off by ALiBi
+    {"qk_head_dim", "*"},
     {"rope_theta", "gpt_neox"},
     {"@(num_mtp_layers|num_nextn_predict_layers)", "*"}, // of blocks that only draft tokens
     {"attn_logit_softcapping", "gemma3_text"},

@@ -51,13 +51,13 @@ Test(published_attention, configs) {
          "false, 'scoring_func': 'softmax', 'topk_method': 'group_limited_greedy'}"},
         {"falcon",
          "{" FALCON "'num_attention_heads': 6, 'alibi': false, 'bias': false, 'multi_query': true, "
-                    "'new_decoder_architecture': false, 'parallel_attn': true}"},
+         "'new_decoder_architecture': false, 'parallel_attn': true}"},
         {"falcon_grouped",
          "{" FALCON "'num_attention_heads': 6, 'num_kv_heads': 2, 'bias': true, 'multi_query': "
-                    "true, 'new_decoder_architecture': true, 'parallel_attn': true}"},
+         "true, 'new_decoder_architecture': true, 'parallel_attn': true}"},
         {"falcon_alibi",
          "{" FALCON "'num_attention_heads': 12, 'alibi': true, 'bias': true, 'multi_query': false, "
-                    "'new_decoder_architecture': false, 'parallel_attn': false}"},
+         "'new_decoder_architecture': false, 'parallel_attn': false}"},
         {"mpt",
          "{" IDS
          "'model_type': 'mpt', 'd_model': 24, 'n_heads': 3, 'n_layers': 2, 'expansion_ratio': 4, "
@@ -75,8 +75,7 @@ Test(published_attention, configs) {
 Test(published_attention, bloom_has_no_base_and_older_keys) {
     draft *d = open_with_config(
         "bloom",
-        "{" IDS
-        "'model_type': 'bloom', 'n_embed': 24, 'n_inner': null, 'n_layer': 2, "
+        "{" IDS "'model_type': 'bloom', 'n_embed': 24, 'n_inner': null, 'n_layer': 2, "
         "'num_attention_heads': 6, 'layer_norm_epsilon': 1e-3, "
         "'apply_residual_connection_post_layernorm': false, 'attention_softmax_in_fp32': true, "
         "'bias_dropout_fusion': true, 'masked_softmax_fusion': true, 'offset_alibi': 100, "

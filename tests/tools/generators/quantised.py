@@ -179,9 +179,24 @@ def fine_grained(name):
 
 def deepseek(name):
     """As DeepSeek publishes V3: FP8 in blocks of 128, which need not tile a matrix."""
-    latents = {"q_lora_rank": 16, "kv_lora_rank": 128, "qk_nope_head_dim": 8, "qk_rope_head_dim": 16, "v_head_dim": 8}
-    experts = {"n_routed_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
-    folder = save(small_model(144, 16, "deepseek_v3", **latents, **experts, num_key_value_heads=2), name)
+    latents = {
+        "q_lora_rank": 16,
+        "kv_lora_rank": 128,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 8,
+    }
+    experts = {
+        "n_routed_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+    }
+    folder = save(
+        small_model(144, 16, "deepseek_v3", **latents, **experts, num_key_value_heads=2), name
+    )
     stored = load_file(folder / "model.safetensors")
     plain = {key: weight.float() for key, weight in stored.items()}
     for key, weight in plain.items():
@@ -194,13 +209,20 @@ def deepseek(name):
         stored[key], stored[f"{key}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
         weight.copy_(stored[key].float() * spread)
     save_file(plain, folder / "model.safetensors", {"format": "pt"})
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     expected = results(name, model)
 
     (folder / "model.safetensors").unlink()
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     stated = json.loads((folder / "config.json").read_text())
-    stated["quantization_config"] = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+    stated["quantization_config"] = {
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+    }
     (folder / "config.json").write_text(json.dumps(stated, indent=2) + "\n")
     return expected
 
@@ -232,7 +254,7 @@ def gpt_oss(name):
 
 
 def main():
-    expected = fine_grained("plain_fp8") | gpt_oss("gpt_oss")
+    expected = fine_grained("plain_fp8") | gpt_oss("gpt_oss") | deepseek("deepseek")
     expected |= compressed("fp8_tensor", "FP8", 32, 48)
     expected |= compressed("fp8_row", "FP8_DYNAMIC", 32, 48)
     expected |= compressed("fp8_block", "FP8_BLOCK", 136, 144)

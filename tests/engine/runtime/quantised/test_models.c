@@ -48,7 +48,8 @@ Test(models, gpt_oss_loads_as_it_is_published) {
 
 Test(models, deepseek_loads_as_it_is_published) {
     const char *folder = LT_SOURCE_DIR "/tests/engine/runtime/quantised/deepseek";
-    check_model(open_engine_at(folder, (lt_engine_options){.threads = 2}), "deepseek", LT_FP8_BLOCK);
+    check_model(open_engine_at(folder, (lt_engine_options){.threads = 2}), "deepseek",
+                LT_FP8_BLOCK);
 }
 
 Test(models, quantised_at_load) {
