@@ -97,6 +97,12 @@ static void write_engine(FILE *out, lt_engine *engine) {
     write_number(out, "layertap_cache_pages_in_use", stats.pages_in_use, "Pages that runs hold.");
     write_number(out, "layertap_cache_pages_cached", stats.pages_cached,
                  "Pages kept between requests.");
+    write_number(out, "layertap_state_pages", stats.state_pages,
+                 "Pages for recurrent states and records.");
+    write_number(out, "layertap_state_pages_in_use", stats.state_pages_in_use,
+                 "State pages that runs hold.");
+    write_number(out, "layertap_state_pages_cached", stats.state_pages_cached,
+                 "State pages kept between requests.");
     write_number(out, "layertap_held_bytes", stats.held_bytes, "Values kept between steps.");
     write_number(out, "layertap_operand_cache_bytes", stats.operand_bytes,
                  "Operands kept between requests.");

@@ -21,6 +21,8 @@
 enum { CPU_STEP_ROWS = 512, CUDA_STEP_ROWS = 2048, UNSENT_BYTES = 32 << 20 };
 // On the host, kept pages are memory that the process would otherwise not touch.
 enum { CPU_PREFIX_CACHE_BYTES = 32 << 20 };
+// One recurrent state can be most of those bytes.
+enum { LEAST_KEPT_PAGES = 4 };
 enum { LEAST_HELD_BYTES = 64 << 20, LEAST_STEP_ROWS = 16 };
 
 #define LEAST_BURST_WORK (1LL << 36)
@@ -158,7 +160,11 @@ static lt_code open_cache(lt_engine *engine, lt_error *err) {
     lt_engine_info *info = &engine->info;
     const lt_cache_size size = {.bytes = info->cache_bytes,
                                 .may_be_smaller = engine->options.cache_bytes == 0,
-                                .kept_bytes = prefix_cache_bytes(engine)};
+                                .kept_bytes = prefix_cache_bytes(engine),
+                                .least_kept =
+                                    engine->options.no_sharing || engine->options.prefix_cache_bytes
+                                        ? 0
+                                        : LEAST_KEPT_PAGES};
     LT_TRY(lt_cache_open(&engine->cache, engine->model, &engine->ctx, size, err));
     info->max_tokens = (int)lt_min(info->model->max_tokens, lt_cache_most_tokens(&engine->cache));
     info->cache_bytes = lt_cache_bytes(&engine->cache);
@@ -284,7 +290,8 @@ const lt_engine_info *lt_engine_describe(const lt_engine *engine) {
 
 lt_engine_stats lt_engine_read_stats(lt_engine *engine) {
     lt_engine_stats stats = lt_handoff_read_stats(engine);
-    stats.pages = engine->cache.pages.count;
+    stats.pages = engine->cache.pages[LT_KEY_PAGES].count;
+    stats.state_pages = engine->cache.pages[LT_STATE_PAGES].count;
     stats.operand_bytes = lt_operand_store_bytes(engine);
     return stats;
 }

@@ -17,11 +17,14 @@
 #include "runtime/step/step.h"
 
 static void publish_stats(lt_engine *engine, int jobs_ended) {
+    const lt_pages *pages = engine->cache.pages;
     lt_engine_stats stats = {.steps = engine->step->count,
                              .step_rows = engine->step->row_count,
                              .graph_steps = engine->step->replays,
-                             .pages_in_use = engine->cache.pages.in_use,
-                             .pages_cached = engine->cache.pages.kept};
+                             .pages_in_use = pages[LT_KEY_PAGES].in_use,
+                             .pages_cached = pages[LT_KEY_PAGES].kept,
+                             .state_pages_in_use = pages[LT_STATE_PAGES].in_use,
+                             .state_pages_cached = pages[LT_STATE_PAGES].kept};
     memcpy(stats.slow_paths, engine->backend->slow_paths, sizeof stats.slow_paths);
     for (const lt_job *job = engine->jobs; job; job = job->next)
         stats.held_bytes += job->memory.held;

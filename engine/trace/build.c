@@ -329,14 +329,20 @@ static lt_code lay_out_lanes(lt_plan *plan, bool share, lt_error *err) {
     return lt_count_held(plan, err);
 }
 
+static bool fits(const lt_plan *plan) {
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        if (plan->least_pages[kind] > plan->setting.pages[kind])
+            return false;
+    return plan->least_held <= plan->setting.limits->max_held_memory;
+}
+
 static lt_code build(planner *p) {
     lt_plan *plan = p->compiler.plan;
     LT_TRY(compile_request(p));
     LT_TRY(lay_out_lanes(plan, !plan->setting.no_sharing, p->compiler.err));
     // Shared keys and rows stay until their last user has run. If they would not fit, recompute
     // them.
-    if (!plan->setting.no_sharing && (plan->least_pages > plan->setting.pages ||
-                                      plan->least_held > plan->setting.limits->max_held_memory))
+    if (!plan->setting.no_sharing && !fits(plan))
         LT_TRY(lay_out_lanes(plan, false, p->compiler.err));
     LT_TRY(lt_check_lane_cost(plan, p->compiler.err));
     lt_count_rescans(plan);

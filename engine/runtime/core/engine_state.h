@@ -43,7 +43,8 @@ struct lt_engine {
 
     // core/reservations.c
     struct {
-        int64_t pages;         // over all jobs, the greater of what each reserved and what it holds
+        // Over all jobs, the greater of what each has reserved and what it holds.
+        int64_t pages[LT_PAGE_KINDS];
         bool pages_wanted;     // a job waits for admission, so no pages are lent
         int64_t bytes_to_lend; // in the step at hand
         lt_job *overdrawn;     // the one job that may hold more memory than it reserved

@@ -21,7 +21,7 @@ typedef struct {
     bool batch_invariant; // on a card too, a run gets the same bits in any batch
     int threads;
     int max_step_rows;
-    int64_t cache_bytes;           // of keys and values
+    int64_t cache_bytes;           // of keys, values and recurrent states
     int64_t prefix_cache_bytes;    // of that, what may be kept between requests; negative for none
     bool no_sharing;               // each run computes all its own rows
     bool no_fusing;                // each operation of an expression runs alone; for tests
@@ -64,10 +64,11 @@ typedef struct {
     uint64_t steps, step_rows; // since the start
     uint64_t graph_steps;      // of those steps, the ones that replayed a graph
     uint64_t slow_paths[LT_SLOW_PATH_COUNT];
-    int64_t jobs; // started, and not yet ended
-    int64_t pages, pages_in_use, pages_cached;
-    int64_t held_bytes;    // of values kept between steps
-    int64_t operand_bytes; // in their cache
+    int64_t jobs;                                                // started, and not yet ended
+    int64_t pages, pages_in_use, pages_cached;                   // for keys and values
+    int64_t state_pages, state_pages_in_use, state_pages_cached; // for recurrent blocks
+    int64_t held_bytes;                                          // of values kept between steps
+    int64_t operand_bytes;                                       // in their cache
 } lt_engine_stats;
 
 #endif

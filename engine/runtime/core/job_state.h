@@ -11,6 +11,20 @@
 
 typedef enum { LT_LANE_WAITING, LT_LANE_RUNNING, LT_LANE_FINISHED, LT_LANE_FAILED } lt_lane_status;
 
+// Where a lane finds each position in the cache; see step/slots.h.
+typedef struct {
+    lt_tensor slots; // int32 [tables, positions]
+    int *table_of_block;
+} lt_slot_tables;
+
+// A state that a lane means to leave in the prefix cache.
+enum { LT_SNAPSHOT_OFFERS = 3 };
+typedef struct {
+    int position;  // the state is of the positions before this one; 0: no offer
+    bool has_page; // only during the step that writes the state
+    int32_t page;
+} lt_snapshot_offer;
+
 typedef struct lt_lane_state {
     const lt_lane *plan;
     lt_job *job;
@@ -28,8 +42,15 @@ typedef struct lt_lane_state {
 
     // step/lane_pages.c
     lt_cached_page *pages; // from its first position's on; `stage` is 0 unless it came ready
-    lt_tensor tables;      // int32 [tables, positions]: each position's slot
-    int *table_of_block;
+    lt_slot_tables key_slots;
+
+    // step/lane_states.c
+    int32_t *state_pages; // in the order of lt_state_plan
+    lt_slot_tables record_slots;
+
+    // step/snapshots.c
+    int resumed_at; // the prefix cache gave it the state of the positions before this one
+    lt_snapshot_offer offers[LT_SNAPSHOT_OFFERS];
 
     // step/edits.c
     struct lt_edit_state **edits; // one for each edit of its run, made when it is first applied
@@ -93,7 +114,7 @@ struct lt_job {
     // core/reservations.c
     struct {
         uint64_t admitted_as; // the moment at which it got in line; 0 until it is admitted
-        int64_t pages_held;
+        int64_t pages_held[LT_PAGE_KINDS];
         int64_t bytes_planned;  // that the step at hand will add to its memory
         atomic_bool in_the_way; // see lt_job_holds_up_others
     } reservation;

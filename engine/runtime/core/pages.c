@@ -6,19 +6,23 @@
 
 #include <stdlib.h>
 
+// For the prefixes that have no page themselves, and only lead to one that has.
+enum { SPARE_BUCKETS = 4099 };
+
 struct lt_prefix {
     lt_prefix *shorter, *next_in_bucket;
     lt_prefix *older, *newer; // while it has a page
     int32_t tokens[LT_PAGE_SLOTS];
-    lt_cached_page keys;
+    lt_cached_page kept_page;
     int longer; // prefixes that extend it
 };
 
 lt_code lt_pages_open(lt_pages *pages, int count, int most_kept, lt_error *err) {
-    *pages = (lt_pages){count, count, .most_kept = most_kept, .bucket_count = 2 * most_kept + 1};
-    pages->free = calloc((size_t)count, sizeof *pages->free);
-    pages->users = calloc((size_t)count, sizeof *pages->users);
-    pages->keeper = (lt_prefix **)calloc((size_t)count, sizeof(lt_prefix *));
+    *pages = (lt_pages){count, count, .most_kept = most_kept,
+                        .bucket_count = 2 * most_kept + SPARE_BUCKETS};
+    pages->free = calloc((size_t)count + 1, sizeof *pages->free);
+    pages->users = calloc((size_t)count + 1, sizeof *pages->users);
+    pages->keeper = (lt_prefix **)calloc((size_t)count + 1, sizeof(lt_prefix *));
     pages->buckets = (lt_prefix **)calloc((size_t)pages->bucket_count, sizeof(lt_prefix *));
     if (!pages->free || !pages->users || !pages->keeper || !pages->buckets)
         return lt_fail_memory(err);
@@ -46,9 +50,9 @@ static void list_as_newest(lt_pages *pages, lt_prefix *prefix) {
 }
 
 static void drop_page(lt_pages *pages, lt_prefix *prefix) {
-    int32_t page = prefix->keys.page;
+    int32_t page = prefix->kept_page.page;
     unlist(pages, prefix);
-    prefix->keys = (lt_cached_page){.page = -1};
+    prefix->kept_page = (lt_cached_page){.page = -1};
     pages->keeper[page] = NULL;
     pages->kept--;
     if (pages->users[page] == 0)
@@ -57,7 +61,7 @@ static void drop_page(lt_pages *pages, lt_prefix *prefix) {
 
 // Frees a prefix, and those that it extends, while they lead to no page.
 static void prune(lt_pages *pages, lt_prefix *prefix) {
-    while (prefix && prefix->keys.page < 0 && prefix->longer == 0) {
+    while (prefix && prefix->kept_page.page < 0 && prefix->longer == 0) {
         lt_prefix *shorter = prefix->shorter, **link = bucket_of(pages, shorter, prefix->tokens);
         while (*link != prefix)
             link = &(*link)->next_in_bucket;
@@ -111,8 +115,8 @@ lt_prefix *lt_prefix_find(const lt_pages *pages, const lt_prefix *prefix, const 
     return found;
 }
 
-// A caller's name is spelt out, with its NUL, in pages that come before its tokens and have no
-// keys.
+// A caller's name is spelt out, with its NUL, in pages that come before its tokens and are never
+// kept.
 typedef struct {
     int32_t words[LT_PAGE_SLOTS];
 } name_page;
@@ -135,12 +139,16 @@ lt_prefix *lt_prefix_of_caller(const lt_pages *pages, const char *caller) {
     return prefix;
 }
 
+int lt_prefix_stage(const lt_prefix *prefix) {
+    return prefix ? prefix->kept_page.stage : 0;
+}
+
 int32_t lt_prefix_take(lt_pages *pages, lt_prefix *prefix, int stage) {
-    if (prefix->keys.page < 0 || prefix->keys.stage < stage)
+    if (prefix->kept_page.page < 0 || prefix->kept_page.stage < stage)
         return -1;
     unlist(pages, prefix);
     list_as_newest(pages, prefix);
-    return use(pages, prefix->keys.page);
+    return use(pages, prefix->kept_page.page);
 }
 
 static lt_prefix *extend(lt_pages *pages, lt_prefix *prefix, const int32_t *tokens) {
@@ -148,7 +156,7 @@ static lt_prefix *extend(lt_pages *pages, lt_prefix *prefix, const int32_t *toke
     if (longer || !(longer = malloc(sizeof *longer)))
         return longer;
     lt_prefix **bucket = bucket_of(pages, prefix, tokens);
-    *longer = (lt_prefix){prefix, *bucket, .keys = {.page = -1}};
+    *longer = (lt_prefix){prefix, *bucket, .kept_page = {.page = -1}};
     memcpy(longer->tokens, tokens, sizeof longer->tokens);
     if (prefix)
         prefix->longer++;
@@ -170,20 +178,21 @@ static lt_prefix *add_caller(lt_pages *pages, const char *caller) {
 }
 
 void lt_prefix_keep(lt_pages *pages, const char *caller, const int32_t *tokens, int first,
-                    int count, const lt_cached_page *keys) {
+                    int count, const lt_cached_page *offered) {
     lt_prefix *prefix = add_caller(pages, caller);
     for (int i = 0; prefix && i < first + lt_min(count, pages->most_kept); i++) {
         lt_prefix *longer = extend(pages, prefix, tokens + (ptrdiff_t)i * LT_PAGE_SLOTS);
         if (!longer)
             break;
         prefix = longer;
-        if (i < first || keys[i - first].page < 0 || keys[i - first].stage <= prefix->keys.stage ||
-            pages->keeper[keys[i - first].page])
+        if (i < first || offered[i - first].page < 0 ||
+            offered[i - first].stage <= prefix->kept_page.stage ||
+            pages->keeper[offered[i - first].page])
             continue;
-        if (prefix->keys.page >= 0)
+        if (prefix->kept_page.page >= 0)
             drop_page(pages, prefix);
-        prefix->keys = keys[i - first];
-        pages->keeper[prefix->keys.page] = prefix;
+        prefix->kept_page = offered[i - first];
+        pages->keeper[prefix->kept_page.page] = prefix;
         pages->kept++;
         list_as_newest(pages, prefix);
     }

@@ -1,6 +1,6 @@
-// The pages of the key/value cache, and the prefix cache, which keeps unedited rows' pages between
-// requests. Only numbers are handed out here; cache.h has the memory. It belongs to
-// the engine's thread.
+// The cache's pages of one kind, and the prefix cache, which keeps the pages of unedited rows
+// between requests. Only numbers are handed out here; cache.h has the memory. For the engine's
+// thread.
 #ifndef LT_RUNTIME_PAGES_H
 #define LT_RUNTIME_PAGES_H
 
@@ -9,7 +9,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// Some whole pages of tokens, from a prompt's start. Its last page's keys may be kept.
+// A multiple of LT_PAGE_SLOTS tokens, from a prompt's start. One page may be kept with it: the keys
+// of its last tokens, or the state that all of them leave.
 typedef struct lt_prefix lt_prefix;
 
 typedef struct {
@@ -37,10 +38,12 @@ lt_prefix *lt_prefix_of_caller(const lt_pages *pages, const char *caller);
 // `prefix` and then one more page of tokens. NULL if the cache has nothing that starts so. Taking a
 // page, or keeping one, may free any prefix.
 lt_prefix *lt_prefix_find(const lt_pages *pages, const lt_prefix *prefix, const int32_t *tokens);
-// The prefix's last page, to give back later, if its keys are good up to `stage`; or else -1.
+// The stage up to which the prefix's page is good. It is 0 for NULL, and where no page is kept.
+int lt_prefix_stage(const lt_prefix *prefix);
+// The prefix's page, to give back later, if it is good up to `stage`; or else -1.
 int32_t lt_prefix_take(lt_pages *pages, lt_prefix *prefix, int stage);
 
-// The keys that a page of positions has, for the stages before `stage`. `page` may be -1.
+// A page that has what the stages before `stage` write. `page` may be -1.
 typedef struct {
     int32_t page;
     int stage;
@@ -48,6 +51,6 @@ typedef struct {
 
 // Keeps what it has room for of `count` pages, which are those of `tokens` from page `first` on.
 void lt_prefix_keep(lt_pages *pages, const char *caller, const int32_t *tokens, int first,
-                    int count, const lt_cached_page *keys);
+                    int count, const lt_cached_page *offered);
 
 #endif

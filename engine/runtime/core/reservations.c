@@ -10,35 +10,63 @@
 enum { LEFT_FOR_NEWCOMERS = 8 };
 
 typedef struct {
-    int64_t pages, bytes;
+    int64_t pages[LT_PAGE_KINDS], bytes;
 } room;
 
 static room plus(room a, room b) {
-    return (room){a.pages + b.pages, a.bytes + b.bytes};
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        a.pages[kind] += b.pages[kind];
+    a.bytes += b.bytes;
+    return a;
+}
+
+static room minus(room a, room b) {
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        a.pages[kind] -= b.pages[kind];
+    a.bytes -= b.bytes;
+    return a;
 }
 
 static bool fits(const lt_engine *engine, room wanted) {
-    return wanted.pages <= engine->cache.pages.count &&
-           wanted.bytes <= engine->info.max_total_held_memory;
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        if (wanted.pages[kind] > engine->cache.pages[kind].count)
+            return false;
+    return wanted.bytes <= engine->info.max_total_held_memory;
+}
+
+// The greatest of the room's fractions of the memory and of each kind of pages.
+static double part_taken(const lt_engine *engine, room taken) {
+    double part = (double)taken.bytes / (double)engine->info.max_total_held_memory;
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        if (taken.pages[kind] > 0)
+            part = fmax(part, (double)taken.pages[kind] / engine->cache.pages[kind].count);
+    return part;
 }
 
 static room reservation_for(const lt_job *job) {
-    int64_t all = job->engine->info.max_total_held_memory;
+    const int64_t all = job->engine->info.max_total_held_memory;
     // The small part is for the rows that pass through on their way out.
-    return (room){job->plan.least_pages, lt_min(job->plan.usual_held + all / 2048, all / 2) + 1};
+    room reservation = {.bytes = lt_min(job->plan.usual_held + all / 2048, all / 2) + 1};
+    memcpy(reservation.pages, job->plan.least_pages, sizeof reservation.pages);
+    return reservation;
+}
+
+static int64_t pages_claimed(const lt_job *job, int kind) {
+    return lt_max(job->plan.least_pages[kind], job->reservation.pages_held[kind]);
 }
 
 static room claim_of(const lt_job *job) {
-    room reservation = reservation_for(job);
-    return (room){lt_max(reservation.pages, job->reservation.pages_held),
-                  job == job->engine->reservations.overdrawn
-                      ? reservation.bytes
-                      : lt_max(reservation.bytes, job->memory.held)};
+    room claim = reservation_for(job);
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        claim.pages[kind] = pages_claimed(job, kind);
+    if (job != job->engine->reservations.overdrawn)
+        claim.bytes = lt_max(claim.bytes, job->memory.held);
+    return claim;
 }
 
 // What is claimed by the admitted jobs that were in line before that moment.
 static room claimed_before(const lt_engine *engine, uint64_t moment) {
-    room sum = {0};
+    room sum = {.bytes = 0};
     for (const lt_job *job = engine->jobs; job; job = job->next)
         if (job->reservation.admitted_as && job->reservation.admitted_as < moment)
             sum = plus(sum, claim_of(job));
@@ -52,7 +80,8 @@ static bool try_to_admit(lt_job *job, uint64_t moment, room *taken) {
         return false;
     *taken = with_it;
     job->reservation.admitted_as = moment;
-    engine->reservations.pages += job->plan.least_pages;
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        engine->reservations.pages[kind] += job->plan.least_pages[kind];
     return true;
 }
 
@@ -74,7 +103,7 @@ static lt_caller *next_in_line(const lt_engine *engine, uint64_t after) {
 }
 
 static void admit_in_turn(lt_engine *engine) {
-    room taken = claimed_before(engine, UINT64_MAX), kept = {0};
+    room taken = claimed_before(engine, UINT64_MAX), kept = {.bytes = 0};
     uint64_t after = 0;
     for (lt_caller *caller; (caller = next_in_line(engine, after));) {
         room wanted = reservation_for(caller->waiting);
@@ -105,20 +134,14 @@ static bool waits_for_paused_jobs(const lt_job *job, room claimed, room idle) {
         return !lt_job_is_paused(job) && lt_job_memory_left(job) == 0 &&
                engine->reservations.overdrawn && lt_job_is_paused(engine->reservations.overdrawn);
     const room wanted = reservation_for(job);
-    const room working = {claimed.pages - idle.pages, claimed.bytes - idle.bytes};
+    const room working = minus(claimed, idle);
     return !fits(engine, plus(idle, wanted)) ||
            (!fits(engine, plus(claimed, wanted)) && fits(engine, plus(working, wanted)));
 }
 
-// The greater of the room's fractions of all the pages and of all the memory.
-static double part_taken(const lt_engine *engine, room taken) {
-    return fmax((double)taken.pages / engine->cache.pages.count,
-                (double)taken.bytes / (double)engine->info.max_total_held_memory);
-}
-
 // Where another caller waits for paused jobs, marks those that hold an equal part or more.
 static void mark_jobs_in_the_way(lt_engine *engine) {
-    room idle = {0};
+    room idle = {.bytes = 0};
     int paused = 0;
     for (const lt_job *job = engine->jobs; job; job = job->next)
         if (job->reservation.admitted_as && lt_job_is_paused(job)) {
@@ -165,27 +188,32 @@ void lt_admit_jobs(lt_engine *engine) {
 
 void lt_job_give_up_reservation(lt_job *job) {
     lt_engine *engine = job->engine;
-    if (job->reservation.admitted_as)
-        engine->reservations.pages -= job->plan.least_pages;
+    for (int kind = 0; job->reservation.admitted_as && kind < LT_PAGE_KINDS; kind++)
+        engine->reservations.pages[kind] -= job->plan.least_pages[kind];
     if (engine->reservations.overdrawn == job)
         engine->reservations.overdrawn = NULL;
     if (job->caller->waiting == job)
         job->caller->waiting = NULL;
 }
 
-bool lt_job_has_pages_for(const lt_job *job, int pages) {
+bool lt_job_has_pages_for(const lt_job *job, const lt_lane *lane) {
     const lt_engine *engine = job->engine;
-    int64_t beyond = job->reservation.pages_held + pages - claim_of(job).pages,
-            all = engine->cache.pages.count;
-    return beyond <= 0 || (!engine->reservations.pages_wanted &&
-                           engine->reservations.pages + beyond + all / LEFT_FOR_NEWCOMERS <= all);
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++) {
+        const int64_t all = engine->cache.pages[kind].count;
+        const int64_t beyond =
+            job->reservation.pages_held[kind] + lane->pages[kind] - pages_claimed(job, kind);
+        if (beyond > 0 &&
+            (engine->reservations.pages_wanted ||
+             engine->reservations.pages[kind] + beyond + all / LEFT_FOR_NEWCOMERS > all))
+            return false;
+    }
+    return true;
 }
 
-void lt_job_hold_pages(lt_job *job, int change) {
-    lt_engine *engine = job->engine;
-    engine->reservations.pages -= lt_max(job->reservation.pages_held, job->plan.least_pages);
-    job->reservation.pages_held += change;
-    engine->reservations.pages += lt_max(job->reservation.pages_held, job->plan.least_pages);
+void lt_job_hold_pages(lt_job *job, lt_page_kind kind, int change) {
+    const int64_t before = pages_claimed(job, kind);
+    job->reservation.pages_held[kind] += change;
+    job->engine->reservations.pages[kind] += pages_claimed(job, kind) - before;
 }
 
 static int64_t reservation_left(const lt_job *job) {

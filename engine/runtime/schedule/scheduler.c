@@ -63,11 +63,20 @@ static bool inherits_failure(lt_lane_state *lane) {
     return true;
 }
 
+// No row may read a snapshot in the step that writes it.
+static bool awaits_a_snapshot(const lt_lane_state *lane) {
+    const lt_lane_list *lenders = &lane->plan->lenders;
+    for (int i = 0; i < lenders->count; i++)
+        if (lt_state_of(lane->job, lenders->items[i])->next < lenders->items[i]->states.snapshot)
+            return true;
+    return false;
+}
+
 // The position up to which the lanes that it needs allow a lane to go.
 static int reach(const lt_lane_state *lane, int end) {
     const lt_lane *plan = lane->plan;
     const lt_job *job = lane->job;
-    if (first_with_status(job, &plan->sources, LT_LANE_RUNNING) ||
+    if (first_with_status(job, &plan->sources, LT_LANE_RUNNING) || awaits_a_snapshot(lane) ||
         (plan->users == 1 && lt_run_awaits_gradients(&job->runs[plan->run])) ||
         (plan->parent && lt_state_of(job, plan->parent)->planned < plan->first))
         return lane->planned;
@@ -141,7 +150,7 @@ static bool may_start_a_lane(const turn *t, const lt_job *job, int started) {
     // Runs that wait to read later ones must not keep those from starting.
     if (job->captures.runs_open >= 4 * most_rows && job->running.first)
         return false;
-    return lt_job_has_pages_for(job, job->plan.lanes.items[job->running.started]->pages);
+    return lt_job_has_pages_for(job, job->plan.lanes.items[job->running.started]);
 }
 
 static void take_turn(turn *t, lt_job *job) {

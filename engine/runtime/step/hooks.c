@@ -3,6 +3,7 @@
 #include "model/forward/forward.h"
 #include "runtime/step/attention.h"
 #include "runtime/step/edits.h"
+#include "runtime/step/recurrence.h"
 
 static bool enter(lt_forward_hooks *hooks, int stage, lt_tensor *beside) {
     lt_step *step = (lt_step *)hooks;
@@ -65,6 +66,8 @@ void lt_step_forward(lt_step *step) {
                                      .tap = tap,
                                      .store = lt_attention_store,
                                      .attend = lt_attention_attend,
+                                     .convolve = lt_recurrence_convolve,
+                                     .scan = lt_recurrence_scan,
                                      .has_lenders = has_lenders,
                                      .keeps_rows = keeps_rows,
                                      .narrow = narrow_type(ctx->backend)};

@@ -5,6 +5,9 @@
 #include "runtime/results/stores.h"
 #include "runtime/step/edits.h"
 #include "runtime/step/lane_pages.h"
+#include "runtime/step/lane_states.h"
+#include "runtime/step/slots.h"
+#include "runtime/step/snapshots.h"
 
 lt_code lt_lanes_prepare(lt_job *job, lt_error *err) {
     if (!(job->lanes = LT_NEW(&job->arena, lt_lane_state, job->plan.lanes.count)))
@@ -22,12 +25,19 @@ lt_code lt_lanes_prepare(lt_job *job, lt_error *err) {
     return LT_OK;
 }
 
+static bool take_cache(lt_lane_state *lane) {
+    if (!lt_lane_take_states(lane))
+        return false;
+    lt_lane_resume(lane);
+    return lt_lane_take_pages(lane);
+}
+
 lt_lane_state *lt_lane_start_next(lt_job *job) {
     lt_lane_state *lane = &job->lanes[job->running.started++];
     lane->status = LT_LANE_RUNNING;
     *job->running.end = lane;
     job->running.end = &lane->next_running;
-    if (!lt_lane_take_pages(lane))
+    if (!take_cache(lane))
         lt_job_fail_memory(job);
     if (lane->plan->users == 1)
         lt_run_open(job, &job->runs[lane->plan->run]);
@@ -46,7 +56,8 @@ void lt_lane_advance(lt_lane_state *lane) {
 
 static void stop_running(lt_lane_state *lane) {
     lt_edits_close(lane);
-    lt_lane_free_tables(lane);
+    lt_slot_tables_free(&lane->key_slots);
+    lt_slot_tables_free(&lane->record_slots);
 }
 
 // Releases a lane that nothing borrows from, and then each ended lender that it was the last to
@@ -54,6 +65,7 @@ static void stop_running(lt_lane_state *lane) {
 static void release(lt_lane_state *lane) {
     for (lane->next_released = NULL; lane; lane = lane->next_released) {
         lt_lane_give_back_pages(lane, lane->status == LT_LANE_FINISHED);
+        lt_lane_give_back_states(lane);
         for (int i = 0; i < lane->plan->lenders.count; i++) {
             lt_lane_state *lender = lt_state_of(lane->job, lane->plan->lenders.items[i]);
             if (--lender->borrowers_left == 0 && lender->status != LT_LANE_RUNNING) {
@@ -94,5 +106,6 @@ void lt_lanes_close(lt_job *job) {
     for (int i = 0; i < job->running.started; i++) {
         stop_running(&job->lanes[i]);
         lt_lane_give_back_pages(&job->lanes[i], false);
+        lt_lane_give_back_states(&job->lanes[i]);
     }
 }

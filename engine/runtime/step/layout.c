@@ -2,7 +2,8 @@
 
 #include "runtime/results/generation.h"
 #include "runtime/results/stores.h"
-#include "runtime/step/lane_pages.h"
+#include "runtime/step/recurrent_rows.h"
+#include "runtime/step/slots.h"
 #include "runtime/step/taps.h"
 
 static float *joining_row(const lt_lane_state *lane, const lt_step_row *row) {
@@ -62,7 +63,8 @@ static void list_key_rows(lt_step *step, int block, lt_stage_layout *layout) {
         const lt_step_row *row = &step->rows.items[i];
         if (row->row_index >= 0)
             listed[row->row_index] = (lt_key_row){
-                lt_lane_slots(step->segments.items[row->segment].lane, block), row->position};
+                lt_slots_of_block(&step->segments.items[row->segment].lane->key_slots, block),
+                row->position};
     }
 }
 
@@ -97,7 +99,10 @@ static void lay_out_stage(lt_step *step, int stage, bool rows_change, int *site)
         return;
     const lt_block_spec *block =
         lt_model_block(step->engine->model, lt_stage_block(stage, step->blocks));
-    if (kind == LT_STAGE_KEYS || (kind == LT_STAGE_ATTEND && rows_change))
+    const bool recurrent = block->mixer == LT_MIXER_RECURRENT;
+    if (recurrent && kind == LT_STAGE_KEYS)
+        layout->recurrent_rows = lt_list_recurrent_rows(step, block->index, layout->rows);
+    if (!recurrent && (kind == LT_STAGE_KEYS || (kind == LT_STAGE_ATTEND && rows_change)))
         list_key_rows(step, block->keys_from, layout);
     for (; *site < step->site_count && lt_point_stage(lt_site_point(*site, step->blocks)) == kind;
          ++*site)

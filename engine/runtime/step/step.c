@@ -10,6 +10,8 @@
 #include "runtime/step/lane_pages.h"
 #include "runtime/step/layout.h"
 #include "runtime/step/overflows.h"
+#include "runtime/step/recurrent_rows.h"
+#include "runtime/step/snapshots.h"
 #include "runtime/step/survey.h"
 #include "runtime/step/workspace.h"
 
@@ -114,6 +116,13 @@ static void fit(lt_step *step) {
     }
 }
 
+// A step writes no more snapshots than the prefix cache can keep.
+static void begin_offers(lt_step *step) {
+    int left = step->engine->cache.pages[LT_STATE_PAGES].most_kept;
+    for (int i = 0; left > 0 && i < step->segments.count; i++)
+        left -= lt_lane_begin_offers(step->segments.items[i].lane, left);
+}
+
 static void prepare(lt_step *step) {
     step->tokens = LT_NEW(&step->arena, int32_t, 2 * (step->rows.count + LT_GRAPH_ROW_MULTIPLE));
     step->out_of_memory = !step->tokens;
@@ -124,6 +133,7 @@ static void prepare(lt_step *step) {
             step->streams[i] = lt_empty(&step->ctx, LT_F32,
                                         LT_SHAPE(rows, step->engine->info.model->stream_width));
         step->sampled = lt_empty(&step->ctx, LT_I32, LT_SHAPE(2 * rows));
+        begin_offers(step);
         if (!lt_failed(&step->ctx))
             lt_step_lay_out(step);
     }
@@ -145,6 +155,8 @@ static void run(lt_step *step) {
         lt_step_replay(step);
     else if (!lt_failed(ctx))
         lt_step_forward(step);
+    if (!lt_failed(ctx))
+        lt_step_copy_states(step);
     if (!lt_failed(ctx) && step->sampling != LT_NOWHERE)
         backend->download(backend, step->tokens, lt_data(&step->sampled),
                           8 * (int64_t)step->stages[step->stage_count - 1].rows, &ctx->error);
@@ -161,6 +173,7 @@ static void clear(lt_step *step) {
     memset(&step->rows, 0, sizeof step->rows);
     memset(&step->tasks, 0, sizeof step->tasks);
     memset(&step->recipes, 0, sizeof step->recipes);
+    memset(&step->state_copies, 0, sizeof step->state_copies);
     memset(&step->kept, 0, sizeof step->kept);
     step->ctx.error.code = LT_OK;
 }
@@ -231,6 +244,7 @@ void lt_step_commit(lt_step *step) {
             lt_job_fail(job, &step->ctx.error);
         if (job->failure.code == LT_OK)
             commit_segment(step, segment);
+        lt_lane_end_offers(segment->lane, job->failure.code == LT_OK && !segment->lane->failure);
         if (i == 0 || segment[-1].lane->job != job)
             job->usage.compute_seconds += seconds;
     }

@@ -27,7 +27,8 @@ typedef struct {
     int rows;
     int stream;           // which of the step's two streams has the rows
     int64_t saves, loads; // row ops, which run before and after the rows change
-    int64_t tokens, positions, key_rows;
+    int64_t tokens, positions;
+    int64_t key_rows, recurrent_rows; // whichever the block's mixer takes
     int64_t kept;      // where the rows change: each row's index in the stage before, or -1
     int64_t overflows; // a flag for each row, where the cache is float16
 } lt_stage_layout;
@@ -38,7 +39,7 @@ typedef struct {
 } lt_site_layout;
 
 // Rows to edit or to save. It stays a task where row ops cannot do it: the edit has no recipe, or
-// the save is of a pattern.
+// the save is of a pattern or a recurrent state.
 typedef struct {
     int segment;
     lt_tap_turn turn;
@@ -50,6 +51,12 @@ typedef struct {
     lt_tensor chunk;
     int64_t ops; // in the first task of a round: the location of that round's row ops
 } lt_task;
+
+// A row writes its state to one page, and any other that should have it gets a copy.
+typedef struct {
+    int block;
+    int32_t from, to;
+} lt_state_copy;
 
 // What a graph depends on.
 typedef struct {
@@ -98,6 +105,9 @@ typedef struct lt_step {
     // taps.c
     LT_LIST(lt_task) tasks;
     LT_LIST(lt_task) recipes; // edits of the site at hand that have yet to become row ops
+
+    // recurrent_rows.c
+    LT_LIST(lt_state_copy) state_copies;
 
     // overflows.c
     int32_t **overflowed; // by stage: its flags on the host, once the pass has run

@@ -3,6 +3,13 @@
 #include "base/util.h"
 #include "runtime/results/stores.h"
 
+bool lt_site_is_inside_mixer(const lt_step *step, int site) {
+    if (site == LT_STAGE_ENTRY)
+        return false;
+    const lt_point point = lt_site_point(site, step->blocks);
+    return lt_point_is_pattern(point) || lt_point_is_state(point);
+}
+
 bool lt_segment_edits_row(const lt_segment *segment, const lt_edit *edit, const lt_step_row *row) {
     return lt_pick_has(&edit->formula->target.rows, row->position) &&
            lt_lane_applies(segment->lane->plan, edit, row->position);
@@ -36,7 +43,7 @@ static void survey_segment(lt_step *step, const lt_segment *segment) {
             step->entry_tapped[id->stage] = true;
         else
             step->tapped[id->site] |= LT_TAP_READS;
-        step->replayable &= !id->keys;
+        step->replayable &= !lt_site_is_inside_mixer(step, id->site);
     }
     for (int i = 0; i < run->edits.count; i++) {
         if (!lt_segment_edits_any(step, segment, &run->edits.items[i]))

@@ -52,7 +52,7 @@ static int32_t *new_indices(lt_step *step, int count) {
 }
 
 static void save_stretch(tapping *t, const lt_store *store, int first, int count) {
-    const bool as_task = store->id.keys;
+    const bool as_task = lt_site_is_inside_mixer(t->step, store->id.site);
     const lt_step_row *rows = lt_segment_rows(t->step, t->segment) + first;
     lt_tensor chunk = lt_store_reserve(t->segment->lane->job, store, rows->position, count);
     if (!lt_present(&chunk))
@@ -155,8 +155,8 @@ lt_site_layout lt_taps_lay_out(lt_step *step, int stage, int site, int rows) {
         tap_segment(step, &step->segments.items[i], stage, site);
     follow_recipes(step);
     layout.task_count = step->tasks.count - layout.first_task;
-    // Each run's pattern is a tensor of its own, so those tasks stay by segment.
-    if (layout.task_count > 1 && !lt_point_is_pattern(lt_site_point(site, step->blocks)))
+    // Inside a mixer each segment has a tensor of its own, so there the tasks stay by segment.
+    if (layout.task_count > 1 && !lt_site_is_inside_mixer(step, site))
         qsort(step->tasks.items + layout.first_task, (size_t)layout.task_count, sizeof(lt_task),
               compare_rounds);
     int left;

@@ -46,6 +46,13 @@ typedef struct {
 typedef LT_LIST(lt_lane *) lt_lane_list;
 typedef LT_LIST(lt_store *) lt_store_list;
 
+// What a lane keeps for the recurrent blocks; see states.h. Its state pages come in this order.
+typedef struct {
+    bool has_own;                 // a state, which carries it from step to step
+    int snapshot;                 // it lends the state of the positions before this one; 0: none
+    int first_record, end_record; // the positions whose records it lends
+} lt_state_plan;
+
 struct lt_lane {
     int index;
     int run;        // the first of the runs that use it, whose tokens and edits it has
@@ -62,7 +69,8 @@ struct lt_lane {
     lt_store_list stores;                 // by id
     lt_store_list claims, capture_claims; // the stores that it and its run's captures read
 
-    int pages;
+    int pages[LT_PAGE_KINDS];
+    lt_state_plan states;
     uint64_t new_table; // bit (block % 64) is set if that block's keys may be in other slots
     bool single_step;   // its prompt rows must pass together
 };

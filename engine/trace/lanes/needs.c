@@ -2,6 +2,7 @@
 
 #include "base/map.h"
 #include "base/util.h"
+#include "trace/lanes/states.h"
 #include "trace/plan/gradient.h"
 #include "trace/plan/history.h"
 
@@ -301,17 +302,18 @@ static void finish_lane(const needs *n, lt_lane *lane) {
         lane->lenders.items[i]->borrowers++;
         lane->new_table |= lane->lenders.items[i]->new_table;
     }
-    for (int p = lane->first, last_page = -1; p < lane->end; p++) {
+    for (int p = lane->first, last_page = -1;
+         n->plan->setting.pages[LT_KEY_PAGES] > 0 && p < lane->end; p++) {
         if (p / LT_PAGE_SLOTS != last_page &&
             lt_row_writes_keys(lt_lane_row(lane, p), n->facts->blocks)) {
             last_page = p / LT_PAGE_SLOTS;
-            lane->pages++;
+            lane->pages[LT_KEY_PAGES]++;
         }
     }
 }
 
 // A lane keeps its pages until it and all that borrow from it, however indirectly, have run.
-static lt_code count_least_pages(needs *n) {
+static lt_code count_least_pages(needs *n, lt_page_kind kind) {
     const lt_plan *plan = n->plan;
     int *last_needed = LT_NEW(&n->scratch, int, plan->lanes.count);
     int64_t *freed = LT_NEW(&n->scratch, int64_t, plan->lanes.count), live = 0;
@@ -320,15 +322,15 @@ static lt_code count_least_pages(needs *n) {
     for (int i = plan->lanes.count - 1; i >= 0; i--) {
         const lt_lane *lane = plan->lanes.items[i];
         int last = (int)lt_max(last_needed[i], i);
-        freed[last] += lane->pages;
+        freed[last] += lane->pages[kind];
         for (int j = 0; j < lane->lenders.count; j++) {
             int *theirs = &last_needed[lane->lenders.items[j]->index];
             *theirs = (int)lt_max(*theirs, last);
         }
     }
     for (int i = 0; i < plan->lanes.count; live -= freed[i++]) {
-        live += plan->lanes.items[i]->pages;
-        n->plan->least_pages = lt_max(plan->least_pages, live);
+        live += plan->lanes.items[i]->pages[kind];
+        n->plan->least_pages[kind] = lt_max(plan->least_pages[kind], live);
     }
     return LT_OK;
 }
@@ -350,7 +352,9 @@ static lt_code find_all(needs *n) {
     }
     for (int i = 0; i < plan->lanes.count; i++)
         finish_lane(n, plan->lanes.items[i]);
-    return count_least_pages(n);
+    lt_plan_states(plan);
+    LT_TRY(count_least_pages(n, LT_KEY_PAGES));
+    return count_least_pages(n, LT_STATE_PAGES);
 }
 
 lt_code lt_find_needs(lt_plan *plan, lt_error *err) {
@@ -359,7 +363,7 @@ lt_code lt_find_needs(lt_plan *plan, lt_error *err) {
                {.limit = plan->lane_arena.limit},
                .err = err};
     plan->store_count = 0;
-    plan->least_pages = 0;
+    memset(plan->least_pages, 0, sizeof plan->least_pages);
     lt_code code = find_all(&n);
     plan->lane_arena.over_limit |= n.scratch.over_limit;
     lt_arena_free(&n.scratch);

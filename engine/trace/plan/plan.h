@@ -53,12 +53,18 @@ typedef struct {
     lt_name_table names; // whose indices are into `specs`
 } lt_preloaded;
 
+// The cache has two kinds of pages. A key page holds the keys and values of LT_PAGE_SLOTS
+// positions. A state page holds, for each recurrent block, either one state or the records of some
+// positions.
+typedef enum { LT_KEY_PAGES, LT_STATE_PAGES, LT_PAGE_KINDS } lt_page_kind;
+
 typedef struct {
     const lt_model *model;
     const lt_tokenizer *tokenizer; // may be NULL
     const lt_limits *limits;
-    int max_tokens; // of a run
-    int64_t pages;  // in the KV cache
+    int max_tokens;               // of a run
+    int64_t pages[LT_PAGE_KINDS]; // in the cache; 0 of a kind that the model does not use
+    int records_per_page;
     bool no_sharing, no_fusing;
     lt_preloaded preloaded;
     const atomic_bool *abandoned; // as in lt_request
@@ -77,7 +83,7 @@ typedef struct {
 
     LT_LIST(struct lt_lane *) lanes; // each comes after the lanes that it needs
     int store_count;
-    int64_t least_pages; // the fewest with which the lanes can run one after another
+    int64_t least_pages[LT_PAGE_KINDS]; // the fewest with which the lanes can run one after another
     // The bytes of values that wait between steps when the lanes run one after another: a lower
     // bound, and an estimate.
     int64_t least_held, usual_held;
