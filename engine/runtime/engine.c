@@ -225,8 +225,6 @@ static lt_code open_parts(lt_engine *engine, lt_error *err) {
     LT_TRY(lt_model_open(options->folder, &loading, engine->backend, &engine->model, err));
 
     info->model = lt_model_facts_of(engine->model);
-    if (lt_model_block(engine->model, 0)->model->recurrent.heads > 0)
-        return lt_fail(err, LT_UNIMPLEMENTED, "steps cannot run recurrent blocks yet");
     LT_TRY(identify(engine, files, err));
     info->tree = lt_model_tree(engine->model);
     info->tokenizer = engine->tokenizer;

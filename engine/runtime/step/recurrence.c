@@ -50,13 +50,16 @@ lt_tensor lt_recurrence_convolve(lt_forward_hooks *hooks, const lt_recurrent_lay
     return lt_convolve(hooks->ctx, &at, x, weight, bias);
 }
 
+static lt_scan_inputs rows_of(const lt_scan_inputs *all, int first, int count) {
+    return (lt_scan_inputs){.queries = lt_slice(all->queries, 0, first, count, 1),
+                            .keys = lt_slice(all->keys, 0, first, count, 1),
+                            .values = lt_slice(all->values, 0, first, count, 1),
+                            .decays = lt_slice(all->decays, 0, first, count, 1),
+                            .betas = lt_slice(all->betas, 0, first, count, 1)};
+}
+
 static void scan_rows(const scanning *s, lt_context *ctx, lt_tensor rows, int first, int count) {
-    const lt_scan_inputs *all = s->inputs;
-    const lt_scan_inputs part = {.queries = lt_slice(all->queries, 0, first, count, 1),
-                                 .keys = lt_slice(all->keys, 0, first, count, 1),
-                                 .values = lt_slice(all->values, 0, first, count, 1),
-                                 .decays = lt_slice(all->decays, 0, first, count, 1),
-                                 .betas = lt_slice(all->betas, 0, first, count, 1)};
+    const lt_scan_inputs part = rows_of(s->inputs, first, count);
     const lt_recurring at = recurring(s->step, s->layer, rows);
     lt_scan(ctx, &at, &part, lt_slice(s->out, 0, first, count, 1));
 }
@@ -126,12 +129,26 @@ static lt_tensor matrices_at(const scanning *s, const float *address) {
     return view;
 }
 
+// Redoes a row's result from edited matrices, by a scan that neither decays them nor writes to
+// them. That sums in the scan's own order, so an edit which changes nothing changes no bit.
+static void read_again(const scanning *s, int index, int32_t position, const float *matrices) {
+    lt_context *ctx = &s->step->engine->ctx;
+    const lt_recurrent_row row = {
+        .from = matrices, .position = position, .known = position, .starts = true};
+    const lt_scope scope = lt_scope_open(ctx);
+    lt_scan_inputs inputs = rows_of(s->inputs, index, 1);
+    inputs.decays = inputs.betas = lt_full(ctx, 0, LT_SHAPE(1, s->layer->form.heads));
+    const lt_recurring at =
+        recurring(s->step, s->layer, lt_upload(ctx, &row, LT_BYTE, LT_SHAPE(bytes_of_rows(1))));
+    lt_scan(ctx, &at, &inputs, lt_slice(s->out, 0, index, 1, 1));
+    lt_scope_close(ctx, scope);
+}
+
 // Scans from `begin` up to a row that goes alone, whose matrices it leaves in `matrices`. The row
 // is scanned twice: first only to find the matrices before it, and then from those as edited.
 static void scan_through(const scanning *s, const tapped_segment *of, int begin, int row,
                          lt_tensor matrices) {
     lt_context *ctx = &s->step->engine->ctx;
-    const lt_recurrent_form *form = &s->layer->form;
     lt_recurrent_row *listed = &of->rows[row];
     const float *destination = listed->to;
     float *scratch = lt_data(&matrices);
@@ -146,14 +163,8 @@ static void scan_through(const scanning *s, const tapped_segment *of, int begin,
                                  .known = listed->position,
                                  .starts = true};
     scan_part(s, of, row, row + 1);
-    if (tap_row(s, of, AFTER, row, matrices)) {
-        const lt_scope scope = lt_scope_open(ctx);
-        const lt_tensor by_head =
-            lt_reshape(ctx, matrices, LT_SHAPE(form->heads, form->key_dim, form->value_dim));
-        lt_copy(ctx, lt_select(s->out, 0, of->first + row),
-                lt_scan_read(ctx, form, s->inputs, of->first + row, by_head));
-        lt_scope_close(ctx, scope);
-    }
+    if (tap_row(s, of, AFTER, row, matrices))
+        read_again(s, of->first + row, listed->position, scratch);
     if (destination)
         lt_copy(ctx, matrices_at(s, destination), matrices);
 }

@@ -1,6 +1,7 @@
 #include "trace/lanes/cost.h"
 
 #include "base/util.h"
+#include "trace/lanes/states.h"
 #include "trace/plan/gradient.h"
 
 #include <inttypes.h>
@@ -123,18 +124,19 @@ lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err) {
     return LT_OK;
 }
 
-// A lane's rows join ever earlier as their positions rise, so each that does is the lane's first in
-// some blocks.
 static void count_rescans_of(const lt_model *model, lt_lane *lane) {
     enum { OPERATIONS_PER_ELEMENT = 5 }; // to decay a matrix, look a key up in it and write to it
-    int started = lt_model_facts_of(model)->blocks;
-    for (int p = lane->first; p < lane->end && started > 0; p++) {
-        lt_row *row = lt_lane_row(lane, p);
-        for (; started > 0 && lt_stage(started - 1, LT_STAGE_KEYS) >= row->join; started--)
-            if (lt_stage(started - 1, LT_STAGE_KEYS) < row->leave)
-                row->effort +=
-                    (float)(OPERATIONS_PER_ELEMENT * (int64_t)p *
-                            lt_matrix_floats(&lt_model_block(model, started - 1)->recurrent));
+    for (int i = 0; i < lt_model_facts_of(model)->blocks; i++) {
+        const lt_block_spec *block = lt_model_block(model, i);
+        if (block->mixer != LT_MIXER_RECURRENT)
+            continue;
+        const int stage = lt_stage(i, LT_STAGE_KEYS), start = lt_lane_first_at(lane, stage);
+        if (!lt_lane_runs(lane, start, stage))
+            continue;
+        const lt_lane *lender = lt_lane_snapshot_lender(lane, stage);
+        const int64_t records = start - (lender ? lender->states.snapshot : 0);
+        lt_lane_row(lane, start)->effort +=
+            (float)(OPERATIONS_PER_ELEMENT * records * lt_matrix_floats(&block->recurrent));
     }
 }
 

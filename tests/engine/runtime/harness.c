@@ -20,9 +20,10 @@ void close_engine(lt_engine *engine) {
         if (engines.items[i] == engine)
             engines.items[i] = NULL;
     lt_engine_stats stats = lt_engine_read_stats(engine);
-    cr_expect(stats.jobs == 0 && stats.pages_in_use == 0 && stats.held_bytes == 0,
-              "%ld jobs, %ld pages and %ld bytes are left", stats.jobs, stats.pages_in_use,
-              stats.held_bytes);
+    cr_expect(stats.jobs == 0 && stats.pages_in_use + stats.state_pages_in_use == 0 &&
+                  stats.held_bytes == 0,
+              "%ld jobs, %ld pages and %ld bytes are left", stats.jobs,
+              stats.pages_in_use + stats.state_pages_in_use, stats.held_bytes);
     lt_engine_close(engine);
 }
 
@@ -75,7 +76,13 @@ int64_t cache_bytes_of(const lt_engine *engine, int pages) {
         if (block->mixer != LT_MIXER_RECURRENT && block->keys_from == i)
             floats += (int64_t)block->kv_heads * (block->key_dim + block->value_dim);
     }
-    return 4 * floats * 16 * pages;
+    int64_t state_floats = 0;
+    for (int i = 0; i < engine->info.model->blocks; i++)
+        if (lt_model_block(engine->model, i)->mixer == LT_MIXER_RECURRENT)
+            state_floats += engine->cache.records_per_page * engine->cache.tensors[i].shape[1];
+    if (floats > 0 && state_floats > 0) // Each kind gets half.
+        return 8 * lt_max(16 * floats, state_floats) * pages;
+    return 4 * (16 * floats + state_floats) * pages;
 }
 
 static const char *or_empty(const char *text) {

@@ -71,7 +71,7 @@ lt_fixture *fixture_named(const char *name);
 lt_engine *open_engine(const char *fixture, lt_engine_options options);
 lt_engine *open_engine_at(const char *folder, lt_engine_options options);
 void close_engine(lt_engine *engine);
-// The bytes of `pages` pages of a fixture's cache, at float32.
+// The bytes with which a fixture's cache has `pages` pages of its larger kind, at float32.
 int64_t cache_bytes_of(const lt_engine *engine, int pages);
 
 // The request is copied, except for its tokens' and operands' data and its strings.

@@ -1,4 +1,7 @@
 // Every family through the whole engine, in small steps, against transformers.
+#include "runtime/core/engine_state.h"
+
+// After the engine's headers, in which `format` is an attribute.
 #include "harness.h"
 
 #include <dirent.h>
@@ -12,9 +15,6 @@ static void for_each_family(void (*check)(lt_engine *, lt_fixture *)) {
     int checked = 0;
     for (const struct dirent *entry; folder && (entry = readdir(folder));) {
         if (access(format(LT_SOURCE_DIR "/tests/fixtures/%s/expected.json", entry->d_name), R_OK))
-            continue;
-        if (strstr("mamba2 qwen3_5_moe_text qwen3_5_text qwen3_next", entry->d_name) &&
-            strcmp(entry->d_name, "qwen3") != 0)
             continue;
         lt_engine *engine = open_engine(entry->d_name, (lt_engine_options){.max_step_rows = 7});
         cr_log_info("%s", entry->d_name);
@@ -92,8 +92,11 @@ Test(families, greedy_and_steered_generation) {
 }
 
 static void check_lens_and_sums(lt_engine *engine, lt_fixture *fixture) {
-    const char *parts = "layers.0.layer_input + layers.0.self_attn.attention_output + "
-                        "layers.0.mlp.mlp_output";
+    const lt_block_spec *block = lt_model_block(engine->model, 0);
+    const char *parts =
+        format("layers.0.layer_input + layers.0.%s.attention_output%s",
+               block->mixer == LT_MIXER_RECURRENT ? "linear_attn" : "self_attn",
+               block->mlp.width || block->mlp.experts ? " + layers.0.mlp.mlp_output" : "");
     outcome *got =
         TRACE(engine, RUNS({PROMPT(fixture)}),
               CAPTURES(TAP("layers.-1.layer_output", "unembed(x)", "lens"), TAP("", parts, "parts"),
@@ -135,4 +138,6 @@ Test(families, no_edit_is_accepted_and_ignored) {
     check_every_editable_node("gpt2");
     check_every_editable_node("gemma2");
     check_every_editable_node("gpt_neox");
+    check_every_editable_node("qwen3_5_text");
+    check_every_editable_node("mamba2");
 }

@@ -15,6 +15,7 @@ enum { MOST_RUNS = 7, SHORTEST = 4, LONGEST = 40 };
 typedef struct {
     uint64_t seed;
     int blocks, experts;
+    bool recurrent;
     const int32_t *stem;
     lt_run_spec runs[MOST_RUNS];
     int run_count;
@@ -45,6 +46,10 @@ static const char *any_value(maker *m) {
     if (m->experts && chance(m, 2))
         return format("layers.%d.mlp.%s", random_below(&m->seed, m->blocks),
                       ONE_OF(m, "router_logits", "expert_indices", "expert_weights"));
+    if (m->recurrent && !chance(m, 4))
+        return format("layers.%d.linear_attn.%s", random_below(&m->seed, m->blocks),
+                      ONE_OF(m, "state_input", "state_output", "state_output", "decays", "betas",
+                             "attention_keys", "attention_values", "attention_head_outputs"));
     if (chance(m, 6))
         return "logits";
     return format("layers.%d.%s", random_below(&m->seed, m->blocks),
@@ -241,7 +246,7 @@ static void check_random_requests(const char *family, uint64_t seed) {
                                                 .cache_bytes = cache_bytes_of(plain, 7)}),
     };
     const lt_model_facts *model = lt_engine_describe(plain)->model;
-    maker m = {seed, model->blocks, model->experts};
+    maker m = {seed, model->blocks, model->experts, lt_engine_read_stats(plain).state_pages > 0};
     uint64_t all_rows = 0, computed_rows = 0;
     for (long i = 0; i < count; i++) {
         lt_request request = make_request(&m, plain), everything = request;
@@ -293,6 +298,14 @@ Test(random_requests, experts_beside_a_dense_block) {
 
 Test(random_requests, shared_keys_and_wide_rows) {
     check_random_requests("gemma4_text", 9);
+}
+
+Test(random_requests, delta_nets_beside_attention) {
+    check_random_requests("qwen3_5_text", 10);
+}
+
+Test(random_requests, recurrent_blocks_alone) {
+    check_random_requests("mamba2", 11);
 }
 
 Test(random_requests, post_norm) {

@@ -115,7 +115,7 @@ RECURRENT = {
     "qwen3_next": ("qwen3_next", dict(_DELTA_NET, mlp_only_layers=list(range(LAYERS)))),
     "mamba2": ("mamba2", dict(_MAMBA, state_size=5, n_groups=2, use_bias=True)),
 }
-SPECS = {**CORE, **FAMILIES, **EXPERTS}
+SPECS = {**CORE, **FAMILIES, **EXPERTS, **RECURRENT}
 
 
 def write(name, folder, dtype):
