@@ -51,10 +51,14 @@ typedef struct {
 
     // Embeddings and the head
     bool scaled_embeddings; // by the square root of `hidden`
+    double embedding_scale; // after the module's output; 0: none
+    int position_offset;    // the row of the learned positions that a run starts at
     bool learned_positions; // in place of the rotary
     bool embedding_norm;    // of the embeddings, before the first block
     bool tied;
-    double logit_cap; // 0: none
+    bool head_bias;
+    double logit_scale; // 0: none
+    double logit_cap;   // 0: none
 
     // Each block adds a third term, gated by this many numbers that come from the token alone.
     int per_layer_width; // 0: none
@@ -65,6 +69,7 @@ typedef struct {
     bool unbiased_norms; // a LayerNorm has a gain alone
     double epsilon;
     enum { LT_NORMS_BEFORE, LT_NORMS_AFTER, LT_NORMS_AROUND } norms; // each sublayer
+    double sublayer_scale; // of each one's output; 0: none
     bool parallel;
     bool one_norm;      // in a parallel block, the MLP too reads the attention norm's output
     bool scaled_blocks; // each multiplies its output by a learned number
@@ -81,9 +86,11 @@ typedef struct {
     double qkv_clip;    // 0: none
     double score_scale; // 0: one over the square root of `head_dim`
     bool scale_by_depth; // block i's scores are divided by i + 1 too
-    double score_cap;    // 0: none
-    int window;          // of the sliding blocks
-    bool sinks;          // each head has a learned logit that joins its softmax
+    // The queries at position p grow by 1 + this * log(1 + p / rope.original_tokens, rounded down).
+    double query_growth;
+    double score_cap; // 0: none
+    int window;       // of the sliding blocks
+    bool sinks;       // each head has a learned logit that joins its softmax
     lt_rope rope, sliding_rope;
     // ALiBi takes the rotary's place. The slopes fall from head to head, to 2 to the minus this.
     double alibi;      // 0: none

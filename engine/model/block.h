@@ -43,7 +43,7 @@ float lt_alibi_slope(const lt_block_spec *block, int head);
     X(TOKENS, "tokens", -1)                                                                     \
     X(KEYS, "keys", -1)                                                                         \
     X(VOCAB, "vocab", b->model->vocab)                                                          \
-    X(POSITIONS, "positions", b->model->max_tokens)                                             \
+    X(POSITIONS, "positions", (int64_t)b->model->max_tokens + b->model->position_offset)        \
     X(HIDDEN, "hidden", b->model->hidden)                                                       \
     X(HEADS, "heads", b->heads)                                                                 \
     X(KV_HEADS, "kv_heads", b->kv_heads)                                                        \

@@ -325,7 +325,7 @@ static const lt_module_facts modules[LT_MODULE_COUNT] = {
         .parent = LT_BLOCK, .absence = no_block_scale},
 
     [LT_FINAL_NORM] = {"norm", NORM(FINAL_NORM, HIDDEN)},
-    [LT_LM_HEAD] = {"lm_head", PROJECTION(HEAD, HIDDEN, VOCAB)},
+    [LT_LM_HEAD] = {"lm_head", PROJECTION(HEAD, HIDDEN, VOCAB), .bias = LT_HEAD_BIAS},
 };
 // clang-format on
 
@@ -346,7 +346,9 @@ lt_module_facts lt_module_facts_of(const lt_block_spec *block, lt_module module)
         facts.heads = LT_AXIS_HEADS;
         facts.in = facts.out = LT_AXIS_VALUE_DIM;
     }
-    if (module == LT_LM_HEAD && block->model->logit_cap == 0)
+    if (module == LT_EMBED_TOKENS && block->model->embedding_scale != 0)
+        facts.output = LT_AT_EMBEDDING_OUTPUT;
+    if (module == LT_LM_HEAD && block->model->logit_cap == 0 && block->model->logit_scale == 0)
         facts.output = LT_AT_LOGITS;
     return facts;
 }
@@ -390,6 +392,7 @@ bool lt_has_bias(const lt_block_spec *block, lt_module module) {
         [LT_RECURRENT_BIAS] = model->recurrent_bias,
         [LT_CONVOLUTION_BIAS] = model->convolution_bias,
         [LT_MLP_BIAS] = model->mlp_bias,
+        [LT_HEAD_BIAS] = model->head_bias,
         [LT_EXPERT_BIAS] = model->expert_bias,
     };
     return lt_has_weight(block, module) && biased[modules[module].bias];

@@ -126,7 +126,8 @@ typedef struct {
         LT_RECURRENT_BIAS,
         LT_CONVOLUTION_BIAS,
         LT_MLP_BIAS,
-        LT_EXPERT_BIAS
+        LT_EXPERT_BIAS,
+        LT_HEAD_BIAS
     } bias; // its option
 } lt_module_facts;
 

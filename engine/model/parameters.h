@@ -30,7 +30,8 @@ struct lt_model {
     lt_model_facts facts;
     lt_parameters modules[LT_MODULE_COUNT]; // those outside the blocks
     lt_block_weights *blocks;
-    lt_tensor slopes; // ALiBi's, for each head; or absent
+    lt_tensor slopes;       // ALiBi's, for each head; or absent
+    lt_tensor query_scales; // [max_tokens, 1], if the queries grow with their position
     lt_tree tree;
 
     lt_context holder; // of every tensor

@@ -3,14 +3,15 @@
 //
 // QUERY_INPUTS and its two neighbours are the attention norm's input again, once for each head.
 // A JOINED point is a fused projection's output again, with the edits of its parts, and has no
-// node. HEAD_OUTPUT comes before a soft cap; a family without one has LOGITS alone. Shared experts
-// are one dense MLP, and have its points.
+// node. EMBEDDING_OUTPUT and HEAD_OUTPUT come before a scale or a soft cap, where there is one.
+// Shared experts are one dense MLP, and have its points.
 //
 // A recurrent mixer has the IN_ points, the convolution's, BETAS to STATE_OUTPUT and the gated
 // norm's. It shares its input, QUERIES, KEYS, VALUES, HEAD_OUTPUTS, and all from O_INPUT on, with
 // attention.
 
 LT_POINT(INPUT_IDS, EMBED, )
+LT_POINT(EMBEDDING_OUTPUT, EMBED, )
 LT_POINT(TOKEN_EMBEDDINGS, EMBED, .plain = true)
 LT_POINT(POSITION_IDS, EMBED, )
 LT_POINT(POSITION_EMBEDDINGS, EMBED, .plain = true)

@@ -9,6 +9,13 @@ static void read_kind(const lt_config *parameters, lt_rope *rope) {
     const char *key = lt_config_has(parameters, "rope_type") ? "rope_type" : "type";
     if (!lt_config_has(parameters, key) && lt_config_has(parameters, "factor"))
         lt_config_fail(parameters, "rope_type", "is missing, and must say how the factor applies");
+    static const char *const of_phi3[] = {"default", "longrope", "su", "yarn"};
+    if (rope->takes_longrope) {
+        rope->kind = lt_config_choice(parameters, key, of_phi3, LT_COUNT(of_phi3), 0) > 0
+                         ? LT_ROPE_LONG
+                         : LT_ROPE_DEFAULT;
+        return;
+    }
     rope->kind =
         (lt_rope_kind)lt_config_choice(parameters, key, kinds, LT_COUNT(kinds), (int)rope->kind);
 }
@@ -53,6 +60,23 @@ static void read_proportional(const lt_config *parameters, lt_rope *rope) {
         lt_config_fail(parameters, "partial_rotary_factor", "must be at most 1");
 }
 
+// A run that passed the original context would turn all its keys anew, by long_factor.
+static void read_longrope(const lt_config *parameters, int max_tokens, lt_rope *rope) {
+    const json_t *divisors = lt_config_get(parameters, "short_factor");
+    rope->divisor_count = (int)lt_min((int64_t)json_array_size(divisors), LT_MOST_ROPE_DIVISORS);
+    bool sound = rope->divisor_count > 0 && json_array_size(divisors) <= LT_MOST_ROPE_DIVISORS;
+    for (int i = 0; i < rope->divisor_count; i++) {
+        rope->divisors[i] = (float)json_number_value(json_array_get(divisors, (size_t)i));
+        sound &= rope->divisors[i] > 0;
+    }
+    if (!sound)
+        lt_config_fail(parameters, "short_factor", "must be a list of positive numbers");
+    rope->factor = max_tokens / rope->original_tokens;
+    lt_config_number(parameters, "factor", &rope->factor);
+    rope->scale = rope->factor <= 1 ? 1 : sqrt(1 + log(rope->factor) / log(rope->original_tokens));
+    lt_config_number(parameters, "attention_factor", &rope->scale);
+}
+
 void lt_rope_read(const lt_config *parameters, int max_tokens, lt_rope *rope) {
     read_kind(parameters, rope);
     lt_config_number(parameters, "rope_theta", &rope->theta);
@@ -80,6 +104,8 @@ void lt_rope_read(const lt_config *parameters, int max_tokens, lt_rope *rope) {
     }
     if (rope->kind == LT_ROPE_YARN)
         read_yarn(parameters, max_tokens, rope);
+    if (rope->kind == LT_ROPE_LONG)
+        read_longrope(parameters, max_tokens, rope);
 }
 
 static int rotary_width(const lt_rope *rope, int head_dim) {
@@ -137,6 +163,9 @@ void lt_rope_frequencies(const lt_rope *rope, int head_dim, float *frequencies) 
         case LT_ROPE_PROPORTIONAL:
             frequencies[i] =
                 i < (int)(rope->proportion * width / 2) ? 1 / period / (float)rope->factor : 0;
+            break;
+        case LT_ROPE_LONG:
+            frequencies[i] = 1 / (rope->divisors[i] * period);
             break;
         case LT_ROPE_YARN:
             frequencies[i] = yarn_frequency(rope, width, i, period);

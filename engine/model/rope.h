@@ -4,12 +4,15 @@
 
 #include "model/config.h"
 
+enum { LT_MOST_ROPE_DIVISORS = 256 };
+
 typedef enum {
     LT_ROPE_DEFAULT,
     LT_ROPE_LINEAR,
     LT_ROPE_LLAMA3,
     LT_ROPE_YARN,
-    LT_ROPE_PROPORTIONAL
+    LT_ROPE_PROPORTIONAL,
+    LT_ROPE_LONG
 } lt_rope_kind;
 
 typedef struct {
@@ -23,6 +26,10 @@ typedef struct {
     bool fractional_ramp;           // YaRN
     double proportion; // of the proportional kind: the share of the pairs whose frequency is not 0
     double scale;      // of the cosines and sines; 0 means 1
+    bool takes_longrope; // as only Phi-3 does, and for which "su" and "yarn" are older names
+    int divisor_count;
+    float
+        divisors[LT_MOST_ROPE_DIVISORS]; // longrope's, of each frequency, within `original_tokens`
 } lt_rope;
 
 // Reads a `rope_parameters` or a `rope_scaling` over what `rope` holds.

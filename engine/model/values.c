@@ -120,9 +120,11 @@ bool lt_standard_value_at(const lt_block_spec *block, int index, lt_standard_val
     if (!value->unavailable && values[index].absence)
         value->unavailable = values[index].absence(block);
     // A sublayer's output is what the block adds.
-    if (value->point == LT_AT_ATTENTION_OUTPUT && lt_has_module(block, LT_ATTENTION_POST_NORM))
+    const bool scaled = block->model->sublayer_scale != 0;
+    if (value->point == LT_AT_ATTENTION_OUTPUT &&
+        (scaled || lt_has_module(block, LT_ATTENTION_POST_NORM)))
         value->point = LT_AT_ATTENTION_POST_NORM_OUTPUT;
-    if (value->point == LT_AT_MLP_OUTPUT && lt_has_module(block, LT_MLP_POST_NORM))
+    if (value->point == LT_AT_MLP_OUTPUT && (scaled || lt_has_module(block, LT_MLP_POST_NORM)))
         value->point = LT_AT_MLP_POST_NORM_OUTPUT;
     if (value->point == LT_AT_EXPERTS_OUTPUT && lt_has_module(block, LT_EXPERTS_POST_NORM))
         value->point = LT_AT_EXPERTS_POST_NORM_OUTPUT;

@@ -152,10 +152,17 @@ static void settle_block(const lt_config *config, lt_architecture *model, int bl
         lt_config_fail(config, rope->fraction != 0 ? "partial_rotary_factor" : "head_dim",
                        "must leave an even number of each head's %d elements to rotate",
                        spec.key_dim);
+    if (rope->kind == LT_ROPE_LONG) {
+        if (rope->divisor_count != pairs)
+            lt_config_fail(config, "short_factor", "must have %d numbers", pairs);
+        model->max_tokens = (int)fmax(1, fmin(model->max_tokens, rope->original_tokens));
+    }
     // Checkpoints ask for YaRN's longer context without raising max_position_embeddings.
     if (rope->kind == LT_ROPE_YARN)
         model->max_tokens =
             (int)fmax(model->max_tokens, fmin(rope->original_tokens * rope->factor, INT32_MAX));
+    if (model->query_growth != 0 && model->max_tokens > LT_MAX_WIDTH)
+        lt_config_fail(config, "max_position_embeddings", "must be at most %d", LT_MAX_WIDTH);
 }
 
 static void add_eos_token(const lt_config *config, int token, lt_architecture *model) {
@@ -183,13 +190,13 @@ static bool read_eos_tokens(const lt_config *config, lt_architecture *model) {
 }
 
 static void settle_eos_tokens(const lt_config *const *configs, int count, lt_architecture *model) {
-    const int by_default = model->eos_count > 0 ? model->eos_tokens[0] : -1;
+    const int default_count = model->eos_count;
     bool stated = false;
     model->eos_count = 0;
     for (int i = 0; i < count; i++)
         stated |= read_eos_tokens(configs[i], model);
-    if (!stated)
-        add_eos_token(configs[0], by_default, model);
+    for (int i = 0; !stated && i < default_count; i++) // They are still there.
+        add_eos_token(configs[0], model->eos_tokens[i], model);
 }
 
 lt_code lt_description_read(const json_t *config, const json_t *generation,
@@ -229,6 +236,8 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
         bool tied = wrapper->tied;
         lt_config_flag(&outer, "tie_word_embeddings", &tied);
         model->tied = tied || (model->tied && !wrapper->tied);
+        model->head_bias = false;
+        model->logit_scale = 0;
         if (!wrapper->capped)
             model->logit_cap = 0;
         description->names.base = "model.language_model";

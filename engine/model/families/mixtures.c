@@ -84,6 +84,8 @@ void lt_read_deepseek_mixture(const lt_config *config, int shared, int dense,
                               lt_architecture *model) {
     lt_read_experts(config, "moe_intermediate_size", model);
     lt_config_flag(config, "norm_topk_prob", &model->renormalised);
+    if (model->routed_scale == 0)
+        model->routed_scale = 1;
     lt_config_number(config, "routed_scaling_factor", &model->routed_scale);
     read_groups(config, model);
 

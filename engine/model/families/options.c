@@ -28,6 +28,15 @@ void lt_read_sizes(const lt_config *config, lt_architecture *model) {
     lt_config_optional_count(config, "head_dim", &model->head_dim);
 }
 
+void lt_read_plain_options(const lt_config *config, const char *epsilon_key,
+                           lt_architecture *model) {
+    lt_read_sizes(config, model);
+    lt_read_epsilon(config, epsilon_key, model);
+    lt_read_activation(config, "hidden_act", model);
+    lt_refuse_windows(config, model);
+    lt_read_rope(config, "rope_theta", model);
+}
+
 void lt_read_gpt2_options(const lt_config *config, lt_architecture *model) {
     lt_read_size(config, "n_embd", LT_MAX_WIDTH, &model->hidden);
     lt_read_size(config, "n_layer", LT_MAX_BLOCKS, &model->blocks);
@@ -151,8 +160,10 @@ void lt_refuse_windows(const lt_config *config, lt_architecture *model) {
 // What the older spelling keeps beside `rope_scaling`.
 static void read_outer_rope(const lt_config *config, const char *theta_key, lt_rope *rope) {
     lt_config_number(config, theta_key, &rope->theta);
-    double fraction = 1;
+    double fraction = rope->fraction != 0 ? rope->fraction : 1;
     lt_config_number(config, "partial_rotary_factor", &fraction);
+    if (rope->fraction != 0 && strcmp(theta_key, "rope_theta") == 0) // GPT-NeoX has other names.
+        rope->fraction = fraction;
     if (fraction != 1 && rope->fraction == 0)
         lt_config_refuse(config, "partial_rotary_factor");
     lt_config_refuse_if_set(config, "rope_interleaved");

@@ -9,6 +9,9 @@ void lt_read_size(const lt_config *config, const char *key, int limit, int *size
 // Those that transformers takes on every family; the second adds the rest of Llama's.
 void lt_read_universal_sizes(const lt_config *config, lt_architecture *model);
 void lt_read_sizes(const lt_config *config, lt_architecture *model);
+// The sizes, an epsilon under that key, hidden_act and one rotary, in a family without windows.
+void lt_read_plain_options(const lt_config *config, const char *epsilon_key,
+                           lt_architecture *model);
 // n_embd and its like, the epsilon, the activation and the scale of GPT-2 and its descendants.
 void lt_read_gpt2_options(const lt_config *config, lt_architecture *model);
 // All that the three Gemma families share. Their sliding blocks come `period` - 1 in a row.

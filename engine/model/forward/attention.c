@@ -40,12 +40,21 @@ static void sort_pairs(const lt_cursor *at, lt_tensor flat) {
         lt_sort_rotary_pairs(at, by_head(flat, at->block->key_dim));
 }
 
+static void grow_queries(const lt_cursor *at, lt_tensor queries) {
+    if (at->a->query_growth == 0)
+        return;
+    const lt_tensor scales =
+        lt_index_select(at->ctx, at->model->query_scales, 0, at->hooks->positions);
+    lt_apply(at->ctx, LT_FN_MULTIPLY, (lt_tensor[]){queries, scales}, queries);
+}
+
 // Leaves the rotation to the attention layer, unless its result is tapped.
 static void rotate(const lt_cursor *at, lt_tensor queries, lt_tensor keys,
                    lt_attention_layer *layer) {
     if (!at->block->rope)
         return;
     tap(at, LT_AT_QUERIES_PREROPE, queries);
+    grow_queries(at, queries);
     if (!lt_present(&keys)) {
         rotate_in_place(at, queries);
         return;
@@ -109,6 +118,8 @@ static void prepare(const lt_cursor *at, lt_module norm, lt_tensor y) {
     lt_norm_in_place(at, norm, y);
     clip(at, y);
     sort_pairs(at, y);
+    if (norm == LT_Q_NORM)
+        grow_queries(at, y);
     if (norm != LT_V_NORM)
         rotate_in_place(at, y);
 }

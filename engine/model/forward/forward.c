@@ -14,10 +14,15 @@ static void embed(const lt_cursor *at) {
         lt_index_select(ctx, parameters(at, LT_EMBED_TOKENS)->weight, 0, at->hooks->tokens);
     if (at->a->scaled_embeddings)
         lt_with_number(ctx, LT_FN_MULTIPLY, tokens, (float)sqrt(at->a->hidden), tokens);
+    if (at->a->embedding_scale != 0) {
+        tap(at, LT_AT_EMBEDDING_OUTPUT, tokens);
+        lt_with_number(ctx, LT_FN_MULTIPLY, tokens, (float)at->a->embedding_scale, tokens);
+    }
     tap(at, LT_AT_TOKEN_EMBEDDINGS, tokens);
     if (at->a->learned_positions) {
-        const lt_tensor positions = lt_index_select(ctx, parameters(at, LT_EMBED_POSITIONS)->weight,
-                                                    0, at->hooks->positions);
+        const lt_tensor table = lt_slice(parameters(at, LT_EMBED_POSITIONS)->weight, 0,
+                                         at->a->position_offset, at->a->max_tokens, 1);
+        const lt_tensor positions = lt_index_select(ctx, table, 0, at->hooks->positions);
         tap(at, LT_AT_POSITION_EMBEDDINGS, positions);
         lt_apply(ctx, LT_FN_ADD, (lt_tensor[]){tokens, positions}, stream(at));
     } else {
@@ -38,13 +43,14 @@ static void final_norm(const lt_cursor *at) {
 }
 
 static lt_tensor head(const lt_cursor *at) {
-    const bool apart = at->a->logit_cap != 0 && tapped(at, LT_AT_HEAD_OUTPUT);
-    const float cap = (float)at->a->logit_cap;
+    lt_finish finish = {.scale = (float)at->a->logit_scale, .soft_cap = (float)at->a->logit_cap};
+    const bool apart = (finish.scale != 0 || finish.soft_cap != 0) && tapped(at, LT_AT_HEAD_OUTPUT);
     const lt_tensor logits = lt_project(at->ctx, parameters(at, LT_LM_HEAD), stream(at),
-                                        &(lt_finish){.soft_cap = apart ? 0 : cap});
+                                        apart ? &(lt_finish){0} : &finish);
     if (apart) {
         tap(at, LT_AT_HEAD_OUTPUT, logits);
-        lt_finish_apart(at->ctx, logits, &(lt_finish){.soft_cap = cap, .out = logits});
+        finish.out = logits;
+        lt_finish_apart(at->ctx, logits, &finish);
     }
     tap(at, LT_AT_LOGITS, logits);
     return logits;

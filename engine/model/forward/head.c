@@ -10,7 +10,8 @@ lt_tensor lt_final_norm(lt_context *ctx, const lt_model *model, lt_tensor stream
 bool lt_head_uses(const lt_model *model, const lt_buffer *weights) {
     const lt_parameters *norm = &model->modules[LT_FINAL_NORM];
     return weights == norm->weight.buffer || weights == norm->bias.buffer ||
-           weights == model->modules[LT_LM_HEAD].weight.buffer;
+           weights == model->modules[LT_LM_HEAD].weight.buffer ||
+           weights == model->modules[LT_LM_HEAD].bias.buffer;
 }
 
 static lt_tensor row_mean(lt_context *ctx, lt_tensor rows) {
@@ -33,26 +34,40 @@ lt_tensor lt_final_norm_frozen(lt_context *ctx, const lt_model *model, lt_tensor
     return a->norm == LT_BARE_LAYER_NORM ? parts : lt_binary(ctx, LT_FN_MULTIPLY, parts, gain);
 }
 
+static lt_finish after_head(const lt_model *model, bool linear) {
+    const lt_architecture *a = &model->description.architecture;
+    return (lt_finish){.scale = (float)a->logit_scale,
+                       .soft_cap = linear ? 0 : (float)a->logit_cap};
+}
+
+static lt_tensor choose(lt_context *ctx, lt_tensor by_token, const lt_head_columns *columns) {
+    return lt_present(&columns->tokens) ? lt_index_select(ctx, by_token, 0, columns->tokens)
+                                        : lt_slice(by_token, 0, columns->first, columns->count, 1);
+}
+
 lt_tensor lt_head(lt_context *ctx, const lt_model *model, lt_tensor normed,
                   const lt_head_columns *columns) {
-    const lt_tensor weight = model->modules[LT_LM_HEAD].weight; // No family's head has a bias.
-    const lt_parameters chosen = {.weight =
-                                      lt_present(&columns->tokens)
-                                          ? lt_index_select(ctx, weight, 0, columns->tokens)
-                                          : lt_slice(weight, 0, columns->first, columns->count, 1)};
-    const double cap = columns->linear ? 0 : model->description.architecture.logit_cap;
-    return lt_project(ctx, &chosen, normed, &(lt_finish){.soft_cap = (float)cap});
+    const lt_parameters *head = &model->modules[LT_LM_HEAD];
+    lt_parameters chosen = {.weight = choose(ctx, head->weight, columns)};
+    if (lt_present(&head->bias) && !columns->linear)
+        chosen.bias = choose(ctx, head->bias, columns);
+    const lt_finish finish = after_head(model, columns->linear);
+    return lt_project(ctx, &chosen, normed, &finish);
 }
 
 lt_tensor lt_head_of_each(lt_context *ctx, const lt_model *model, lt_tensor normed,
                           lt_tensor tokens, bool linear) {
-    const lt_tensor chosen =
-        lt_index_select(ctx, model->modules[LT_LM_HEAD].weight, 0,
-                        lt_reshape(ctx, tokens, LT_SHAPE(lt_elements(&tokens))));
+    const lt_parameters *head = &model->modules[LT_LM_HEAD];
+    const lt_head_columns all = {.tokens = lt_reshape(ctx, tokens, LT_SHAPE(lt_elements(&tokens)))};
+    const lt_tensor chosen = choose(ctx, head->weight, &all);
     if (lt_failed(ctx))
         return LT_NO_TENSOR;
-    const lt_tensor logits =
+    lt_tensor logits =
         lt_matmul(ctx, normed, lt_transpose(lt_split_axis(chosen, 0, tokens.shape[1]), 1, 2));
-    const double cap = linear ? 0 : model->description.architecture.logit_cap;
-    return lt_finish_apart(ctx, logits, &(lt_finish){.soft_cap = (float)cap});
+    if (lt_present(&head->bias) && !linear)
+        logits = lt_binary(ctx, LT_FN_ADD, logits,
+                           lt_reshape(ctx, choose(ctx, head->bias, &all),
+                                      LT_SHAPE(tokens.shape[0], 1, tokens.shape[1])));
+    const lt_finish finish = after_head(model, linear);
+    return lt_finish_apart(ctx, logits, &finish);
 }

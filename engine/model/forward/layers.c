@@ -32,6 +32,8 @@ static lt_program finishing(lt_tensor bias, const lt_finish *finish, lt_tensor *
     then_add(&program, bias, other_inputs);
     if (finish->activation != LT_FN_IDENTITY)
         then(&program, finish->activation, 0);
+    if (finish->scale != 0)
+        then(&program, LT_FN_MULTIPLY, lt_program_constant(&program, finish->scale));
     if (finish->soft_cap != 0) {
         const int cap = lt_program_constant(&program, finish->soft_cap);
         then(&program, LT_FN_DIVIDE, cap);

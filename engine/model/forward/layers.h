@@ -13,6 +13,7 @@ lt_tensor lt_normalise(lt_context *ctx, const lt_architecture *model, const lt_p
 // What may follow a projection's bias, in this order. Each step rounds as it would alone.
 typedef struct {
     lt_function activation; // LT_FN_IDENTITY, which is 0, for none
+    float scale;            // 0: none
     float soft_cap;         // 0: none
     lt_tensor addends[2];   // either may be absent
     lt_tensor out;          // absent for a new tensor; may be an addend

@@ -90,10 +90,15 @@ lt_tensor lt_project_fused(const lt_cursor *at, lt_module fused, lt_tensor x, lt
 }
 
 bool lt_ends_plainly(const lt_cursor *at, lt_ending end) {
-    return !has(at, end.post_norm) && !tapped(at, facts(at, end.sublayer).output);
+    return !has(at, end.post_norm) && at->a->sublayer_scale == 0 &&
+           !tapped(at, facts(at, end.sublayer).output);
 }
 
 lt_tensor lt_norm_and_add(const lt_cursor *at, lt_module norm, lt_tensor y, const lt_finish *sum) {
+    if (at->a->sublayer_scale != 0) { // No family has both; the scale takes the norm's point.
+        lt_with_number(at->ctx, LT_FN_MULTIPLY, y, (float)at->a->sublayer_scale, y);
+        tap(at, facts(at, norm).output, y);
+    }
     if (!has(at, norm) || at->a->parallel || !lt_present(&sum->out) ||
         tapped(at, facts(at, norm).output)) {
         lt_norm_in_place(at, norm, y);

@@ -210,10 +210,20 @@ static void view_parts(const loader *l, lt_module fused, const lt_module_facts *
     }
 }
 
+static lt_code load_bias(loader *l, lt_module module) {
+    if (!lt_has_bias(l->block, module))
+        return LT_OK;
+    lt_sources from;
+    LT_TRY(lt_find_sources(&l->in, l->block->index, module, true, &from));
+    return load_vector(l, module, &from, &parameters(l, module)->bias);
+}
+
 static lt_code load_module(loader *l, lt_module module) {
     lt_parameters *loaded = parameters(l, module);
-    if (!lt_has_weight(l->block, module) || lt_present(&loaded->weight))
+    if (!lt_has_weight(l->block, module))
         return LT_OK;
+    if (lt_present(&loaded->weight)) // A part of a fused projection, or a tied head.
+        return module == LT_LM_HEAD ? load_bias(l, module) : LT_OK;
     const lt_module_facts facts = lt_module_facts_of(l->block, module);
     lt_sources from;
     LT_TRY(lt_find_sources(&l->in, l->block->index, module, false, &from));
@@ -222,10 +232,7 @@ static lt_code load_module(loader *l, lt_module module) {
     LT_TRY(facts.kind == LT_NORM        ? load_vector(l, module, &from, &loaded->weight)
            : facts.kind == LT_DEPTHWISE ? load_convolution(l, from.parts[0], &loaded->weight)
                                         : plan_matrix(l, module, &from, &loaded->weight));
-    if (lt_has_bias(l->block, module)) {
-        LT_TRY(lt_find_sources(&l->in, l->block->index, module, true, &from));
-        LT_TRY(load_vector(l, module, &from, &loaded->bias));
-    }
+    LT_TRY(load_bias(l, module));
     view_parts(l, module, &facts);
     return LT_OK;
 }
@@ -308,6 +315,20 @@ static lt_code make_slopes(const loader *l) {
     return holder_status(l);
 }
 
+static lt_code make_query_scales(const loader *l) {
+    const lt_architecture *a = l->in.architecture;
+    if (a->query_growth == 0)
+        return LT_OK;
+    float *scales = LT_NEW(&l->in.checkpoint->arena, float, a->max_tokens);
+    if (!scales)
+        return lt_fail_memory(l->in.err);
+    for (int i = 0; i < a->max_tokens; i++)
+        scales[i] = (float)(1 + a->query_growth * log1p(floor(i / a->rope.original_tokens)));
+    l->model->query_scales =
+        lt_upload(&l->model->holder, scales, LT_F32, LT_SHAPE(a->max_tokens, 1));
+    return holder_status(l);
+}
+
 static lt_code check_room(const loader *l) {
     const int64_t needed = l->model->facts.weight_bytes;
     if (needed <= l->free_bytes)
@@ -351,6 +372,7 @@ lt_code lt_load_weights(lt_model *model, lt_checkpoint *checkpoint, const lt_mod
     LT_TRY(load_section(&l, 0, LT_AFTER_BLOCKS));
     LT_TRY(lt_check_leftovers(&l.in));
     LT_TRY(check_room(&l));
+    LT_TRY(make_query_scales(&l));
     LT_TRY(make_slopes(&l));
     for (int block = 0; block < model->facts.blocks; block++)
         LT_TRY(make_constants(&l, &model->blocks[block]));

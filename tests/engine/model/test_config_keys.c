@@ -11,12 +11,14 @@
 #include <stdio.h>
 
 #define MULTIMODAL "@(gemma3|gemma4|gemma4_unified|llava|mistral3|qwen3_5|qwen3_5_moe)"
-#define LEARNED_POSITIONS "@(gpt2|gpt_bigcode)"
+#define NO_ROTARY_OPTIONS "@(gpt2|gpt_bigcode|gpt_neo|gptj|opt)"
 
 // Patterns of keys, and of the model_types where they change no value.
 static const char *const inert[][2] = {
     // For training.
-    {"@(*dropout|*_pdrop|init*|gradient_checkpointing|pretraining_tp|router_aux_loss_coef)", "*"},
+    {"@(*dropout|*_pdrop|init*|layerdrop|gradient_checkpointing|pretraining_tp|router_aux_loss_"
+     "coef)",
+     "*"},
     {"@(router_jitter_noise|pad_token_id|bos_token_id)", "*"},
     // For other heads and towers.
     {"@(id2label|label2id|num_labels|problem_type|summary_*|vision_*|*image*|?oi_token_*)", "*"},
@@ -27,7 +29,7 @@ static const char *const inert[][2] = {
     {"@(dtype|torch_dtype|reorder_and_upcast_attn|*attention_softmax_in_fp32)", "*"},
     // Descriptions, and what it only checks or overwrites.
     {"@(architectures|transformers_version|is_decoder|num_heads|mlp_layer_types)", "*"},
-    {"@(head_dim|num_key_value_heads|rope_*|partial_rotary_factor)", LEARNED_POSITIONS},
+    {"@(head_dim|num_key_value_heads|rope_*|partial_rotary_factor)", NO_ROTARY_OPTIONS},
     {"@(head_dim|rope_*|partial_rotary_factor)", "@(bloom|mpt)"},
     {"@(embedding_fraction|learned_pos_emb)", "mpt"}, // for training; switched off by ALiBi
     {"qk_head_dim", "*"},

@@ -4,6 +4,7 @@
 
 #include <criterion/criterion.h>
 #include <math.h>
+#include <string.h>
 
 static double number(const json_t *item) {
     cr_assert_not_null(item);
@@ -126,4 +127,51 @@ Test(configs, an_older_rope_type_and_truncate_mean_what_they_do_on_llama) {
     cr_expect_arr_eq(got, want, sizeof want);
     yarn_frequencies("olmo3", false, got);
     cr_expect_arr_eq(got, want, sizeof want);
+}
+
+static void expect_same_rope(const lt_block_spec *a, const lt_block_spec *b, const char *type) {
+    cr_assert_eq(a->rope != NULL, b->rope != NULL, "%s", type);
+    if (!a->rope)
+        return;
+    float frequencies[2][LT_MOST_ROPE_DIVISORS] = {0};
+    lt_rope_frequencies(a->rope, a->key_dim, frequencies[0]);
+    lt_rope_frequencies(b->rope, b->key_dim, frequencies[1]);
+    cr_expect_arr_eq(frequencies[0], frequencies[1], sizeof frequencies[0], "%s's rotary", type);
+    cr_expect_eq((float)a->rope->scale, (float)b->rope->scale, "%s's rotary scale", type);
+}
+
+// Published configs leave options out, and a wrong default need not show in any tensor's shape.
+Test(configs, each_default_is_transformers) {
+    lt_error err = {0};
+    json_t *all, *written;
+    cr_assert_eq(lt_json_read(LT_SOURCE_DIR "/tests/fixtures/defaults.json", &all, &err), LT_OK);
+    size_t i;
+    json_array_foreach(all, i, written) {
+        const char *type = json_string_value(json_object_get(written, "model_type"));
+        json_t *bare = json_pack("{ss}", "model_type", type);
+        static lt_description ours, theirs;
+        cr_assert_eq(lt_description_read(bare, NULL, &ours, &err), LT_OK, "%s: %s", type,
+                     err.message);
+        cr_assert_eq(lt_description_read(written, NULL, &theirs, &err), LT_OK, "%s: %s", type,
+                     err.message);
+        lt_architecture *a = &ours.architecture, *b = &theirs.architecture;
+        for (int block = 0; block < a->blocks; block++) {
+            const lt_block_spec own = lt_describe_block(a, block),
+                                other = lt_describe_block(b, block);
+            expect_same_rope(&own, &other, type);
+            for (lt_axis axis = LT_NO_AXIS; axis != LT_AXIS_COUNT; axis++)
+                cr_expect_eq(lt_axis_size(&own, axis), lt_axis_size(&other, axis), "%s: %s", type,
+                             lt_axis_name(axis));
+            cr_expect(own.mixer == other.mixer && own.form.window == other.form.window, "%s", type);
+        }
+        // Those have several spellings of one meaning, and have been compared.
+        b->rope = a->rope, b->sliding_rope = a->sliding_rope;
+        memcpy(b->kinds, a->kinds, sizeof a->kinds);
+        size_t same = 0;
+        while (same < sizeof *a && ((const char *)a)[same] == ((const char *)b)[same])
+            same++;
+        cr_expect_eq(same, sizeof *a, "%s differs at byte %zu of lt_architecture", type, same);
+        json_decref(bare);
+    }
+    json_decref(all);
 }

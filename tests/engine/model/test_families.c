@@ -283,6 +283,11 @@ EACH_FIXTURE(frozen_parts_add_up_to_the_final_norm) {
     expect_close(fixture, "the parts' sum", lt_fixture_value(fixture, "final_norm_output"),
                  rig_floats(r, sum));
     const lt_head_columns linear = {.count = r->facts->vocab, .linear = true};
-    expect_close(fixture, "the linear head", lt_fixture_value(fixture, "lm_head.output"),
-                 rig_floats(r, lt_head(ctx, r->model, sum, &linear)));
+    lt_tensor logits = lt_head(ctx, r->model, sum, &linear);
+    if (json_object_get(section(fixture, "weights"), "lm_head.bias"))
+        logits = lt_binary(ctx, LT_FN_ADD, logits, rig_node(r, "lm_head.bias")->tensor);
+    const bool capped = lt_model_block(r->model, 0)->model->logit_cap != 0;
+    expect_close(fixture, "the linear head",
+                 lt_fixture_value(fixture, capped ? "lm_head.output" : "logits"),
+                 rig_floats(r, logits));
 }

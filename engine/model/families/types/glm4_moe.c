@@ -10,7 +10,6 @@ static void configure(const lt_config *config, lt_architecture *model) {
     lt_config_flag(config, "use_qk_norm", &normed);
     model->qk_norm = normed ? LT_QK_EACH_HEAD : LT_QK_UNNORMED;
     lt_refuse_windows(config, model);
-    lt_config_number(config, "partial_rotary_factor", &model->rope.fraction);
     lt_read_rope(config, "rope_theta", model);
     lt_read_deepseek_mixture(config, 1, 1, model);
 }

@@ -124,6 +124,7 @@ if __name__ == "__main__":
     for fixture in sys.argv[1:] or [*checkpoints.SPECS, "configs"]:
         if fixture == "configs":
             configs.write(FIXTURES / "configs.json")
+            configs.write_defaults(FIXTURES / "defaults.json")
         else:
             write(fixture)
         print(fixture)

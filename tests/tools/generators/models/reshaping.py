@@ -10,6 +10,7 @@ import sys
 import types
 from unittest import mock
 
+import classics
 import torch
 import transformers
 from torch.nn import functional
@@ -150,10 +151,14 @@ def load(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
-        attn_implementation=own if reshaped else "tapped",
+        attn_implementation=own
+        if reshaped or config.model_type in classics.OWN_ATTENTION
+        else "tapped",
         experts_implementation="eager",
     )
     if reshaped:
         with torch.no_grad():
             _reshape(model.eval())
+    if config.model_type in classics.TYPES:
+        classics.adapt(model)
     return model
