@@ -44,7 +44,7 @@ typedef enum {
     X(REDUCE, "reduce", 0, TEXT, "HOW", "Combine each capture over the runs: sum, mean (of all tokens), mean-over-runs, or top-K as in top-5") \
     X(ALL, "all", 'a', NOTHING, "", "List weights, modules and absent values too") \
     X(LIMITS, "limits", 0, NOTHING, "", "List the server's limits") \
-    X(LAYERS, "layers", 'l', TEXT, "LIST", "Blocks, as in 0,5-8,-1 (default all)") \
+    X(LAYERS, "layers", 'l', TEXT, "LIST", "Blocks, as in 0,5-8,-1 (default all that apply)") \
     X(HEADS, "heads", 0, TEXT, "LIST", "Heads, as in 0,5-8,-1 (default all)") \
     X(POSITIONS, "positions", 0, TEXT, "LIST", "Positions, as in 0,5-8,-1 (default all)") \
     X(TARGET, "target", 0, TEXT, "TOKEN", "Show this token's probability, not the top one's") \

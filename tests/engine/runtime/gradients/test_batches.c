@@ -115,9 +115,10 @@ static lt_run_spec random_run(uint64_t *state, uint64_t kind, int hidden) {
 
 Test(batches, give_each_run_the_bits_that_it_has_alone) {
     enum { RUN_COUNT = 8 };
-    const char *const fixtures[] = {"llama", "gemma2", "gpt_neox", "olmoe", "gpt2"};
+    const char *const fixtures[] = {"llama",    "gemma4_text", "qwen3_5_text", "gemma2",
+                                    "gpt_neox", "olmoe",       "gpt2"};
     const char *asked = getenv("LAYERTAP_TEST_REQUESTS");
-    const int requests = asked ? (int)strtol(asked, NULL, 10) : is_exact() ? 60 : 3;
+    const int requests = asked ? (int)strtol(asked, NULL, 10) : is_exact() ? 63 : 3;
     uint64_t state = 13;
     int64_t together = 0, apart = 0;
     for (int i = 0; i < requests; i++) {
