@@ -55,7 +55,7 @@ DEVICE void fetch_step(key_stages<F> &stages, const paged_cache &cache, const ke
 #pragma unroll 2
     for (unsigned key = threadIdx.x / 8; key < F::STEP; key += blockDim.x / 8) {
         const int64_t offset = offsets[key];
-#pragma unroll
+#pragma unroll 8 // More would spill registers.
         for (int pass = 0; pass < F::PIECES / 8; pass++) {
             const int i = (pass * 8 + threadIdx.x % 8) * F::PIECE;
             const bool of_key = offset >= 0 && i < cache.key_dim;
