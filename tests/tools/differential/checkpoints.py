@@ -30,7 +30,10 @@ _LATENT = dict(
     qk_nope_head_dim=16,
     qk_rope_head_dim=8,
     v_head_dim=12,
-    first_k_dense_replace=LAYERS,
+    first_k_dense_replace=1,
+    n_routed_experts=6,
+    num_experts_per_tok=2,
+    moe_intermediate_size=24,
 )
 _MIXED = {
     "sliding_window": 5,
@@ -69,7 +72,7 @@ FAMILIES = {
     "olmo3": ("olmo3", dict(_LLAMA, **_MIXED)),
     "bloom": ("bloom", dict(_COMMON, hidden_size=60, n_head=6, n_layer=LAYERS)),
     "deepseek_v2": ("deepseek_v2", dict(_LATENT, q_lora_rank=None)),
-    "deepseek_v3": ("deepseek_v3", _LATENT),
+    "deepseek_v3": ("deepseek_v3", dict(_LATENT, n_group=3, topk_group=2)),
     "falcon": ("falcon", _FALCON),
     "falcon_grouped": ("falcon", dict(_FALCON, new_decoder_architecture=True, num_kv_heads=3)),
     "falcon_alibi": (

@@ -49,6 +49,21 @@ def refuse_near_ties(scores, count):
         raise NearTie
 
 
+def _choose(router, logits):
+    def best(scores, count):
+        refuse_near_ties(scores.nan_to_num(neginf=-30) + 1, count)  # ties at 0 too
+        return scores.topk(count).indices
+
+    sigmoid = hasattr(router, "e_score_correction_bias")
+    scores = logits.sigmoid() + router.e_score_correction_bias if sigmoid else logits
+    if (getattr(router, "num_group", None) or 1) > 1:
+        grouped = scores.unflatten(-1, (router.num_group, -1))
+        kept = best(grouped.topk(1 + sigmoid).values.sum(-1), router.topk_group)
+        outside = torch.nn.functional.one_hot(kept, router.num_group).sum(1) == 0
+        scores = grouped.masked_fill(outside[..., None], -torch.inf).flatten(1)
+    return best(scores, router.top_k)
+
+
 class TappedModel:
     """`tap(path, rows)` sees every value, and gives what the model goes on with.
 
@@ -242,13 +257,14 @@ class TappedModel:
     def _tap_router(self, router, path):
         def hook(_module, _args, out):
             logits = self.tap(path, out[0])
-            refuse_near_ties(logits.nan_to_num(neginf=-30) + 1, router.top_k)  # ties at 0 too
             chosen = self.tap(
-                path.replace("router_logits", "expert_indices"), logits.topk(router.top_k).indices
+                path.replace("router_logits", "expert_indices"), _choose(router, logits)
             )
-            weights = logits.softmax(-1).gather(-1, chosen)
-            if getattr(router, "norm_topk_prob", True):
+            sigmoid = hasattr(router, "e_score_correction_bias")
+            weights = (logits.sigmoid() if sigmoid else logits.softmax(-1)).gather(-1, chosen)
+            if getattr(router, "norm_topk_prob", not hasattr(router, "topk_method")):
                 weights = weights / weights.sum(-1, keepdim=True)
+            weights = weights * getattr(router, "routed_scaling_factor", 1)
             return (
                 logits,
                 self.tap(path.replace("router_logits", "expert_weights"), weights),
