@@ -42,7 +42,7 @@ static size_t common_group(lt_chars rest) {
     return starts(rest, "(?") || starts(rest, "(*") ? 0 : 1;
 }
 
-// The same for any construct of a pattern. Oniguruma nests and intersects classes, and reads {1,3}+
+// The same for any construct of a pattern. Oniguruma intersects classes, and reads {1,3}+
 // as a repeat of a repeat and {3}? as an optional one.
 static size_t common_construct(lt_chars rest, bool in_class) {
     if (rest.at[0] == '\\')
@@ -58,18 +58,30 @@ static size_t common_construct(lt_chars rest, bool in_class) {
     return 1;
 }
 
-static lt_code check_dialect(lt_chars source, lt_error *err) {
-    bool in_class = false;
+// A class inside another adds its characters to it, so PCRE2 gets it without its brackets. That
+// does not do for a negated or named class, or where neighbours would meet as a range or an `&&`.
+static bool is_needless_bracket(lt_chars source, size_t at, int depth) {
+    if (!(source.at[at] == '[' && depth == 1) && !(source.at[at] == ']' && depth == 2))
+        return false;
+    return at + 1 < source.bytes && !is_one_of(source.at[at - 1], "-&") &&
+           !is_one_of(source.at[at + 1], source.at[at] == '[' ? "-&^:]" : "-&");
+}
+
+static lt_code translate(lt_chars source, lt_text_buffer *out, lt_error *err) {
+    int depth = 0; // of classes
     for (size_t at = 0, length; at < source.bytes; at += length) {
         const lt_chars rest = lt_chars_slice(source, at, source.bytes);
-        length = common_construct(rest, in_class);
-        if (length == 0)
+        const bool dropped = is_needless_bracket(source, at, depth);
+        length = dropped ? 1 : common_construct(rest, depth > 0);
+        if (length == 0 || (rest.at[0] == ']' && depth == 2 && !dropped))
             return lt_fail(err, LT_UNIMPLEMENTED,
                            "the regular expression is not supported from `%.*s` on",
                            LT_CHARS_SHOWN(rest));
-        in_class = rest.at[0] == '[' || (in_class && rest.at[0] != ']');
+        if (!dropped)
+            lt_text_buffer_add(out, rest.at, length);
+        depth += (rest.at[0] == '[') - (rest.at[0] == ']' && depth > 0);
     }
-    return LT_OK;
+    return out->failed ? lt_fail_memory(err) : LT_OK;
 }
 
 static lt_code fail_pcre2(lt_error *err, lt_code code, const char *what, int failure) {
@@ -78,8 +90,7 @@ static lt_code fail_pcre2(lt_error *err, lt_code code, const char *what, int fai
     return lt_fail(err, code, "%s: %s", what, (const char *)cause);
 }
 
-lt_code lt_text_pattern_compile(lt_chars source, lt_text_pattern *pattern, lt_error *err) {
-    LT_TRY(check_dialect(source, err));
+static lt_code compile(lt_chars source, lt_text_pattern *pattern, lt_error *err) {
     pcre2_compile_context *context = pcre2_compile_context_create(NULL);
     if (!context)
         return lt_fail_memory(err);
@@ -94,6 +105,15 @@ lt_code lt_text_pattern_compile(lt_chars source, lt_text_pattern *pattern, lt_er
         return fail_pcre2(err, LT_INVALID_ARGUMENT, "the regular expression is not valid", failure);
     pcre2_jit_compile(pattern->regex, PCRE2_JIT_COMPLETE); // Where this fails, PCRE2 interprets.
     return LT_OK;
+}
+
+lt_code lt_text_pattern_compile(lt_chars source, lt_text_pattern *pattern, lt_error *err) {
+    lt_text_buffer translated = {0};
+    lt_code code = translate(source, &translated, err);
+    if (code == LT_OK)
+        code = compile(translated.bytes ? lt_text_buffer_chars(&translated) : source, pattern, err);
+    free(translated.data);
+    return code;
 }
 
 void lt_text_pattern_free(lt_text_pattern *pattern) {

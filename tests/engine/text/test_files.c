@@ -1,6 +1,8 @@
 // Folders as people save them, and the ones that are refused.
 #include "harness.h"
 
+#include "text/pattern.h"
+
 #include <iconv.h>
 #include <unistd.h>
 
@@ -115,7 +117,10 @@ Test(files, what_is_not_implemented_is_refused_by_name) {
         {SPLIT("\\\\h"), "`\\h`"},
         {SPLIT("\\\\p{Han}"), "`\\p{Han}`"},
         {SPLIT("\\\\p{N}{1,3}+"), "`}+`"},
-        {SPLIT("[^a[bc]]"), "`[bc]]`"},
+        {SPLIT("[a[^bc]]"), "`[^bc]]`"},
+        {SPLIT("[[:alpha:]]"), "`[:alpha:]]`"},
+        {SPLIT("[[a]-z]"), "`]-z]`"},
+        {SPLIT("[a[b[c]]]"), "`[c]]]`"},
         {SPLIT("[a-z&&b]"), "`&&b]`"},
         {SPLIT("(?m:.)"), "`(?m:.)`"},
     };
@@ -123,6 +128,25 @@ Test(files, what_is_not_implemented_is_refused_by_name) {
         write_patched("gpt2/tokenizer.json", cases[i][0]);
         assert_refused(LT_UNIMPLEMENTED, cases[i][1]);
     }
+}
+
+// BLOOM's pattern, and what `tokenizers` finds with it.
+Test(files, a_class_inside_another_adds_its_characters) {
+    static const char *const matches[] = {"a[b]", "c", "d", " e", "f", "g", " h"};
+    const lt_chars text = lt_chars_of("a[b] (c|d), e…f。g!\n h");
+    lt_text_pattern pattern = {0};
+    ASSERT_OK(lt_text_pattern_compile(lt_chars_of(" ?[^(\\s|[.,!?…。，、।۔،])]+"), &pattern, &err));
+    lt_text_search search = {0};
+    lt_text_search_start(&search, &pattern, text);
+    for (int i = 0; i < LT_COUNT(matches); i++) {
+        cr_assert(lt_text_search_next(&search));
+        cr_expect(
+            lt_chars_equal(lt_chars_slice(text, search.start, search.end), lt_chars_of(matches[i])),
+            "match %d", i);
+    }
+    cr_expect_not(lt_text_search_next(&search));
+    lt_text_search_free(&search);
+    lt_text_pattern_free(&pattern);
 }
 
 Test(files, a_faulty_part_is_named) {
