@@ -32,8 +32,8 @@ void lt_pages_close(lt_pages *pages);
 int32_t lt_page_take(lt_pages *pages);
 void lt_page_give_back(lt_pages *pages, int32_t page);
 
-// The empty prefix, from which all of a caller's own start, and nobody else's: otherwise one could
-// tell from its usage or its timing what another had sent. NULL if the cache has none of them.
+// The empty prefix that a caller's own prefixes extend, or NULL if the cache has none of them.
+// Callers share no prefix, or one could tell from its usage or its timing what another had sent.
 lt_prefix *lt_prefix_of_caller(const lt_pages *pages, const char *caller);
 // `prefix` and then one more page of tokens. NULL if the cache has nothing that starts so. Taking a
 // page, or keeping one, may free any prefix.

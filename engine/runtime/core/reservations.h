@@ -5,8 +5,8 @@
 // reservation. Memory is not, so one job at a time may overdraw, up to max_held_memory, while the
 // others that have used up their reservations wait.
 //
-// Callers take turns at admission. Smaller jobs may pass one that does not fit, until the jobs that
-// were there before it have left it room: from then on what comes free is kept for it.
+// Callers take turns at admission. Smaller jobs may pass a job that does not fit. Once the jobs
+// that were there before it have left it enough room, whatever comes free is kept for it.
 //
 // For the engine's thread.
 #ifndef LT_RUNTIME_CORE_RESERVATIONS_H

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-// The stage's rows from `first` on.
+// What the attention ops take for some of the stage's rows.
 static lt_attending rows_at(const lt_step *step, const lt_attention_layer *layer, int first,
                             int count) {
     const lt_block_spec *block = lt_model_block(step->engine->model, layer->block);

@@ -43,7 +43,8 @@ static lt_tensor keep_for_step(lt_step *step, lt_context *ctx, lt_tensor tensor)
     return *kept = lt_retain(tensor);
 }
 
-// [rows, i, j], as a row op goes through it: x's last axis, along which it sums, is j.
+// A tensor shaped like x, as the [rows, i, j] that a row op goes through: x's last axis, along
+// which it sums, is j.
 static lt_tensor in_op_order(const lt_target *target, lt_tensor like_x) {
     lt_tensor full = lt_target_restore_axes(target, like_x);
     return target->inner[1].dropped ? lt_transpose(full, 1, 2) : full;
@@ -196,7 +197,7 @@ static lt_tensor take_rows(lt_context *ctx, const lt_task *task, lt_tensor value
     return lt_index_select(ctx, value, 0, *indices);
 }
 
-// x, as [rows, inner, inner].
+// Selects the edit's x from the task's rows, as [rows, inner, inner].
 static lt_tensor select_x(lt_context *ctx, const lt_task *task, lt_tensor value, int first_index) {
     lt_edit_state *edit = task->edit;
     const lt_target *target = target_of(edit);

@@ -78,8 +78,8 @@ static void gather_rows(lt_step *step) {
     }
 }
 
-// Leaves about half of the rows to a later step. A lane comes after those that it needs, so it is
-// the last rows that can go. Returns false if none can.
+// Leaves about half of the rows to a later step. A lane comes after those that it needs, so only
+// the last rows can be left. Returns false if none can.
 static bool halve(lt_step *step) {
     const int before = step->rows.count, kept = (before + 1) / 2;
     while (step->rows.count > kept) {

@@ -182,7 +182,7 @@ Test(fairness, costly_edits_take_fewer_rows_a_step_or_are_refused) {
     }
 }
 
-// It stays in the engine, with a promise of `pages`, until it is read.
+// The job stays in the engine, with a reservation of `pages`, until it is read.
 static outcome *start_unread(lt_engine *engine, int pages) {
     return start(engine, &(lt_request){RUNS({RANDOM_PROMPT((size_t)pages * 16 - 4, 1),
                                              GENERATE(4, .ignore_eos = true)}),

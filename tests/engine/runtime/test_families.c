@@ -9,12 +9,25 @@
 
 TestSuite(families, .fini = close_all);
 
+// CUDA takes these alone, since the emulator is slow. The others differ from them only in options.
+static const char *const ONE_OF_EACH_MECHANISM[] = {
+    "bloom",   "deepseek_v3", "gemma2", "gemma4_text", "glm4_moe", "gpt2",         "gpt_neox",
+    "gpt_oss", "gptj",        "llama",  "mamba2",      "olmo2",    "qwen3_5_text", "qwen3_moe"};
+
+static bool is_wanted(const char *fixture) {
+    for (int i = 0; i < LT_COUNT(ONE_OF_EACH_MECHANISM); i++)
+        if (strcmp(fixture, ONE_OF_EACH_MECHANISM[i]) == 0)
+            return true;
+    return is_exact() &&
+           access(format(LT_SOURCE_DIR "/tests/fixtures/%s/expected.json", fixture), R_OK) == 0;
+}
+
 // Calls `check` with an engine on each fixture.
 static void for_each_family(void (*check)(lt_engine *, lt_fixture *)) {
     DIR *folder = opendir(LT_SOURCE_DIR "/tests/fixtures");
     int checked = 0;
     for (const struct dirent *entry; folder && (entry = readdir(folder));) {
-        if (access(format(LT_SOURCE_DIR "/tests/fixtures/%s/expected.json", entry->d_name), R_OK))
+        if (!is_wanted(entry->d_name))
             continue;
         lt_engine *engine = open_engine(entry->d_name, (lt_engine_options){.max_step_rows = 7});
         cr_log_info("%s", entry->d_name);
@@ -22,7 +35,7 @@ static void for_each_family(void (*check)(lt_engine *, lt_fixture *)) {
         close_engine(engine);
         checked++;
     }
-    cr_assert(checked >= 22);
+    cr_assert_geq(checked, is_exact() ? 55 : LT_COUNT(ONE_OF_EACH_MECHANISM));
     closedir(folder);
 }
 
