@@ -8,6 +8,9 @@ static lt_tolerance tolerance_of(lt_function function) {
     switch (function) {
     case LT_FN_EXP:
     case LT_FN_LOG:
+    case LT_FN_LOG1P:
+    case LT_FN_SIN:
+    case LT_FN_COS:
     case LT_FN_TANH:
     case LT_FN_SIGMOID:
     case LT_FN_SILU:

@@ -1,4 +1,4 @@
-// Reductions, softmax and top-k.
+// Reductions, running totals, softmax and top-k.
 #include "check/trial.h"
 
 typedef enum { NOISE, TIES, SPECIALS } flavour;
@@ -21,7 +21,7 @@ static double *rows_of(lt_trial *trial, int64_t rows, int64_t n, double scale, f
 typedef struct {
     int64_t outer, n, inner;
     flavour kind;
-} reduce_setup, fold_setup;
+} reduce_setup, fold_setup, cumulate_setup;
 
 static lt_tensor items_of(lt_trial *trial, const reduce_setup *s) {
     lt_tensor rows = lt_trial_tensor(trial, rows_of(trial, s->outer * s->inner, s->n, 1, s->kind),
@@ -62,6 +62,24 @@ static void fold(lt_trial *trial, const void *setup) {
         lt_reduce_onto(&trial->ctx, kind, in_parts, lt_slice(items, 1, 5, s->n - 5, 1), 1);
         lt_trial_expect(trial, "the total", total, LT_EXACT);
         lt_trial_same(trial, "the total in parts", in_parts, total);
+    }
+}
+
+// The order is fixed here too.
+static void cumulate(lt_trial *trial, const void *setup) {
+    static const lt_cumulate_attributes forms[] = {
+        {LT_SUM}, {LT_SUM, .in_double = true}, {LT_SUM, true}, {LT_SUM, true, true}, {LT_MAX}};
+    const cumulate_setup *s = setup;
+    const lt_tensor items = items_of(trial, s);
+    const lt_tensor cuts = lt_with_number(&trial->ctx, LT_FN_GREATER,
+                                          lt_trial_random(trial, LT_F32, LT_DENSE, 3, items.shape),
+                                          0.6F, LT_NO_TENSOR);
+    for (int i = 0; i < 2 * LT_COUNT(forms) - 1; i++) {
+        lt_tensor out = lt_trial_blank(trial, LT_F32, LT_DENSE, 3, items.shape);
+        lt_run(
+            &trial->ctx,
+            &(lt_call){LT_OP_CUMULATE, {items, i % 2 ? cuts : LT_NO_TENSOR}, {out}, &forms[i / 2]});
+        lt_trial_expect(trial, i % 2 ? "the totals between cuts" : "the totals", out, LT_EXACT);
     }
 }
 
@@ -108,6 +126,7 @@ typedef struct {
     lt_layout layout;
     int64_t rows, n, k;
     flavour kind;
+    bool smallest;
 } topk_setup;
 
 static void topk(lt_trial *trial, const void *setup) {
@@ -116,8 +135,9 @@ static void topk(lt_trial *trial, const void *setup) {
                                   s->layout, LT_SHAPE(s->rows, s->n));
     lt_tensor values = lt_trial_blank(trial, LT_F32, s->layout, LT_SHAPE(s->rows, s->k));
     lt_tensor indices = lt_trial_blank(trial, LT_I32, LT_DENSE, 2, values.shape);
-    lt_run(&trial->ctx,
-           &(lt_call){LT_OP_TOPK, {x}, {values, indices}, &(lt_topk_attributes){s->k}});
+    lt_run(
+        &trial->ctx,
+        &(lt_call){LT_OP_TOPK, {x}, {values, indices}, &(lt_topk_attributes){s->k, s->smallest}});
     lt_trial_expect(trial, "indices", indices, LT_EXACT);
     lt_trial_expect(trial, "values", values, LT_EXACT);
 }
@@ -135,6 +155,10 @@ const lt_op_case lt_reduction_cases[] = {
     LT_QUICK_CASE("reduce/onto columns", fold, 2, 23, 37),
     LT_CASE("reduce/onto rows", fold, 3, 300, 1),
     LT_CASE("reduce/onto specials", fold, 1, 9, 18, SPECIALS),
+    LT_QUICK_CASE("cumulate/columns", cumulate, 2, 23, 37),
+    LT_CASE("cumulate/rows", cumulate, 3, 300, 1),
+    LT_CASE("cumulate/one item", cumulate, 3, 1, 5),
+    LT_CASE("cumulate/specials", cumulate, 1, 9, 18, SPECIALS),
     LT_QUICK_CASE("softmax/ragged", softmax, LT_PADDED, 3, 301, 8),
     LT_CASE("softmax/one column", softmax, LT_DENSE, 4, 1, 8),
     LT_CASE("softmax/long", softmax, LT_DENSE, 2, 9001, 8),
@@ -149,5 +173,8 @@ const lt_op_case lt_reduction_cases[] = {
     LT_CASE("topk/long specials", topk, LT_SPACED, 6, 520, 130, SPECIALS),
     LT_CASE("topk/many ties", topk, LT_DENSE, 1, 2500, 1100, TIES),
     LT_CASE("topk/specials", topk, LT_SPACED, 6, 45, 12, SPECIALS),
+    LT_CASE("topk/smallest", topk, LT_SPACED, 6, 45, 12, SPECIALS, true),
+    LT_CASE("topk/all, rising", topk, LT_DENSE, 6, 70, 70, SPECIALS, true),
+    LT_CASE("topk/long smallest", topk, LT_DENSE, 6, 530, 529, SPECIALS, true),
     {0},
 };

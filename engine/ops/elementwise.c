@@ -44,9 +44,10 @@ static lt_code function_rule(const lt_call *call, lt_tensor *outputs, lt_error *
 // Sets of functions, by what their derivatives are written in. The others need their inputs alone.
 #define FN(constant) (1ULL << LT_FN_##constant)
 _Static_assert(LT_FUNCTION_COUNT <= 64, "a set has one bit for each function");
-#define CONSTANT_SLOPE                                                                \
-    (FN(IDENTITY) | FN(NEGATE) | FN(ADD) | FN(SUBTRACT) | FN(LESS) | FN(LESS_EQUAL) | \
-     FN(GREATER) | FN(GREATER_EQUAL) | FN(EQUAL) | FN(NOT_EQUAL))
+#define CONSTANT_SLOPE                                                                     \
+    (FN(IDENTITY) | FN(NEGATE) | FN(ADD) | FN(SUBTRACT) | FN(LESS) | FN(LESS_EQUAL) |      \
+     FN(GREATER) | FN(GREATER_EQUAL) | FN(EQUAL) | FN(NOT_EQUAL) | FN(FLOOR) | FN(ROUND) | \
+     FN(FLOOR_DIVIDE) | FN(BITWISE_AND) | FN(BITWISE_OR) | FN(UNIFORM))
 #define SLOPE_FROM_OUTPUT (FN(SQRT) | FN(EXP) | FN(TANH) | FN(SIGMOID) | FN(RELU))
 #define SAVES(function)                                                          \
     (((function) & (CONSTANT_SLOPE | SLOPE_FROM_OUTPUT) ? 0 : LT_SAVES_INPUTS) | \

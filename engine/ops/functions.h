@@ -57,9 +57,12 @@ lt_tensor lt_reduce(lt_context *ctx, lt_reduction reduction, lt_tensor source, u
 // Folds `source` along `axis`, in order, onto the contiguous `total`, which has that axis as a one.
 void lt_reduce_onto(lt_context *ctx, lt_reduction reduction, lt_tensor total, lt_tensor source,
                     int axis);
-// These two are along the last axis.
+lt_tensor lt_cumulate(lt_context *ctx, lt_tensor source, int axis, lt_cumulate_attributes how);
+// These three are along the last axis.
 lt_tensor lt_softmax(lt_context *ctx, lt_tensor source, lt_softmax_attributes how, lt_tensor out);
 void lt_topk(lt_context *ctx, lt_tensor source, int64_t k, lt_tensor *values, lt_tensor *indices);
+void lt_ranked(lt_context *ctx, lt_tensor source, lt_topk_attributes how, lt_tensor *values,
+               lt_tensor *indices);
 
 // Products
 

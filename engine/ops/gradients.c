@@ -85,6 +85,23 @@ void lt_reduce_gradient(lt_context *ctx, const lt_call *call, lt_gradients *grad
     gradients->inputs[0] = g;
 }
 
+// A running maximum passes on the latest item that reached it, so that item gets the gradients up
+// to the next one that does.
+void lt_cumulate_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
+    const lt_cumulate_attributes *how = call->attributes;
+    const lt_cumulate_attributes back = {LT_SUM, !how->backwards, how->in_double};
+    const lt_tensor items = call->inputs[0];
+    lt_tensor cuts = call->inputs[1];
+    if (how->reduction == LT_MAX)
+        cuts = lt_binary(ctx, LT_FN_ADD, lt_binary(ctx, LT_FN_EQUAL, items, call->outputs[0]),
+                         lt_binary(ctx, LT_FN_NOT_EQUAL, items, items));
+    lt_tensor sums = lt_result(
+        ctx, &(lt_call){LT_OP_CUMULATE, {gradients->outputs[0], cuts}, .attributes = &back});
+    if (how->reduction == LT_MAX)
+        sums = lt_apply(ctx, LT_FN_WHERE, (lt_tensor[]){cuts, sums, zero(ctx)}, LT_NO_TENSOR);
+    gradients->inputs[0] = sums;
+}
+
 void lt_softmax_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {
     const bool log = ((const lt_softmax_attributes *)call->attributes)->log;
     lt_tensor y = call->outputs[0], g = gradients->outputs[0];

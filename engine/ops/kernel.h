@@ -29,6 +29,7 @@
     X(GATHER, "gather")                         \
     X(SCATTER, "scatter")                       \
     X(REDUCE, "reduce")                         \
+    X(CUMULATE, "cumulate")                     \
     X(SOFTMAX, "softmax")                       \
     X(TOPK, "topk")                             \
     X(GEMM, "gemm")                             \
@@ -111,6 +112,16 @@ typedef struct {
     bool onto;
 } lt_reduce_attributes;
 
+// cumulate: [outer, n, inner], optional cuts of that shape, both contiguous -> the running sum or
+// maximum along n. It takes the items one by one, starting with the first as it is. So putting an
+// earlier call's last result before the items goes on from that call, to the bit. NaN wins a
+// maximum. A cut that is not 0 parts its item from the one before it, and the total starts again.
+typedef struct {
+    lt_reduction reduction;
+    bool backwards; // from the last item to the first; for sums, as cuts are
+    bool in_double; // The sum is rounded only as it is stored, so no call can go on from it.
+} lt_cumulate_attributes;
+
 // softmax: [rows, n], optional sinks [m] -> [rows, n], which may be the input. Entries of -inf
 // after the last finite one change no bit of the others. Row r has sinks[r % m] as one more entry,
 // which the result leaves out. A logarithm takes no sinks.
@@ -123,6 +134,7 @@ typedef struct {
 // equal ones the earliest.
 typedef struct {
     int64_t k;
+    bool smallest; // the smallest first, and NaN last; still the earliest of equal ones
 } lt_topk_attributes;
 
 // gemm: a, b, int32 end offsets [groups] (grouped only), then the epilogue's inputs after its first

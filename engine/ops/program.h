@@ -10,7 +10,12 @@
 #include <stdint.h>
 
 // X(constant, name, arguments). Each means what PyTorch's does, NaN and infinities included. A
-// comparison gives 1 or 0, `where` takes any non-zero as true, and multiply_add rounds twice.
+// comparison gives 1 or 0, `where` takes any non-zero as true, and multiply_add rounds twice. The
+// bitwise functions take the int32 that a float truncates to, or 0 if there is none.
+//
+// `uniform` is ours: a hash of its arguments' bits, as a number between 0 and 1 exclusive. From a
+// state of 0, each argument in turn is added with LT_UNIFORM_STEP, and MurmurHash3's finaliser
+// mixes the sum. The result is (the top 23 bits + 0.5) / 2^23, or NaN if an argument is NaN.
 #define LT_FUNCTIONS(X)                  \
     X(IDENTITY, "identity", 1)           \
     X(NEGATE, "negate", 1)               \
@@ -18,6 +23,11 @@
     X(SQRT, "sqrt", 1)                   \
     X(EXP, "exp", 1)                     \
     X(LOG, "log", 1)                     \
+    X(LOG1P, "log1p", 1)                 \
+    X(SIN, "sin", 1)                     \
+    X(COS, "cos", 1)                     \
+    X(FLOOR, "floor", 1)                 \
+    X(ROUND, "round", 1)                 \
     X(TANH, "tanh", 1)                   \
     X(SIGMOID, "sigmoid", 1)             \
     X(RELU, "relu", 1)                   \
@@ -29,6 +39,8 @@
     X(SUBTRACT, "subtract", 2)           \
     X(MULTIPLY, "multiply", 2)           \
     X(DIVIDE, "divide", 2)               \
+    X(FLOOR_DIVIDE, "floor_divide", 2)   \
+    X(REMAINDER, "remainder", 2)         \
     X(POWER, "power", 2)                 \
     X(MAXIMUM, "maximum", 2)             \
     X(MINIMUM, "minimum", 2)             \
@@ -38,8 +50,15 @@
     X(GREATER_EQUAL, "greater_equal", 2) \
     X(EQUAL, "equal", 2)                 \
     X(NOT_EQUAL, "not_equal", 2)         \
+    X(BITWISE_AND, "bitwise_and", 2)     \
+    X(BITWISE_OR, "bitwise_or", 2)       \
+    X(UNIFORM, "uniform", 3)             \
     X(MULTIPLY_ADD, "multiply_add", 3)   \
     X(WHERE, "where", 3)
+
+#define LT_UNIFORM_STEP 0x9e3779b9U
+#define LT_UNIFORM_FIRST_FACTOR 0x85ebca6bU
+#define LT_UNIFORM_SECOND_FACTOR 0xc2b2ae35U
 
 #define LT_FUNCTION_CONSTANT(constant, name, arguments) LT_FN_##constant,
 typedef enum {

@@ -1,4 +1,4 @@
-// Reductions, softmax and top-k.
+// Reductions, running totals, softmax and top-k.
 #include "ops/schemas.h"
 
 #include <math.h>
@@ -77,6 +77,29 @@ void lt_reduce_onto(lt_context *ctx, lt_reduction reduction, lt_tensor total, lt
         lt_copy(ctx, total, dense);
 }
 
+static lt_code cumulate_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
+    const lt_cumulate_attributes *how = call->attributes;
+    const lt_tensor *source = &call->inputs[0], *cuts = &call->inputs[1];
+    LT_TRY(lt_check_rank(source, 3, "what is cumulated", err));
+    if (how->reduction != LT_SUM &&
+        (how->reduction != LT_MAX || how->backwards || lt_present(cuts)))
+        return lt_refuse(err, "a running total is a sum, or a maximum that goes forwards uncut");
+    outputs[0] = lt_like(source, LT_F32);
+    return lt_present(cuts) ? lt_check_shape(cuts, 3, source->shape, "the cuts", err) : LT_OK;
+}
+
+LT_SCHEMA(CUMULATE, .required_inputs = 1, .has_attributes = true,
+          .input_policy = {LT_CONTIGUOUS, LT_CONTIGUOUS}, .output_policy = {LT_CONTIGUOUS},
+          .shape_rule = cumulate_rule, .saves = LT_SAVES_INPUTS | LT_SAVES_OUTPUTS,
+          .attribute_bytes = sizeof(lt_cumulate_attributes), .gradient = lt_cumulate_gradient);
+
+lt_tensor lt_cumulate(lt_context *ctx, lt_tensor source, int axis, lt_cumulate_attributes how) {
+    if (!lt_has_axis(ctx, &source, axis))
+        return LT_NO_TENSOR;
+    lt_call call = {LT_OP_CUMULATE, {around_axes(ctx, source, 1U << axis)}, .attributes = &how};
+    return lt_reshape(ctx, lt_result(ctx, &call), source.rank, source.shape);
+}
+
 static lt_code softmax_rule(const lt_call *call, lt_tensor *outputs, lt_error *err) {
     const lt_tensor *source = &call->inputs[0], *sinks = &call->inputs[1];
     outputs[0] = lt_like(source, LT_F32);
@@ -124,11 +147,15 @@ LT_SCHEMA(TOPK, .required_inputs = 1, .has_attributes = true, .shape_rule = topk
           .attribute_bytes = sizeof(lt_topk_attributes), .gradient = lt_topk_gradient);
 
 void lt_topk(lt_context *ctx, lt_tensor source, int64_t k, lt_tensor *values, lt_tensor *indices) {
-    lt_topk_attributes how = {k};
+    lt_ranked(ctx, source, (lt_topk_attributes){k}, values, indices);
+}
+
+void lt_ranked(lt_context *ctx, lt_tensor source, lt_topk_attributes how, lt_tensor *values,
+               lt_tensor *indices) {
     lt_call call = {LT_OP_TOPK, {lt_as_rows(ctx, source)}, .attributes = &how};
     lt_run(ctx, &call);
     if (!lt_failed(ctx))
-        source.shape[source.rank - 1] = k;
+        source.shape[source.rank - 1] = how.k;
     *values = lt_reshape(ctx, call.outputs[0], source.rank, source.shape);
     *indices = lt_reshape(ctx, call.outputs[1], source.rank, source.shape);
 }

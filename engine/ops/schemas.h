@@ -35,8 +35,9 @@ bool lt_queue_takes(lt_context *ctx, const lt_call *call, double work);
 // The schemas' gradients, in gradients.c and slopes.c, and their expansions, in expansions.c.
 typedef void lt_gradient_formula(lt_context *ctx, const lt_call *call, lt_gradients *gradients);
 lt_gradient_formula lt_copy_gradient, lt_index_select_gradient, lt_index_put_gradient,
-    lt_gather_gradient, lt_scatter_gradient, lt_reduce_gradient, lt_softmax_gradient,
-    lt_topk_gradient, lt_gemm_gradient, lt_rotary_gradient, lt_function_gradient;
+    lt_gather_gradient, lt_scatter_gradient, lt_reduce_gradient, lt_cumulate_gradient,
+    lt_softmax_gradient, lt_topk_gradient, lt_gemm_gradient, lt_rotary_gradient,
+    lt_function_gradient;
 // These serve a first-order tape alone. On any other, their ops are expanded.
 lt_gradient_formula lt_norm_gradient, lt_gate_gradient, lt_sequence_attention_gradient;
 typedef bool lt_expansion(lt_context *ctx, lt_call *call);

@@ -83,6 +83,14 @@ static int write_gradient(lt_program *p, lt_function function, int argument) {
         return TWO(MULTIPLY, G, Y);
     case LT_FN_LOG:
         return TWO(DIVIDE, G, A);
+    case LT_FN_LOG1P:
+        return TWO(DIVIDE, G, TWO(ADD, A, NUMBER(1)));
+    case LT_FN_SIN:
+        return TWO(MULTIPLY, G, ONE(COS, A));
+    case LT_FN_COS:
+        return TWO(MULTIPLY, ONE(NEGATE, G), ONE(SIN, A));
+    case LT_FN_REMAINDER:
+        return argument == A ? G : TWO(MULTIPLY, ONE(NEGATE, G), TWO(FLOOR_DIVIDE, A, B));
     case LT_FN_TANH:
         return TWO(MULTIPLY, G, TWO(SUBTRACT, NUMBER(1), TWO(MULTIPLY, Y, Y)));
     case LT_FN_SIGMOID:
@@ -107,9 +115,22 @@ static int write_gradient(lt_program *p, lt_function function, int argument) {
         return argument == A   ? -1
                : argument == B ? THREE(WHERE, A, G, NUMBER(0))
                                : THREE(WHERE, A, NUMBER(0), G);
-    default: // the comparisons
-        return -1;
+    case LT_FN_FLOOR:
+    case LT_FN_ROUND:
+    case LT_FN_FLOOR_DIVIDE:
+    case LT_FN_LESS:
+    case LT_FN_LESS_EQUAL:
+    case LT_FN_GREATER:
+    case LT_FN_GREATER_EQUAL:
+    case LT_FN_EQUAL:
+    case LT_FN_NOT_EQUAL:
+    case LT_FN_BITWISE_AND:
+    case LT_FN_BITWISE_OR:
+    case LT_FN_UNIFORM:
+    case LT_FUNCTION_COUNT: // With no default, the compiler names a function that is missing.
+        break;
     }
+    return -1;
 }
 
 void lt_function_gradient(lt_context *ctx, const lt_call *call, lt_gradients *gradients) {

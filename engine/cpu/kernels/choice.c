@@ -16,8 +16,9 @@ static float value_of(uint32_t rank) {
 }
 
 // Of equal values, the earlier is the greater entry.
-static uint64_t entry_of(const float *row, int64_t index) {
-    return (uint64_t)rank_of(row[index]) << 32 | (UINT32_MAX - (uint32_t)index);
+static uint64_t entry_of(const float *row, int64_t index, bool smallest) {
+    const uint32_t rank = rank_of(row[index]);
+    return (uint64_t)(smallest ? ~rank : rank) << 32 | (UINT32_MAX - (uint32_t)index);
 }
 
 static int32_t index_of(uint64_t entry) {
@@ -35,18 +36,20 @@ static void sift(uint64_t *heap, int64_t count, int64_t at, uint64_t entry) {
     heap[at] = entry;
 }
 
-static void keep_greatest(uint64_t *heap, int64_t k, const float *row, int64_t count) {
+static void keep_greatest(uint64_t *heap, int64_t k, const float *row, int64_t count,
+                          bool smallest) {
+    const float sign = smallest ? -1 : 1;
     for (int64_t at = k - 1; at >= 0; at--)
-        sift(heap, k, at, entry_of(row, at));
-    float least = row[index_of(heap[0])];
-    for (int64_t first = k; first < count && !isnan(least); first += LANES) {
-        if (!any(~(load_padded(row + first, count - first, -INFINITY) <= least)))
+        sift(heap, k, at, entry_of(row, at, smallest));
+    float least = sign * row[index_of(heap[0])];
+    for (int64_t first = k; first < count && (smallest || !isnan(least)); first += LANES) {
+        if (!any(~(sign * load_padded(row + first, count - first, sign * -INFINITY) <= least)))
             continue;
         for (int64_t at = first; at < lt_min(first + LANES, count); at++) {
-            if (row[at] <= least || entry_of(row, at) < heap[0])
+            if (sign * row[at] <= least || entry_of(row, at, smallest) < heap[0])
                 continue;
-            sift(heap, k, 0, entry_of(row, at));
-            least = row[index_of(heap[0])];
+            sift(heap, k, 0, entry_of(row, at, smallest));
+            least = sign * row[index_of(heap[0])];
         }
     }
 }
@@ -60,7 +63,8 @@ static void topk_range(void *argument, int64_t begin, int64_t end, int worker) {
         const float *row = row_of(&call->inputs[0], at);
         float *values = row_of(&call->outputs[0], at);
         int32_t *indices = row_of(&call->outputs[1], at);
-        keep_greatest(heap, k, row, call->inputs[0].shape[1]);
+        keep_greatest(heap, k, row, call->inputs[0].shape[1],
+                      ((const lt_topk_attributes *)call->attributes)->smallest);
         for (int64_t left = k - 1; left >= 0; left--) {
             indices[left] = index_of(heap[0]);
             values[left] = row[indices[left]];

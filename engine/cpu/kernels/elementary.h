@@ -40,6 +40,38 @@ INLINE vec vec_log(vec x) {
     return choose(x <= 0.0F, choose(x < 0.0F, splat(NAN), splat(-INFINITY)), result);
 }
 
+// The second term restores what rounding 1 + x has lost.
+INLINE vec vec_log1p(vec x) {
+    vec sum = x + 1.0F, plain = vec_log(sum);
+    vec mended = plain + (x - (sum - 1.0F)) / sum;
+    return choose(sum == 1.0F, x, choose((sum > 0.0F) & (sum < 0x1p24F), mended, plain));
+}
+
+// To the nearest whole number, and a half to the even one.
+INLINE vec vec_nearest(vec x) {
+    vec size = magnitude(x), whole = size + 0x1p23F - 0x1p23F;
+    return choose(size < 0x1p23F, (vec)((ivec)whole | ((ivec)x & INT32_MIN)), x);
+}
+
+INLINE vec vec_floor(vec x) {
+    vec nearest = vec_nearest(x);
+    return choose(nearest > x, nearest - 1.0F, nearest);
+}
+
+// sin(x + quarters * pi / 2), for x below 2^20 in size. Its series are Taylor's.
+INLINE vec vec_sine(vec x, int quarters) {
+    static const float odd[] = {1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6};
+    static const float even[] = {-1.0F / 3628800, 1.0F / 40320, -1.0F / 720, 1.0F / 24, -0.5F, 1};
+    // Half of pi, in a part whose whole multiples are exact, and the rest.
+    const double high = 0x1.921fb544p0, low = 0x1.0b4611a626331p-34;
+    dvec wide = __builtin_convertvector(x, dvec), n = wide * M_2_PI + 0x1.8p52 - 0x1.8p52;
+    vec rest = __builtin_convertvector(wide - n * high - n * low, vec), square = rest * rest;
+    ivec quadrant = __builtin_convertvector(n, ivec) + quarters;
+    vec sine = fused(rest * square, polynomial(square, odd, LT_COUNT(odd)), rest);
+    vec size = choose((quadrant & 1) != 0, polynomial(square, even, LT_COUNT(even)), sine);
+    return choose((quadrant & 2) != 0, -size, size);
+}
+
 INLINE vec vec_tanh(vec x) {
     static const float series[] = {-0.00571703678F, 0.0206505787F, -0.0537434965F, 0.133314908F,
                                    -0.333332837F};

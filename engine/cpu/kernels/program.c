@@ -20,12 +20,76 @@ static vec vec_power(vec base, vec exponent) {
     return result;
 }
 
+static vec vec_sin_or_cos(vec x, bool cosine) {
+    ivec small = magnitude(x) < 0x1p20F;
+    vec result = vec_sine((vec)((ivec)x & small), cosine);
+    if (any(~small))
+        for (int lane = 0; lane < LANES; lane++)
+            if (!small[lane])
+                result[lane] = cosine ? cosf(x[lane]) : sinf(x[lane]);
+    return result;
+}
+
+// The remainder with the dividend's sign. Doubles hold it exactly while the quotient is small.
+static vec vec_fmod(vec a, vec b) {
+    ivec small = (magnitude(a / b) < 0x1p22F) & (magnitude(b) < INFINITY);
+    dvec above = __builtin_convertvector(choose(small, magnitude(a), splat(0)), dvec);
+    dvec below = __builtin_convertvector(choose(small, magnitude(b), splat(1)), dvec);
+    dvec times = __builtin_convertvector(__builtin_convertvector(above / below, ivec), dvec);
+    vec rest = __builtin_convertvector(above - times * below, vec);
+    rest = (vec)((ivec)rest | ((ivec)a & INT32_MIN));
+    if (any(~small))
+        for (int lane = 0; lane < LANES; lane++)
+            if (!small[lane])
+                rest[lane] = fmodf(a[lane], b[lane]);
+    return rest;
+}
+
+INLINE ivec has_other_sign(vec rest, vec divisor) {
+    return (rest != 0.0F) & ((rest < 0.0F) ^ (divisor < 0.0F));
+}
+
+static vec vec_remainder(vec a, vec b) {
+    vec rest = vec_fmod(a, b);
+    return choose(has_other_sign(rest, b), rest + b, rest);
+}
+
+static vec vec_floor_divide(vec a, vec b) {
+    vec rest = vec_fmod(a, b), plain = a / b;
+    vec quotient = (a - rest) / b - truth(has_other_sign(rest, b)), whole = vec_floor(quotient);
+    whole += truth(quotient - whole > 0.5F);
+    whole = choose(quotient == 0.0F, (vec)((ivec)plain & INT32_MIN), whole);
+    return choose(b == 0.0F, plain, whole);
+}
+
+INLINE ivec as_integers(vec x) {
+    return __builtin_convertvector((vec)((ivec)x & (magnitude(x) < 0x1p31F)), ivec);
+}
+
+INLINE uvec stir(uvec state, vec argument) {
+    state += (uvec)argument + LT_UNIFORM_STEP;
+    state = (state ^ state >> 16) * LT_UNIFORM_FIRST_FACTOR;
+    state = (state ^ state >> 13) * LT_UNIFORM_SECOND_FACTOR;
+    return state ^ state >> 16;
+}
+
+INLINE vec vec_uniform(vec a, vec b, vec c) {
+    ivec top = (ivec)(stir(stir(stir((uvec){0}, a), b), c) >> 9);
+    return choose(is_nan(a) | is_nan(b) | is_nan(c), splat(NAN),
+                  (__builtin_convertvector(top, vec) + 0.5F) * 0x1p-23F);
+}
+
 #define FORMULA_IDENTITY a
 #define FORMULA_NEGATE (-a)
 #define FORMULA_ABS magnitude(a)
 #define FORMULA_SQRT square_root(a)
 #define FORMULA_EXP vec_exp(a)
 #define FORMULA_LOG vec_log(a)
+#define FORMULA_LOG1P vec_log1p(a)
+#define FORMULA_SIN vec_sin_or_cos(a, false)
+#define FORMULA_COS vec_sin_or_cos(a, true)
+#define FORMULA_FLOOR vec_floor(a)
+#define FORMULA_ROUND vec_nearest(a)
 #define FORMULA_TANH vec_tanh(a)
 #define FORMULA_SIGMOID vec_gated(splat(1), a)
 #define FORMULA_RELU larger(splat(0), a)
@@ -37,6 +101,8 @@ static vec vec_power(vec base, vec exponent) {
 #define FORMULA_SUBTRACT (a - b)
 #define FORMULA_MULTIPLY (a * b)
 #define FORMULA_DIVIDE (a / b)
+#define FORMULA_FLOOR_DIVIDE vec_floor_divide(a, b)
+#define FORMULA_REMAINDER vec_remainder(a, b)
 #define FORMULA_POWER vec_power(a, b)
 #define FORMULA_MAXIMUM vec_maximum(a, b)
 #define FORMULA_MINIMUM vec_minimum(a, b)
@@ -46,6 +112,9 @@ static vec vec_power(vec base, vec exponent) {
 #define FORMULA_GREATER_EQUAL truth(a >= b)
 #define FORMULA_EQUAL truth(a == b)
 #define FORMULA_NOT_EQUAL truth(a != b)
+#define FORMULA_BITWISE_AND __builtin_convertvector(as_integers(a) & as_integers(b), vec)
+#define FORMULA_BITWISE_OR __builtin_convertvector(as_integers(a) | as_integers(b), vec)
+#define FORMULA_UNIFORM vec_uniform(a, b, c)
 #define FORMULA_MULTIPLY_ADD (a * b + c)
 #define FORMULA_WHERE choose(a != 0.0F, b, c)
 

@@ -1,4 +1,4 @@
-// The kernels that fold an axis: reduce and softmax.
+// The kernels that fold an axis: reduce, cumulate and softmax.
 #include "cpu/kernels/elementary.h"
 #include "cpu/kernels/head_terms.h"
 #include "cpu/kernels/kernels.h"
@@ -16,8 +16,7 @@ static vec item_of(const columns *from, int64_t index) {
 
 // Sums each column in the same order as row_sum sums a row.
 static vec sum_columns(const columns *from) {
-    typedef double doubles __attribute__((vector_size(LANES * 8)));
-    doubles total = {0};
+    dvec total = {0};
     for (int64_t first = 0; first < from->length; first += SUM_UNIT) {
         // The rounds that would only add padding are left out.
         int64_t count = lt_min(SUM_UNIT, from->length - first), half = SUM_UNIT / 2;
@@ -30,7 +29,7 @@ static vec sum_columns(const columns *from) {
         while ((half /= 2) > 0)
             for (int64_t i = 0; i < half; i++)
                 unit[i] += unit[i + half];
-        total += __builtin_convertvector(unit[0], doubles);
+        total += __builtin_convertvector(unit[0], dvec);
     }
     return __builtin_convertvector(total, vec);
 }
@@ -104,6 +103,59 @@ lt_code KERNEL(REDUCE)(lt_backend *backend, const lt_call *call, lt_error *err) 
     const int64_t *shape = call->inputs[0].shape;
     double cycles = 20 + (double)shape[1] * (shape[2] == 1 ? 0.3 : 4);
     return split_call(backend, call, shape[0] * lt_div_up(shape[2], LANES), cycles, reduce_range);
+}
+
+// `cuts` may be NULL, and is laid out as the columns are.
+static void cumulate_columns(float *to, const columns *from, const float *cuts,
+                             const lt_cumulate_attributes *how) {
+    vec total = {0};
+    dvec wide = {0};
+    for (int64_t i = 0; i < from->length; i++) {
+        const int64_t at = how->backwards ? from->length - 1 - i : i;
+        const vec item = item_of(from, at);
+        if (i == 0) {
+            total = item;
+            wide = __builtin_convertvector(item, dvec);
+        } else if (how->reduction == LT_MAX) {
+            total = choose(is_nan(total) | (total >= item), total, item);
+        } else if (how->in_double) {
+            wide += __builtin_convertvector(item, dvec);
+            total = __builtin_convertvector(wide, vec);
+        } else {
+            total += item;
+        }
+        if (cuts && i > 0) {
+            const ivec starts =
+                load_part(cuts + (at + how->backwards) * from->stride, from->width) != 0.0F;
+            total = choose(starts, item, total);
+            for (int lane = 0; how->in_double && lane < LANES; lane++)
+                wide[lane] = starts[lane] ? item[lane] : wide[lane];
+        }
+        store_part(to + at * from->stride, total, from->width);
+    }
+}
+
+static void cumulate_range(void *argument, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const lt_call *call = ((const kernel_job *)argument)->call;
+    const float *source = lt_data(&call->inputs[0]);
+    const float *cuts = lt_present(&call->inputs[1]) ? lt_data(&call->inputs[1]) : NULL;
+    const int64_t length = call->inputs[0].shape[1], inner = call->inputs[0].shape[2];
+    const int64_t vectors = lt_div_up(inner, LANES);
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t column = item % vectors * LANES,
+                      first = item / vectors * length * inner + column;
+        cumulate_columns((float *)lt_data(&call->outputs[0]) + first,
+                         &(columns){source + first, length, inner, inner - column},
+                         cuts ? cuts + first : NULL, call->attributes);
+    }
+}
+
+lt_code KERNEL(CUMULATE)(lt_backend *backend, const lt_call *call, lt_error *err) {
+    (void)err;
+    const int64_t *shape = call->inputs[0].shape;
+    return split_call(backend, call, shape[0] * lt_div_up(shape[2], LANES),
+                      20 + 6.0 * (double)shape[1], cumulate_range);
 }
 
 static void log_softmax(float *to, const float *row, int64_t count, bool empty_is_zero) {

@@ -56,6 +56,7 @@ enum { CACHE_LINE = 64, LINE_FLOATS = 16 };
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4))); // also a mask: -1 where true
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+typedef double dvec __attribute__((vector_size(LANES * 8))); // never a parameter or a result
 typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
 // For memory at any address.
 typedef vec loose_vec __attribute__((aligned(1), may_alias));

@@ -1,5 +1,37 @@
 #include "cpu/reference/reference.h"
 
+// The remainder has the divisor's sign.
+static double remainder_of(double a, double b) {
+    const double rest = fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// It agrees with the remainder, as floor(a / b) may not. Each step rounds as PyTorch's does.
+static float floor_divide(float a, float b) {
+    const float rest = fmodf(a, b);
+    const float quotient = (a - rest) / b - (float)(rest != 0 && (rest < 0) != (b < 0));
+    if (b == 0 || quotient == 0)
+        return b == 0 ? a / b : copysignf(0, a / b);
+    return floorf(quotient) + (float)(quotient - floorf(quotient) > 0.5F);
+}
+
+static int32_t as_integer(double a) {
+    return fabs(a) < 0x1p31 ? (int32_t)a : 0;
+}
+
+static double uniform(const double arguments[3]) {
+    uint32_t state = 0;
+    for (int i = 0; i < 3; i++) {
+        if (isnan(arguments[i]))
+            return NAN;
+        state += lt_float_bits((float)arguments[i]) + LT_UNIFORM_STEP;
+        state = (state ^ state >> 16) * LT_UNIFORM_FIRST_FACTOR;
+        state = (state ^ state >> 13) * LT_UNIFORM_SECOND_FACTOR;
+        state ^= state >> 16;
+    }
+    return ((state >> 9) + 0.5) * 0x1p-23;
+}
+
 static double exactly(lt_function function, double a, double b, double c) {
     switch (function) {
     case LT_FN_IDENTITY:
@@ -15,6 +47,16 @@ static double exactly(lt_function function, double a, double b, double c) {
         return exp(a);
     case LT_FN_LOG:
         return log(a);
+    case LT_FN_LOG1P:
+        return log1p(a);
+    case LT_FN_SIN:
+        return sin(a);
+    case LT_FN_COS:
+        return cos(a);
+    case LT_FN_FLOOR:
+        return floor(a);
+    case LT_FN_ROUND:
+        return rint(a);
     case LT_FN_TANH:
         return tanh(a);
     case LT_FN_SIGMOID:
@@ -37,6 +79,10 @@ static double exactly(lt_function function, double a, double b, double c) {
         return a * b;
     case LT_FN_DIVIDE:
         return a / b;
+    case LT_FN_FLOOR_DIVIDE:
+        return floor_divide((float)a, (float)b);
+    case LT_FN_REMAINDER:
+        return remainder_of(a, b);
     case LT_FN_POWER:
         return pow(a, b);
     case LT_FN_MAXIMUM:
@@ -55,6 +101,12 @@ static double exactly(lt_function function, double a, double b, double c) {
         return a == b;
     case LT_FN_NOT_EQUAL:
         return a != b;
+    case LT_FN_BITWISE_AND:
+        return as_integer(a) & as_integer(b);
+    case LT_FN_BITWISE_OR:
+        return as_integer(a) | as_integer(b);
+    case LT_FN_UNIFORM:
+        return uniform((double[]){a, b, c});
     case LT_FN_MULTIPLY_ADD:
         return (float)(a * b) + c;
     case LT_FN_WHERE:

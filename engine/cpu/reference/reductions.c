@@ -41,6 +41,27 @@ LT_REFERENCE_KERNEL(REDUCE) {
     return LT_OK;
 }
 
+LT_REFERENCE_KERNEL(CUMULATE) {
+    const lt_cumulate_attributes *how = call->attributes;
+    const lt_tensor *items = &call->inputs[0], *cuts = &call->inputs[1];
+    const int64_t n = items->shape[1], inner = items->shape[2];
+    for (int64_t line = 0; line < items->shape[0] * inner; line++) {
+        double total = 0;
+        for (int64_t i = 0; i < n; i++) {
+            const int64_t at =
+                (line / inner * n + (how->backwards ? n - 1 - i : i)) * inner + line % inner;
+            const bool starts =
+                i == 0 ||
+                (lt_present(cuts) && lt_reference_get(cuts, how->backwards ? at + inner : at) != 0);
+            const double item = lt_reference_get(items, at);
+            total = starts ? item : lt_reference_combine(how->reduction, total, item);
+            total = how->in_double ? total : (float)total;
+            lt_reference_set(&call->outputs[0], at, total);
+        }
+    }
+    return LT_OK;
+}
+
 void lt_reference_softmax(const float *row, float *out, int64_t n, lt_softmax_attributes how,
                           float sink) {
     double largest = reduce_line(LT_MAX, row, n, 1);
@@ -72,6 +93,12 @@ static int compare_ranks(const void *left, const void *right, void *values) {
     return outranks(row[a], row[b]) ? -1 : outranks(row[b], row[a]) ? 1 : (a > b) - (a < b);
 }
 
+static int compare_rising(const void *left, const void *right, void *values) {
+    int32_t a = *(const int32_t *)left, b = *(const int32_t *)right;
+    const float *row = values;
+    return outranks(row[b], row[a]) ? -1 : outranks(row[a], row[b]) ? 1 : (a > b) - (a < b);
+}
+
 int32_t *lt_reference_ranking(const float *row, int64_t n) {
     int32_t *order = calloc((size_t)n, sizeof *order);
     if (!order)
@@ -90,6 +117,8 @@ LT_REFERENCE_KERNEL(TOPK) {
         int32_t *order = lt_reference_ranking(values, source->shape[1]);
         if (!order)
             return lt_fail_memory(err);
+        if (((const lt_topk_attributes *)call->attributes)->smallest)
+            qsort_r(order, (size_t)source->shape[1], sizeof *order, compare_rising, (void *)values);
         for (int64_t i = 0; i < k; i++) {
             lt_reference_set(&call->outputs[0], row * k + i, values[order[i]]);
             lt_reference_set(&call->outputs[1], row * k + i, order[i]);

@@ -1,4 +1,4 @@
-// Reductions along an axis, and the softmax.
+// Reductions and running totals along an axis, and the softmax.
 #include "cuda/kernels/block.cuh"
 
 namespace {
@@ -56,6 +56,35 @@ __global__ void __launch_bounds__(MAX_THREADS) reduce_in_block_kernel(const redu
         ((float *)task.to)[blockIdx.x] = total;
 }
 
+struct cumulate_task {
+    const float *from, *cuts;
+    float *to;
+    int64_t lines, n, inner;
+    lt_cumulate_attributes how;
+};
+
+// A thread for each line takes its items in order, since the order is part of the result.
+__global__ void cumulate_kernel(const cumulate_task task) {
+    FOR_EACH_ITEM(line, task.lines) {
+        int64_t outer = line;
+        const int64_t column = divide(&outer, task.inner),
+                      first = outer * task.n * task.inner + column;
+        float total = 0;
+        double wide = 0;
+        for (int64_t i = 0; i < task.n; i++) {
+            const int64_t at = first + (task.how.backwards ? task.n - 1 - i : i) * task.inner;
+            const float item = task.from[at];
+            if (i == 0 || (task.cuts && task.cuts[task.how.backwards ? at + task.inner : at] != 0))
+                wide = total = item;
+            else if (task.how.in_double && task.how.reduction == LT_SUM)
+                total = (float)(wide += item);
+            else
+                total = fold(task.how.reduction, total, item);
+            task.to[at] = total;
+        }
+    }
+}
+
 // A block for each row. Entry i is thread i % MAX_THREADS's however long the row is, so trailing
 // entries of -inf only add zeros.
 __global__ void __launch_bounds__(MAX_THREADS)
@@ -97,6 +126,18 @@ lt_code lt_cuda_run_REDUCE(lt_cuda_device *device, const lt_call *call, lt_error
         return launch(device, err, each_item(device, task.outputs), reduce_in_order_kernel, task);
     return launch(device, err, {task.outputs, threads_for(task.n, 8), 0}, reduce_in_block_kernel,
                   task);
+}
+
+lt_code lt_cuda_run_CUMULATE(lt_cuda_device *device, const lt_call *call, lt_error *err) {
+    const lt_tensor *from = &call->inputs[0];
+    cumulate_task task = {(const float *)address(from),
+                          (const float *)address(&call->inputs[1]),
+                          (float *)address(&call->outputs[0]),
+                          from->shape[0] * from->shape[2],
+                          from->shape[1],
+                          from->shape[2],
+                          *(const lt_cumulate_attributes *)call->attributes};
+    return launch(device, err, each_item(device, task.lines), cumulate_kernel, task);
 }
 
 lt_code lt_cuda_run_SOFTMAX(lt_cuda_device *device, const lt_call *call, lt_error *err) {

@@ -18,11 +18,16 @@ struct candidates {
     rank_key floor;
     float top, temperature; // 0: each weighs 1
     float unit;             // what the likeliest weighs
+    bool smallest;          // as in lt_topk_attributes
 };
+
+DEVICE rank_key ordered_key(float value, int64_t index, bool smallest) {
+    return key_of(value, index) ^ (smallest ? 0xffffffff00000000ULL : 0);
+}
 
 DEVICE weight weight_of(const candidates &row, int64_t i) {
     float value = row.values[i];
-    if (key_of(value, i) < row.floor)
+    if (ordered_key(value, i, row.smallest) < row.floor)
         return 0;
     if (row.temperature == 0)
         return 1;
@@ -82,7 +87,7 @@ DEVICE rank_key find_floor(const candidates &row, weight wanted) {
         }
         __syncthreads();
         FOR_BLOCK_ITEM(i, row.n) {
-            rank_key key = key_of(row.values[i], i);
+            rank_key key = ordered_key(row.values[i], i, row.smallest);
             weight amount = (key & known) == prefix ? weight_of(row, i) : 0;
             if (amount)
                 add_weight(search, (unsigned)(key >> shift) % DIGITS, amount);
@@ -123,6 +128,7 @@ struct topk_task {
     rows_of<int32_t> indices;
     int64_t rows, n, k, padded_k;
     rank_key *scratch; // padded_k for each block
+    bool smallest;
 };
 
 __global__ void __launch_bounds__(MAX_THREADS) topk_kernel(const topk_task task) {
@@ -132,9 +138,9 @@ __global__ void __launch_bounds__(MAX_THREADS) topk_kernel(const topk_task task)
         const float *x = row_at(task.from, row);
         if (threadIdx.x == 0)
             found = 0;
-        rank_key floor = find_floor({x, task.n, 0, 0, 0, 0}, (weight)task.k);
+        rank_key floor = find_floor({x, task.n, 0, 0, 0, 0, task.smallest}, (weight)task.k);
         FOR_BLOCK_ITEM(i, task.n) {
-            rank_key key = key_of(x[i], i);
+            rank_key key = ordered_key(x[i], i, task.smallest);
             if (key >= floor)
                 keys[atomicAdd(&found, 1U)] = key;
         }
@@ -161,7 +167,7 @@ __global__ void __launch_bounds__(SHORT_ROW) short_topk_kernel(const topk_task t
     LT_SHARED(row_keys, keys);
     const bool real = threadIdx.x < task.n;
     const float value = real ? row_at(task.from, blockIdx.x)[threadIdx.x] : 0;
-    const rank_key own = keys.of[threadIdx.x] = key_of(value, threadIdx.x);
+    const rank_key own = keys.of[threadIdx.x] = ordered_key(value, threadIdx.x, task.smallest);
     __syncthreads();
     int rank = 0;
     for (int i = 0; i < task.n; i++)
@@ -210,7 +216,7 @@ DEVICE int32_t draw_token(const candidates &row, float draw) {
 
 DEVICE int32_t sample_token(const float *logits, int64_t vocab, float top, const lt_sampling &how) {
     // The total weight fits in 62 bits even if the whole vocabulary is equally likely.
-    candidates row = {logits, vocab, 0, top, 0, ldexpf(1.0F, __clzll(vocab) - 2)};
+    candidates row = {logits, vocab, 0, top, 0, ldexpf(1.0F, __clzll(vocab) - 2), false};
     if (how.top_k > 0 && how.top_k < vocab)
         row.floor = find_floor(row, (weight)how.top_k);
     row.temperature = fminf(how.temperature, FLT_MAX);
@@ -269,7 +275,8 @@ lt_code lt_cuda_run_TOPK(lt_cuda_device *device, const lt_call *call, lt_error *
                       from->shape[1],
                       ((const lt_topk_attributes *)call->attributes)->k,
                       1,
-                      NULL};
+                      NULL,
+                      ((const lt_topk_attributes *)call->attributes)->smallest};
     if (task.n <= SHORT_ROW)
         return launch(device, err, {task.rows, threads_for(task.n, 1), 0}, short_topk_kernel, task);
     while (task.padded_k < task.k)

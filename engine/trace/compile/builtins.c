@@ -241,6 +241,16 @@ static lt_code bind_softmax(const call *c, lt_term **term) {
     return swap_with_last(c, axis, term);
 }
 
+static lt_code bind_cumulation(const call *c, lt_term **term) {
+    lt_term draft = {LT_TERM_CUMULATE, .inputs = {c->first}};
+    LT_TRY(axis_or(c, 1, -1, c->first->shape.rank, &draft.cumulating.axis));
+    // Along the tokens a sum is kept in float32, so that one step can go on from another.
+    draft.cumulating.how =
+        (lt_cumulate_attributes){(lt_reduction)c->function->variant,
+                                 .in_double = draft.cumulating.axis != c->first->token_axis};
+    return add(c, &draft, term);
+}
+
 static lt_code bind_rms_norm(const call *c, lt_term **term) {
     lt_term draft = {LT_TERM_RMS_NORM, .inputs = {c->first}, .norm = {.epsilon = 1e-6F, .axes = 1}};
     int form, precision;
@@ -263,16 +273,16 @@ static lt_code bind_topk(const call *c, lt_term **term) {
     const lt_tensor *shape = &c->first->shape;
     lt_term draft = {LT_TERM_TOPK, .inputs = {c->first}};
     int axis;
-    LT_TRY(integer_or(c, 1, 0, &draft.top));
+    LT_TRY(integer_or(c, 1, 0, &draft.top.k));
     LT_TRY(axis_or(c, 2, -1, shape->rank, &axis));
     if (axis != shape->rank - 1 || shape->rank == LT_MAX_RANK ||
         shape->shape[axis] > LT_LARGEST_FLOAT_INDEX)
         return lt_bind_fail(c->b, c->at,
                             "topk works along the last of at most %d axes, of at most %d elements",
                             LT_MAX_RANK - 1, LT_LARGEST_FLOAT_INDEX);
-    if (draft.top < 1 || draft.top > shape->shape[axis])
+    if (draft.top.k < 1 || draft.top.k > shape->shape[axis])
         return lt_bind_fail(c->b, c->arguments[1].at, "topk: k is %" PRId64 ", not 1 to %" PRId64,
-                            draft.top, shape->shape[axis]);
+                            draft.top.k, shape->shape[axis]);
     return add(c, &draft, term);
 }
 
@@ -359,6 +369,8 @@ static const builtin builtins[] = {
     REDUCTION("argmax", LT_ARGMAX),
     REDUCTION("mean", MEAN),
     REDUCTION("norm", NORM),
+    {"cumsum", bind_cumulation, 1, {"a", "dim"}, LT_SUM},
+    {"cummax", bind_cumulation, 1, {"a", "dim"}, LT_MAX},
     {"softmax", bind_softmax, 1, {"a", "dim"}, false},
     {"log_softmax", bind_softmax, 1, {"a", "dim"}, true},
     {"rms_norm", bind_rms_norm, 1, {"a", "gain", "eps", "form", "precision"}},

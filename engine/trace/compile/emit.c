@@ -3,6 +3,35 @@
 #include <inttypes.h>
 #include <math.h>
 
+static bool is_comparison(lt_function function) {
+    return function >= LT_FN_LESS && function <= LT_FN_NOT_EQUAL;
+}
+
+static bool function_keeps_integers(lt_function function) {
+    switch (function) {
+    case LT_FN_IDENTITY:
+    case LT_FN_NEGATE:
+    case LT_FN_ABS:
+    case LT_FN_FLOOR:
+    case LT_FN_ROUND:
+    case LT_FN_RELU:
+    case LT_FN_ADD:
+    case LT_FN_SUBTRACT:
+    case LT_FN_MULTIPLY:
+    case LT_FN_FLOOR_DIVIDE:
+    case LT_FN_REMAINDER:
+    case LT_FN_MAXIMUM:
+    case LT_FN_MINIMUM:
+    case LT_FN_BITWISE_AND:
+    case LT_FN_BITWISE_OR:
+    case LT_FN_MULTIPLY_ADD:
+    case LT_FN_WHERE:
+        return true;
+    default:
+        return is_comparison(function);
+    }
+}
+
 static bool keeps_integers(const lt_term *term) {
     switch (term->kind) {
     case LT_TERM_SLICE:
@@ -16,14 +45,13 @@ static bool keeps_integers(const lt_term *term) {
     case LT_TERM_TAKE:
     case LT_TERM_GATHER:
     case LT_TERM_SCATTER:
+    case LT_TERM_CUMULATE:
         return true;
     case LT_TERM_REDUCE:
     case LT_TERM_FOLD:
         return !term->reducing.mean_of;
     case LT_TERM_APPLY:
-        return term->function <= LT_FN_ABS || term->function == LT_FN_RELU ||
-               (term->function >= LT_FN_ADD && term->function != LT_FN_DIVIDE &&
-                term->function != LT_FN_POWER);
+        return function_keeps_integers(term->function);
     default:
         return false;
     }
@@ -31,13 +59,14 @@ static bool keeps_integers(const lt_term *term) {
 
 static bool is_boolean(const lt_term *term) {
     int first = 0, end = term->input_count; // the inputs whose type it takes
-    if (term->kind == LT_TERM_APPLY && term->function >= LT_FN_LESS &&
-        term->function <= LT_FN_NOT_EQUAL)
+    if (term->kind == LT_TERM_APPLY && is_comparison(term->function))
         return true;
     if (!keeps_integers(term))
         return term->boolean;
     if (term->kind == LT_TERM_REDUCE || term->kind == LT_TERM_FOLD)
         end = term->reducing.reduction == LT_MAX || term->reducing.reduction == LT_MIN;
+    else if (term->kind == LT_TERM_CUMULATE)
+        end = term->cumulating.how.reduction == LT_MAX;
     else if (term->kind == LT_TERM_APPLY)
         first = term->function == LT_FN_WHERE;
     else if (term->kind != LT_TERM_CONCAT)
@@ -103,8 +132,11 @@ static int mixed_axis(const lt_term *term, int axis) {
     switch (term->kind) {
     case LT_TERM_SLICE:
     case LT_TERM_CONCAT:
+    case LT_TERM_CUMULATE:
     case LT_TERM_RMS_NORM:
         return axis;
+    case LT_TERM_TOPK:
+        return term->top.k == LT_WHOLE_AXIS ? term->shape.rank - 1 : LT_ABSENT_AXIS;
     case LT_TERM_RESHAPE:
         for (int open = 0; open < term->reshape.rank; open++)
             if (term->reshape.shape[open] < 0)

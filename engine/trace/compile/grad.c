@@ -87,6 +87,13 @@ static void describe(description *d, const lt_term *term) {
     case LT_TERM_FOLD:
         NOTE(d, term->reducing.reduction, term->reducing.axes, term->reducing.mean_of);
         break;
+    case LT_TERM_CUMULATE:
+        NOTE(d, term->cumulating.axis, term->cumulating.how.reduction,
+             term->cumulating.how.in_double);
+        break;
+    case LT_TERM_TOPK:
+        NOTE(d, term->top.k, term->top.smallest);
+        break;
     case LT_TERM_SOFTMAX:
         NOTE(d, term->softmax.log);
         break;
@@ -107,7 +114,6 @@ static void describe(description *d, const lt_term *term) {
     case LT_TERM_CAST:
     case LT_TERM_GATHER:
     case LT_TERM_SCATTER:
-    case LT_TERM_TOPK:
     case LT_TERM_MATMUL:
     case LT_TERM_FINAL_NORM:
         break;

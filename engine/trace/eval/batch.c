@@ -38,7 +38,8 @@ static bool can_be_stacked(const lt_term *term) {
         return !term->product.epilogue && !term->product.top && term->inputs[0]->shape.rank > 1;
     return core_axes(term->kind) != NO_BROADCAST || term->kind == LT_TERM_CONCAT ||
            term->kind == LT_TERM_TAKE || term->kind == LT_TERM_REDUCE ||
-           term->kind == LT_TERM_FOLD || term->kind == LT_TERM_RMS_NORM;
+           term->kind == LT_TERM_FOLD || term->kind == LT_TERM_CUMULATE ||
+           term->kind == LT_TERM_RMS_NORM;
 }
 
 // A take's indices and a norm's gain are not stacked: a batch has them in common.

@@ -40,7 +40,11 @@ bool lt_same_operation(const lt_term *a, const lt_term *b) {
         return a->norm.epsilon == b->norm.epsilon && a->norm.axes == b->norm.axes &&
                a->norm.gemma == b->norm.gemma && a->norm.half_precision == b->norm.half_precision;
     case LT_TERM_TOPK:
-        return a->top == b->top;
+        return a->top.k == b->top.k && a->top.smallest == b->top.smallest;
+    case LT_TERM_CUMULATE:
+        return a->cumulating.axis == b->cumulating.axis &&
+               a->cumulating.how.reduction == b->cumulating.how.reduction &&
+               a->cumulating.how.in_double == b->cumulating.how.in_double;
     case LT_TERM_MATMUL:
     case LT_TERM_HEAD:
         return a->product.top == b->product.top && a->product.first == b->product.first &&
@@ -72,6 +76,9 @@ lt_term lt_with_new_axis(const lt_term *term) {
     case LT_TERM_REDUCE:
     case LT_TERM_FOLD:
         shifted.reducing.axes <<= 1;
+        break;
+    case LT_TERM_CUMULATE:
+        shifted.cumulating.axis++;
         break;
     default: // The others count their axes from the last.
         break;

@@ -152,9 +152,10 @@ static lt_code fuse_columns(const lt_formula *formula, lt_term *term, lt_arena *
         return LT_OK;
     lt_product product = source->product;
     if (term->kind == LT_TERM_TOPK) {
-        if (source->kind == LT_TERM_MATMUL && source->inputs[1]->shape.rank != 2)
+        if (term->top.smallest || term->top.k == LT_WHOLE_AXIS ||
+            (source->kind == LT_TERM_MATMUL && source->inputs[1]->shape.rank != 2))
             return LT_OK;
-        product.top = term->top;
+        product.top = term->top.k;
     } else {
         const lt_reducing *how = &term->reducing;
         if (!takes_an_epilogue(source) || how->axes != 1U << (source->shape.rank - 1) ||

@@ -127,9 +127,11 @@ static lt_tensor rms_norm(lt_context *ctx, const lt_term *term, const lt_tensor 
     return lt_contiguous(ctx, lt_rms_norm(ctx, &norm), LT_F32);
 }
 
-lt_tensor lt_top_pair(lt_context *ctx, lt_tensor source, int64_t k) {
+static lt_tensor top_pair(lt_context *ctx, lt_tensor source, lt_topk_attributes how) {
     lt_tensor parts[2];
-    lt_topk(ctx, source, k, &parts[0], &parts[1]);
+    if (how.k == LT_WHOLE_AXIS)
+        how.k = source.shape[source.rank - 1];
+    lt_ranked(ctx, source, how, &parts[0], &parts[1]);
     if (lt_failed(ctx))
         return LT_NO_TENSOR;
     for (int i = 0; i < 2; i++)
@@ -201,12 +203,14 @@ lt_tensor lt_term_evaluate(lt_context *ctx, const lt_model *model, const lt_term
     case LT_TERM_REDUCE:
     case LT_TERM_FOLD:
         return reduce(ctx, term, inputs[0]);
+    case LT_TERM_CUMULATE:
+        return lt_cumulate(ctx, inputs[0], term->cumulating.axis, term->cumulating.how);
     case LT_TERM_SOFTMAX:
         return lt_softmax(ctx, inputs[0], term->softmax, LT_NO_TENSOR);
     case LT_TERM_RMS_NORM:
         return rms_norm(ctx, term, inputs);
     case LT_TERM_TOPK:
-        return lt_top_pair(ctx, inputs[0], term->top);
+        return top_pair(ctx, inputs[0], term->top);
     case LT_TERM_MATMUL:
     case LT_TERM_HEAD:
         return lt_product_evaluate(ctx, model, term, inputs);
@@ -264,6 +268,8 @@ int lt_term_follow_axis(const lt_term *term, int input, int axis) {
     case LT_TERM_SOFTMAX:
     case LT_TERM_FINAL_NORM:
         return last ? LT_ABSENT_AXIS : broadcast;
+    case LT_TERM_CUMULATE:
+        return axis == term->cumulating.axis ? LT_ABSENT_AXIS : axis;
     case LT_TERM_RMS_NORM:
         return axis >= from->rank - term->norm.axes ? LT_ABSENT_AXIS : axis;
     case LT_TERM_TOPK:

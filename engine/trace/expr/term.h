@@ -9,6 +9,8 @@
 #include "trace/expr/pick.h"
 
 enum { LT_OWN_RUN = -1, LT_WHOLE = -1, LT_ABSENT_AXIS = -1, LT_TERM_INPUTS = 8 };
+// A topk's k where it sorts, since a run that stops early shortens the axis.
+enum { LT_WHOLE_AXIS = -1 };
 // Indices pass through float32, which is exact up to here.
 enum { LT_LARGEST_FLOAT_INDEX = 1 << 24 };
 
@@ -56,8 +58,9 @@ typedef enum {
     LT_TERM_TAKE, // source, indices of any shape, which replaces `axis`
     LT_TERM_GATHER,
     LT_TERM_SCATTER,
-    LT_TERM_REDUCE, // keeps its axes, as ones
-    LT_TERM_FOLD,   // likewise, along the token axis and in order, so it can go step by step
+    LT_TERM_REDUCE,   // keeps its axes, as ones
+    LT_TERM_FOLD,     // likewise, along the token axis and in order, so it can go step by step
+    LT_TERM_CUMULATE, // a running sum or maximum along any axis
     LT_TERM_SOFTMAX,
     LT_TERM_RMS_NORM,
     LT_TERM_TOPK, // [..., 2, k]: the values, then the indices as floats
@@ -142,7 +145,11 @@ typedef struct lt_term {
         lt_reducing reducing;
         lt_softmax_attributes softmax;
         lt_norm_attributes norm;
-        int64_t top;
+        lt_topk_attributes top; // k may be LT_WHOLE_AXIS
+        struct {
+            int axis;
+            lt_cumulate_attributes how;
+        } cumulating;
         lt_product product;
         lt_grouping grouping;
     };
@@ -165,8 +172,5 @@ int lt_term_follow_axis(const lt_term *term, int input, int axis);
 lt_tensor lt_fold_start(lt_context *ctx, const lt_reducing *reducing, lt_tensor piece);
 lt_tensor lt_fold_finish(lt_context *ctx, const lt_reducing *reducing, lt_tensor total,
                          int64_t count);
-
-// A topk term's result.
-lt_tensor lt_top_pair(lt_context *ctx, lt_tensor source, int64_t k);
 
 #endif

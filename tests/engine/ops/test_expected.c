@@ -64,6 +64,11 @@ static void expect_reductions(lt_tensor x, unsigned axes) {
     lt_topk(ctx, x, 3, &values, &indices);
     expect_stored(values, "values");
     expect_stored(indices, "indices");
+    lt_ranked(ctx, x, (lt_topk_attributes){x.shape[x.rank - 1], true}, &values, &indices);
+    expect_stored(indices, "argsort");
+    expect_stored(lt_cumulate(ctx, x, 1, (lt_cumulate_attributes){LT_SUM, .in_double = true}),
+                  "cumsum");
+    expect_stored(lt_cumulate(ctx, x, 1, (lt_cumulate_attributes){LT_MAX}), "cummax");
 }
 
 Test(expected, reductions) {

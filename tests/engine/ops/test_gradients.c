@@ -23,10 +23,19 @@ static lt_tensor joined(lt_tensor a, lt_tensor b) {
 
 FORMULA(function) {
     lt_tensor arguments[] = {x[0], lt_select(x[1], 0, 1), lt_slice(x[2], 1, 2, 1, 1)};
-    if (variant == LT_FN_SQRT || variant == LT_FN_LOG || variant == LT_FN_POWER)
+    if (variant == LT_FN_SQRT || variant == LT_FN_LOG || variant == LT_FN_LOG1P ||
+        variant == LT_FN_POWER)
         arguments[0] = lt_with_number(ctx, LT_FN_ADD, x[0], 2.5F, NONE);
     if (variant == LT_FN_DIVIDE)
         arguments[1] = lt_with_number(ctx, LT_FN_ADD, arguments[1], 3, NONE);
+    if (variant == LT_FN_FLOOR_DIVIDE || variant == LT_FN_REMAINDER)
+        arguments[1] = lt_with_number(ctx, LT_FN_ADD, arguments[1], 5, NONE);
+    if (variant == LT_FN_FLOOR)
+        arguments[0] = lt_with_number(ctx, LT_FN_ADD, x[0], 0.5F, NONE);
+    const bool takes_integers =
+        variant == LT_FN_BITWISE_AND || variant == LT_FN_BITWISE_OR || variant == LT_FN_UNIFORM;
+    for (int i = 0; takes_integers && i < LT_COUNT(arguments); i++)
+        arguments[i] = lt_with_number(ctx, LT_FN_LESS, arguments[i], 0, NONE);
     if (variant == LT_FN_HARDSWISH)
         arguments[0] = lt_with_number(ctx, LT_FN_MULTIPLY, x[0], 2, NONE);
     if (variant == LT_FN_WHERE)
@@ -80,6 +89,11 @@ FORMULA(reduce) {
     lt_tensor total = lt_slice(x[1], 0, 0, 1, 1);
     lt_reduce_onto(ctx, reduction, total, x[2], 0);
     return joined(lt_reduce(ctx, reduction, x[0], 1U << 1), total);
+}
+
+FORMULA(cumulate) {
+    const lt_cumulate_attributes how = {variant % 2 ? LT_MAX : LT_SUM};
+    return lt_cumulate(ctx, x[0], variant / 2, how);
 }
 
 FORMULA(softmax) {
@@ -233,6 +247,7 @@ static trial trial_of(lt_op op) {
         [LT_OP_GATHER] = {gather, 1},
         [LT_OP_SCATTER] = {scatter, 1},
         [LT_OP_REDUCE] = {reduce, 3},
+        [LT_OP_CUMULATE] = {cumulate, 4},
         [LT_OP_SOFTMAX] = {softmax, 2},
         [LT_OP_TOPK] = {topk, 1},
         [LT_OP_GEMM] = {gemm, 7},
@@ -300,6 +315,11 @@ static double scalar_at(formula *run, int variant, int order, const float *point
     return value;
 }
 
+static bool is_a_step_function(int variant) {
+    return (variant >= LT_FN_LESS && variant <= LT_FN_UNIFORM) || variant == LT_FN_FLOOR ||
+           variant == LT_FN_ROUND || variant == LT_FN_FLOOR_DIVIDE;
+}
+
 static void hold_against_differences(lt_op op, formula *run, int variant, int order) {
     const float step = 0x1p-7F;
     float point[ELEMENTS], gradient[ELEMENTS];
@@ -319,8 +339,8 @@ static void hold_against_differences(lt_op op, formula *run, int variant, int or
         largest = fmax(largest, fabs(slope));
         error = isnan(gradient[i]) ? INFINITY : fmax(error, fabs(slope - gradient[i]));
     }
-    const bool compares = run == function && variant >= LT_FN_LESS && variant <= LT_FN_NOT_EQUAL;
-    cr_expect(error <= 1e-3 * largest && compares == (largest == 0),
+    const bool is_flat = run == function && is_a_step_function(variant);
+    cr_expect(error <= 1e-3 * largest && is_flat == (largest == 0),
               "%s, variant %d, at order %d: off by %g of %g", lt_op_schema(op)->name, variant,
               order, error, largest);
 }

@@ -97,6 +97,9 @@ formulas = {
     "concat([x, m, x, m, x, m, x, m, x, v[None]])": torch.cat([x, m] * 4 + [x, v[None]]),
     "diagonal(x, 2)": x.diagonal(2),
     "diagonal(reshape(x, [-1, 4, 8]), -1, 2, 1)": x.reshape(-1, 4, 8).diagonal(-1, 2, 1),
+    "cumsum(x, dim=0) + cummax(x @ v, dim=0)[:, None]": x.cumsum(0)
+    + (x @ v).cummax(0).values[:, None],
+    "cumsum(x) * cummax(x)": x.cumsum(-1) * x.cummax(-1).values,
     "softmax(x)": x.softmax(-1),
     "log_softmax(x, dim=0)": x.log_softmax(0),
     "rms_norm(x / 1000)": F.rms_norm(x / 1000, (hidden,), eps=1e-6),

@@ -19,6 +19,7 @@ UNARY = {
     "negate": torch.neg,
     **{name: getattr(torch, name) for name in ["abs", "sqrt", "exp", "log", "tanh", "sigmoid"]},
     **{name: getattr(functional, name) for name in ["relu", "silu", "hardswish", "gelu"]},
+    **{name: getattr(torch, name) for name in ["log1p", "sin", "cos", "floor", "round"]},
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
 BINARY = {
@@ -27,7 +28,27 @@ BINARY = {
     **{name: getattr(torch, name) for name in ["greater", "greater_equal", "not_equal"]},
     "equal": torch.eq,
     "power": torch.pow,
+    "floor_divide": torch.floor_divide,
+    "remainder": torch.remainder,
+    "bitwise_and": lambda a, b: as_integers(a) & as_integers(b),
+    "bitwise_or": lambda a, b: as_integers(a) | as_integers(b),
 }
+
+
+def as_integers(a):
+    return torch.where(a.isfinite(), a, 0).int()
+
+
+def uniform(*arguments):
+    """As engine/ops/program.h defines it."""
+    state, mask = 0, 2**32 - 1
+    for argument in arguments:
+        state = (state + argument.contiguous().view(torch.int32).long() + 0x9E3779B9) & mask
+        state = ((state ^ state >> 16) * 0x85EBCA6B) & mask
+        state = ((state ^ state >> 13) * 0xC2B2AE35) & mask
+        state = state ^ state >> 16
+    has_nan = sum(argument.isnan() for argument in arguments) > 0
+    return torch.where(has_nan, math.nan, ((state >> 9) + 0.5) / 2**23)
 
 
 def functions():
@@ -37,6 +58,7 @@ def functions():
         "a": a,
         **{name: function(a.double()).float() for name, function in UNARY.items()},
         **{name: function(a, b).float() for name, function in BINARY.items()},
+        "uniform": uniform(a, b, c),
         "multiply_add": a * b + c,
         "where": torch.where(a != 0, b, c),
     }
@@ -75,6 +97,9 @@ def reductions():
         ranked = source.sort(dim=-1, descending=True, stable=True)
         tensors[f"{name}.values"] = ranked.values[..., :3]
         tensors[f"{name}.indices"] = ranked.indices[..., :3]
+        tensors[f"{name}.argsort"] = source.argsort(dim=-1, stable=True)
+        tensors[f"{name}.cumsum"] = source.cumsum(1)
+        tensors[f"{name}.cummax"] = source.cummax(1).values
     tensors["x.argmax"] = x.transpose(1, 2).flatten(2).argmax(2).view(2, 1, 4, 1)
     tensors["special.argmax"] = special.argmax(1, keepdim=True)
     return tensors

@@ -22,6 +22,9 @@ static double allowed_error(const trial *t, lt_function function, float x) {
     switch (function) {
     case LT_FN_EXP:
     case LT_FN_LOG:
+    case LT_FN_LOG1P:
+    case LT_FN_SIN:
+    case LT_FN_COS:
     case LT_FN_TANH:
     case LT_FN_POWER:
         return 2;

@@ -30,6 +30,10 @@ inline float card_logf(float x) {
     return inexact(x, logf(x), 1);
 }
 
+inline float card_log1pf(float x) {
+    return inexact(x, log1pf(x), 1);
+}
+
 inline float card_tanhf(float x) {
     return inexact(x, tanhf(x), 2);
 }
@@ -48,6 +52,7 @@ inline void card_sincosf(float x, float *sine, float *cosine) {
 #define expf emulator::card_expf
 #define exp2f emulator::card_exp2f
 #define logf emulator::card_logf
+#define log1pf emulator::card_log1pf
 #define tanhf emulator::card_tanhf
 #define erfcf emulator::card_erfcf
 #define sincosf emulator::card_sincosf
