@@ -64,7 +64,7 @@ class Run:
         self.model.split_heads = set(
             re.findall(r"layers\.\d\.self_attn\.attention_\w+_inputs", taps)
         )
-        self.model.scans.wanted = set(re.findall(r"state_\w+put", repr(self.oracle.request)))
+        self.model.scans.wanted = self.oracle.states
         self.model.tap = self.tap
         twice = any("[prompt:" in edit["path"] for edit in self.edits)
         self.values["input_ids"] = torch.tensor(self.ids)
@@ -133,6 +133,8 @@ class Oracle:
     def __init__(self, model, paths, request, tokens):
         self.model, self.paths, self.request, self.tokens = model, paths, request, tokens
         self.runs = [Run(self, number) for number in range(len(request["runs"]))]
+        taps = json.dumps([[run.edits, run.captures] for run in self.runs])
+        self.states = set(re.findall(r"state_\w+put", taps))
         self.values, self.counts, reduced = {}, {}, collections.defaultdict(list)
         # An edit reads only runs whose names come earlier.
         for run in sorted(self.runs, key=lambda run: run.spec.get("name", "")):
