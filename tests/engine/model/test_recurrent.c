@@ -107,3 +107,30 @@ Test(recurrent, refusals_name_their_cause) {
         expect_refused_and_close(d, cases[i].code, cases[i].mentions);
     }
 }
+
+// FP8 keeps three bits of each weight, so the mixer's output moves by some hundredths of its size.
+Test(recurrent, quantised_projections_stay_near) {
+    static const char *const cases[][2] = {
+        {"qwen3_5_text", "layers.0.linear_attn.in_proj_z.weight"},
+        {"qwen3_next", "layers.0.linear_attn.in_proj_z.weight"},
+        {"mamba2", "layers.0.linear_attn.in_proj.weight"}};
+    const lt_model_options options = {.quantise = LT_FP8_ROW, .dense_embeddings = true};
+    for (int i = 0; i < LT_COUNT(cases); i++) {
+        lt_fixture *fixture = lt_fixture_open(cases[i][0]);
+        rig *r = rig_open(fixture->folder);
+        lt_model *dense = r->model;
+        lt_error err = {0};
+        cr_assert_eq(lt_model_open(fixture->folder, &options, r->backend, &r->model, &err), LT_OK,
+                     "%s", err.message);
+        cr_expect_eq(lt_format_of(&rig_node(r, cases[i][1])->tensor), LT_FP8_ROW);
+        rig_tap_all(r, LT_TAP_READS);
+        rig_run(r, fixture->prompt, 0, fixture->prompt_length);
+        const char *path = "layers.0.linear_attn.attention_output";
+        const lt_expected want = lt_fixture_value(fixture, path);
+        const double error = lt_expected_error(&want, rig_read(r, rig_node(r, path)));
+        cr_expect(error > 1e-3 && error < 0.2, "%s is off by %g", cases[i][0], error);
+        lt_model_close(dense);
+        rig_close(r);
+        lt_fixture_close(fixture);
+    }
+}
