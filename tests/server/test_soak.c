@@ -1,4 +1,5 @@
-// Many clients at once: good, wrong, cancelling and stalled. LT_SOAK_SECONDS makes it a long one.
+// Many clients at once: good, wrong, cancelling and stalled.
+// LAYERTAP_TEST_SOAK_SECONDS makes it a long test.
 #include "traces.h"
 
 #include <pthread.h>
@@ -84,7 +85,7 @@ static void report(double seconds, const double *resident) {
 }
 
 Test(soak, every_good_result_equals_its_solo_run) {
-    const char *asked = getenv("LT_SOAK_SECONDS");
+    const char *asked = getenv("LAYERTAP_TEST_SOAK_SECONDS");
     double seconds = asked ? strtod(asked, NULL) : 2, resident[SAMPLES], peaks[2] = {0};
     serve(LT_FLAGS("--max-active-requests", "48", "--max-unsent-bytes", "1MiB", "--cache-bytes",
                    "8MiB"));
