@@ -5,9 +5,8 @@
 #include "trace/lanes/lanes.h"
 
 typedef struct {
-    bool
-        plain; // the lane has every one of the rows, from the embedding on, and no edit reaches any
-    bool read; // some row is needed for more than what it leaves in the cache
+    bool plain; // the lane has all the rows from the embedding on, and no edit reaches any
+    bool read;  // some row is needed for more than what it leaves in the cache
     int lowest_leave, highest_leave;
 } lt_page_summary;
 

@@ -1,6 +1,7 @@
 // Whatever transformers reads is honoured, refused by name, or listed here as changing no value.
 // tests/tools/generators/models/config_keys.py lists what it reads. A key counts as heeded if a
-// value that makes no sense is refused by that name; configs.c checks what sound values mean.
+// value that makes no sense is refused by that name; test_configs.c checks what sound values
+// mean.
 #include "draft.h"
 
 #include "base/util.h"

@@ -1,4 +1,4 @@
-// The names in the tree. families.c holds what they name against transformers.
+// The names in the tree. test_families.c holds what they name against transformers.
 #include "harness.h"
 
 #include "base/util.h"
