@@ -107,7 +107,7 @@ def copy_pip_licence(name: str, licences: Path) -> None:
     if not texts:
         sys.exit(f"{name} came without its licence")
     folder = licences / f"{name}-{package.version}"
-    folder.mkdir()
+    folder.mkdir(parents=True)
     for text in texts:
         shutil.copy(text.locate(), folder)
 
@@ -116,12 +116,13 @@ def finish(wheel: Path, finished: Path) -> None:
     with InWheelCtx(wheel, finished) as unpacked:
         top = unpacked.path
         licences = next(top.glob("*.dist-info")) / "licenses"
-        for library in (top / "layertap.libs").iterdir():
+        for library in top.glob("layertap.libs/*"):
             forget_prefix(library)
             copy_conda_licence(owner_of(library), licences)
         shutil.copy(PREFIX / "ssl/cacert.pem", top / "layertap_programs")
         copy_conda_licence(conda_package("ca-certificates"), licences)
-        if any(top.rglob("layertap-cuda.so")):
+        for module in top.rglob("layertap-cuda.so"):
+            forget_prefix(module)  # auditwheel leaves the RPATH of a file that needs no library
             for name in INSIDE_CUDA_MODULE:
                 copy_pip_licence(name, licences)
 
