@@ -134,7 +134,7 @@ class Oracle:
         self.model, self.paths, self.request, self.tokens = model, paths, request, tokens
         self.runs = [Run(self, number) for number in range(len(request["runs"]))]
         taps = json.dumps([[run.edits, run.captures] for run in self.runs])
-        self.states = set(re.findall(r"state_\w+put", taps))
+        self.states = set(re.findall(r"(\d|\*|\])\.linear_attn\.(state_\w+put)", taps))
         self.values, self.counts, reduced = {}, {}, collections.defaultdict(list)
         # An edit reads only runs whose names come earlier.
         for run in sorted(self.runs, key=lambda run: run.spec.get("name", "")):

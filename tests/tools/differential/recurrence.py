@@ -13,7 +13,8 @@ class Scans:
 
     def __init__(self, model: Any) -> None:
         self.model, self.at, self.key_heads = model, "", 0
-        self.wanted = {"state_input", "state_output"}
+        # Pairs of a block's number, or the end of a wildcard, and a name.
+        self.wanted = {("*", "state_input"), ("*", "state_output")}
 
     def watch(self, at: str, mixer: Any) -> None:
         def enter(*_: Any) -> None:
@@ -30,7 +31,7 @@ class Scans:
 
     def _tap_state(self, name: str, unedited: list[Tensor], state: Tensor, count: int) -> Tensor:
         """A tap takes every row. Each edit works row by row, so the later ones may be zeros."""
-        if name not in self.wanted:
+        if not any((block, name) in self.wanted for block in (self.at.split(".")[1], "*", "]")):
             return state
         unedited.append(state.flatten(1))
         rows = functional.pad(torch.stack(unedited), (0, 0, 0, 0, 0, count - len(unedited)))
