@@ -4,7 +4,7 @@ import re
 
 
 def block_of(path):
-    found = re.search(r"(?:layers|\bh)\.(\d+)", path)
+    found = re.search(r"(?:layers|blocks|\bh)\.(\d+)", path)
     return int(found[1]) if found else None
 
 
