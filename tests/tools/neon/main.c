@@ -1,17 +1,10 @@
 // Runs the table of op cases and the properties on one instruction set, with no test framework.
 #include "../../engine/cpu/properties/properties.h"
 
-#include "base/utf8.h"
 #include "check/op_cases.h"
 #include "cpu/cpu.h"
 
 #include <stdio.h>
-
-// There is no utf8proc for the cross-compiler, and the kernels' messages are ASCII.
-size_t lt_utf8_decode(const char *text, size_t bytes, uint32_t *character) {
-    *character = (unsigned char)*text;
-    return bytes > 0 && *character < 0x80;
-}
 
 static int failed(const lt_error *err) {
     printf("FAILED %s\n", err->message);
