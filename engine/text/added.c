@@ -167,6 +167,7 @@ bool lt_added_next(lt_added_search *search, lt_chars *plain, int32_t *id) {
         for (size_t length;
              start > from && (length = before(text, start, lt_unicode_is_space)) > 0;)
             start -= length;
+    search->token_start = start;
     search->taken = token->rstrip ? skip_spaces(search, search->searched) : search->searched;
     *plain = lt_chars_slice(text, from, start > from ? start : from);
     *id = token->lstrip && from >= search->taken ? LT_NO_TOKEN : token->id;

@@ -53,7 +53,9 @@ static inline const lt_added_token *lt_added_with_id(const lt_added_tokens *adde
 typedef struct {
     const lt_added_set *set;
     lt_chars text;
-    size_t searched, taken, spaces_end;
+    size_t token_start,
+        taken; // the last token lies between these, with the spaces that it takes in
+    size_t searched, spaces_end;
 } lt_added_search;
 
 // Gives the next stretch of plain text, which may be empty, and the id of the token after it, which

@@ -121,19 +121,22 @@ lt_code lt_bpe_finish(lt_bpe *bpe, lt_arena *arena, lt_error *err) {
 // A word's tokens so far, linked by index. One that has been merged away has no id.
 typedef struct {
     int32_t id, previous, next;
+    uint32_t start, end; // its bytes of the word
 } symbol;
 
-static void add_symbol(lt_text_buffer *symbols, int32_t id) {
+static void add_symbol(lt_text_buffer *symbols, int32_t id, size_t start, size_t end) {
     const int32_t index = (int32_t)(symbols->bytes / sizeof(symbol));
-    lt_text_buffer_add(symbols, &(symbol){id, index - 1, index + 1}, sizeof(symbol));
+    const symbol added = {id, index - 1, index + 1, (uint32_t)start, (uint32_t)end};
+    lt_text_buffer_add(symbols, &added, sizeof added);
 }
 
-static bool add_as_bytes(const lt_bpe *bpe, lt_chars character, lt_text_buffer *symbols) {
+static bool add_as_bytes(const lt_bpe *bpe, lt_chars character, size_t at,
+                         lt_text_buffer *symbols) {
     for (size_t i = 0; i < character.bytes; i++)
         if (bpe->byte_ids[(unsigned char)character.at[i]] == LT_NO_TOKEN)
             return false;
     for (size_t i = 0; i < character.bytes; i++)
-        add_symbol(symbols, bpe->byte_ids[(unsigned char)character.at[i]]);
+        add_symbol(symbols, bpe->byte_ids[(unsigned char)character.at[i]], at + i, at + i + 1);
     return true;
 }
 
@@ -141,6 +144,7 @@ static bool add_as_bytes(const lt_bpe *bpe, lt_chars character, lt_text_buffer *
 // fallback bytes may come before it.
 static lt_code spell(const lt_bpe *bpe, lt_chars word, lt_text_buffer *symbols, lt_error *err) {
     bool waiting = false;
+    size_t unknown_start = 0, unknown_end = 0;
     for (size_t at = 0, length; at < word.bytes; at += length) {
         uint32_t code = 0;
         length = lt_utf8_decode(word.at + at, word.bytes - at, &code);
@@ -149,10 +153,10 @@ static lt_code spell(const lt_bpe *bpe, lt_chars word, lt_text_buffer *symbols, 
             code < LT_BPE_DIRECT_CHARACTERS ? bpe->character_ids[code] : lt_bpe_id(bpe, character);
         if (id != LT_NO_TOKEN) {
             if (waiting)
-                add_symbol(symbols, bpe->unknown_id);
+                add_symbol(symbols, bpe->unknown_id, unknown_start, unknown_end);
             waiting = false;
-            add_symbol(symbols, id);
-        } else if (!(bpe->byte_fallback && add_as_bytes(bpe, character, symbols)) &&
+            add_symbol(symbols, id, at, at + length);
+        } else if (!(bpe->byte_fallback && add_as_bytes(bpe, character, at, symbols)) &&
                    bpe->unknown.bytes > 0) {
             if (bpe->unknown_id == LT_NO_TOKEN)
                 return lt_fail(
@@ -161,12 +165,14 @@ static lt_code spell(const lt_bpe *bpe, lt_chars word, lt_text_buffer *symbols, 
                     "unknown token `%.*s`; leave that character out",
                     code, LT_CHARS_SHOWN(bpe->unknown));
             if (waiting && !bpe->fuse_unknown)
-                add_symbol(symbols, bpe->unknown_id);
+                add_symbol(symbols, bpe->unknown_id, unknown_start, unknown_end);
+            unknown_start = waiting && bpe->fuse_unknown ? unknown_start : at;
+            unknown_end = at + length;
             waiting = true;
         }
     }
     if (waiting)
-        add_symbol(symbols, bpe->unknown_id);
+        add_symbol(symbols, bpe->unknown_id, unknown_start, unknown_end);
     return symbols->failed ? lt_fail_memory(err) : LT_OK;
 }
 
@@ -225,7 +231,7 @@ static void merge_all(merger *word) {
         if (!now || merges[now - 1].id != id)
             continue; // Another merge has changed this pair.
         symbol *left = &word->symbols[position], *right = &word->symbols[left->next];
-        *left = (symbol){id, left->previous, right->next};
+        *left = (symbol){id, left->previous, right->next, left->start, right->end};
         right->id = LT_NO_TOKEN;
         if (left->next < word->count)
             word->symbols[left->next].previous = position;
@@ -234,15 +240,15 @@ static void merge_all(merger *word) {
     }
 }
 
-lt_code lt_bpe_encode(const lt_bpe *bpe, lt_chars word, lt_bpe_scratch *scratch,
-                      lt_text_buffer *ids, lt_error *err) {
-    const int32_t whole = bpe->ignore_merges ? lt_bpe_id(bpe, word) : LT_NO_TOKEN;
+lt_code lt_bpe_encode(const lt_bpe *bpe, lt_tracked_chars word, lt_bpe_scratch *scratch,
+                      lt_token_buffers *tokens, lt_error *err) {
+    const int32_t whole = bpe->ignore_merges ? lt_bpe_id(bpe, word.chars) : LT_NO_TOKEN;
     if (whole != LT_NO_TOKEN) {
-        lt_text_buffer_add(ids, &whole, sizeof whole);
+        lt_token_buffers_add(tokens, whole, word, 0, word.chars.bytes);
         return LT_OK;
     }
     scratch->symbols.bytes = 0;
-    LT_TRY(spell(bpe, word, &scratch->symbols, err));
+    LT_TRY(spell(bpe, word.chars, &scratch->symbols, err));
     if (!scratch->symbols.data) // Every character so far has been dropped.
         return LT_OK;
     // Each symbol is offered once, and each merge takes one candidate and offers two.
@@ -252,8 +258,10 @@ lt_code lt_bpe_encode(const lt_bpe *bpe, lt_chars word, lt_bpe_scratch *scratch,
     if (!merged.heap)
         return lt_fail_memory(err);
     merge_all(&merged);
-    for (int32_t at = 0; at < merged.count; at = merged.symbols[at].next)
-        lt_text_buffer_add(ids, &merged.symbols[at].id, sizeof(int32_t));
+    for (int32_t at = 0; at < merged.count; at = merged.symbols[at].next) {
+        const symbol *found = &merged.symbols[at];
+        lt_token_buffers_add(tokens, found->id, word, found->start, found->end);
+    }
     return LT_OK;
 }
 

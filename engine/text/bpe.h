@@ -6,7 +6,7 @@
 #define LT_TEXT_BPE_H
 
 #include "base/arena.h"
-#include "text/buffer.h"
+#include "text/origins.h"
 
 enum { LT_NO_TOKEN = -1, LT_TOKEN_ID_LIMIT = 1 << 22, LT_BPE_DIRECT_CHARACTERS = 0x180 };
 
@@ -50,9 +50,22 @@ typedef struct {
     lt_text_buffer symbols, heap;
 } lt_bpe_scratch;
 
-// Adds the int32 ids of a word, which is valid UTF-8, to `ids`. Takes time n log n.
-lt_code lt_bpe_encode(const lt_bpe *bpe, lt_chars word, lt_bpe_scratch *scratch,
-                      lt_text_buffer *ids, lt_error *err);
+// An int32 id for each token, and an lt_text_range for each if their text was tracked.
+typedef struct {
+    lt_text_buffer ids, offsets;
+} lt_token_buffers;
+
+// Adds the token that stands for the bytes of `text` from `start` to `end`.
+static inline void lt_token_buffers_add(lt_token_buffers *tokens, int32_t id, lt_tracked_chars text,
+                                        size_t start, size_t end) {
+    lt_text_buffer_add(&tokens->ids, &id, sizeof id);
+    if (text.origins)
+        lt_origins_repeat(lt_origin_of(text, start, end), 1, &tokens->offsets);
+}
+
+// Adds the tokens of a word. Takes time n log n.
+lt_code lt_bpe_encode(const lt_bpe *bpe, lt_tracked_chars word, lt_bpe_scratch *scratch,
+                      lt_token_buffers *tokens, lt_error *err);
 void lt_bpe_scratch_free(lt_bpe_scratch *scratch);
 
 #endif

@@ -76,3 +76,30 @@ lt_code lt_tokenizer_piece(const lt_tokenizer *tokenizer, int32_t id, lt_text *t
     lt_text_stream alone = {0};
     return lt_text_stream_push(&alone, tokenizer, id, true, text, err);
 }
+
+static lt_code add_tokens(const lt_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                          lt_text_buffer *all, lt_text_range *offsets, lt_error *err) {
+    lt_text_stream stream = {0};
+    uint32_t characters = 0;
+    for (size_t i = 0; i < count; i++) {
+        lt_text completed;
+        LT_TRY(lt_text_stream_push(&stream, tokenizer, ids[i], i + 1 == count, &completed, err));
+        offsets[i].start = characters;
+        characters += lt_count_characters(completed.text, completed.bytes);
+        offsets[i].end = characters + (stream.pending_bytes > 0);
+        lt_text_buffer_add(all, completed.text, completed.bytes);
+        free(completed.text);
+    }
+    return LT_OK;
+}
+
+lt_code lt_tokenizer_decode_offsets(const lt_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                                    lt_text *text, lt_text_range *offsets, lt_error *err) {
+    *text = (lt_text){0};
+    lt_text_buffer all = {0};
+    lt_code code = add_tokens(tokenizer, ids, count, &all, offsets, err);
+    if (code == LT_OK)
+        code = hand_over(&all, text, err);
+    free(all.data);
+    return code;
+}

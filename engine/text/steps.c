@@ -50,6 +50,40 @@ static void chars_to_bytes(lt_chars piece, lt_text_buffer *out) {
     out->bytes += (size_t)(to - room);
 }
 
+// Passes some of the pieces' text on unchanged.
+static void keep(lt_chars part, lt_text_flow *flow) {
+    lt_text_buffer_add_chars(&flow->next.text, part);
+    if (flow->tracked)
+        lt_text_buffer_add(&flow->next_origins,
+                           lt_tracked_part(lt_text_flow_chars(flow), part).origins,
+                           part.bytes * sizeof(lt_text_range));
+}
+
+// Adds new text, which comes from where that byte of the piece does.
+static void insert(lt_chars text, lt_chars piece, size_t byte, lt_text_flow *flow) {
+    lt_text_buffer_add_chars(&flow->next.text, text);
+    if (flow->tracked)
+        lt_origins_repeat(lt_tracked_part(lt_text_flow_chars(flow), piece).origins[byte],
+                          text.bytes, &flow->next_origins);
+}
+
+// For a step that has rewritten a whole piece, into the next text from byte `start` on.
+static void track_rewrite(const lt_text_step *step, lt_chars piece, size_t start,
+                          lt_text_flow *flow) {
+    const lt_tracked_chars from = lt_tracked_part(lt_text_flow_chars(flow), piece);
+    const lt_chars all = lt_text_buffer_chars(&flow->next.text);
+    const lt_chars made = lt_chars_slice(all, start, all.bytes);
+    if (step->action == LT_TEXT_NORMALIZE)
+        lt_origins_of_normalized(step->form, from, made, &flow->next_origins);
+    else if (step->action == LT_TEXT_LOWERCASE)
+        lt_origins_of_lowercase(from, made, &flow->next_origins);
+    else if (step->action == LT_TEXT_BYTES_TO_CHARS)
+        for (size_t i = 0; i < piece.bytes; i++)
+            lt_origins_repeat(from.origins[i],
+                              byte_to_character((unsigned char)piece.at[i]) < 0x80 ? 1 : 2,
+                              &flow->next_origins);
+}
+
 static void replace(const lt_text_step *step, lt_chars piece, bool first, lt_text_flow *flow) {
     lt_text_search *search = &flow->search;
     size_t done = 0;
@@ -59,40 +93,39 @@ static void replace(const lt_text_step *step, lt_chars piece, bool first, lt_tex
         if (first && search->start == 0 && search->end > 0)
             flow->at_start &= step->text.bytes > 0 &&
                               lt_utf8_decode(piece.at, piece.bytes, &character) == search->end;
-        lt_text_buffer_add_chars(&flow->next.text, lt_chars_slice(piece, done, search->start));
-        lt_text_buffer_add_chars(&flow->next.text, step->text);
+        keep(lt_chars_slice(piece, done, search->start), flow);
+        insert(step->text, piece, search->end ? search->end - 1 : 0, flow);
         done = search->end;
     }
-    lt_text_buffer_add_chars(&flow->next.text, lt_chars_slice(piece, done, piece.bytes));
+    keep(lt_chars_slice(piece, done, piece.bytes), flow);
 }
 
 // Adds the next stretch of a piece that is being split. `previous` is whether the last one matched.
 static void add_stretch(const lt_text_step *step, lt_chars stretch, bool found, bool *previous,
-                        lt_pieces *out) {
+                        lt_text_flow *flow) {
     const bool match = found != step->invert;
     const bool joined = (step->behavior == LT_SPLIT_CONTIGUOUS && match == *previous) ||
                         (step->behavior == LT_SPLIT_WITH_PREVIOUS && match && !*previous) ||
                         (step->behavior == LT_SPLIT_WITH_NEXT && !match && *previous);
     if (!joined)
-        lt_pieces_cut(out);
+        lt_pieces_cut(&flow->next);
     if (!match || step->behavior != LT_SPLIT_REMOVED)
-        lt_text_buffer_add_chars(&out->text, stretch);
+        keep(stretch, flow);
     *previous = match;
 }
 
 static void split(const lt_text_step *step, lt_chars piece, lt_text_flow *flow) {
     lt_text_search *search = &flow->search;
-    lt_pieces *out = &flow->next;
     bool previous = false;
     size_t done = 0;
     for (lt_text_search_start(search, &step->pattern, piece); lt_text_search_next(search);) {
         if (search->start > done)
-            add_stretch(step, lt_chars_slice(piece, done, search->start), false, &previous, out);
-        add_stretch(step, lt_chars_slice(piece, search->start, search->end), true, &previous, out);
+            add_stretch(step, lt_chars_slice(piece, done, search->start), false, &previous, flow);
+        add_stretch(step, lt_chars_slice(piece, search->start, search->end), true, &previous, flow);
         done = search->end;
     }
     if (piece.bytes > done)
-        add_stretch(step, lt_chars_slice(piece, done, piece.bytes), false, &previous, out);
+        add_stretch(step, lt_chars_slice(piece, done, piece.bytes), false, &previous, flow);
 }
 
 static lt_chars strip(const lt_text_step *step, lt_chars piece) {
@@ -105,6 +138,7 @@ static lt_chars strip(const lt_text_step *step, lt_chars piece) {
 
 static void change_piece(const lt_text_step *step, lt_chars piece, bool first, lt_text_flow *flow) {
     lt_text_buffer *out = &flow->next.text;
+    const size_t start = out->bytes;
     switch (step->action) {
     case LT_TEXT_NORMALIZE:
         lt_unicode_normalize(step->form, piece, out);
@@ -117,8 +151,8 @@ static void change_piece(const lt_text_step *step, lt_chars piece, bool first, l
         break;
     case LT_TEXT_PREPEND:
         if (!step->unless_present || !lt_chars_start_with(piece, step->text))
-            lt_text_buffer_add_chars(out, step->text);
-        lt_text_buffer_add_chars(out, piece);
+            insert(step->text, piece, 0, flow);
+        keep(piece, flow);
         break;
     case LT_TEXT_SPLIT:
         split(step, piece, flow);
@@ -130,7 +164,7 @@ static void change_piece(const lt_text_step *step, lt_chars piece, bool first, l
         chars_to_bytes(piece, out);
         break;
     case LT_TEXT_STRIP:
-        lt_text_buffer_add_chars(out, strip(step, piece));
+        keep(strip(step, piece), flow);
         break;
     case LT_TEXT_REPAIR:
         lt_unicode_repair(piece, false, out);
@@ -139,6 +173,8 @@ static void change_piece(const lt_text_step *step, lt_chars piece, bool first, l
     case LT_TEXT_JOIN:
         break; // These take all the pieces at once.
     }
+    if (flow->tracked)
+        track_rewrite(step, piece, start, flow);
 }
 
 static void change_pieces(const lt_text_step *step, lt_text_flow *flow) {
@@ -149,7 +185,7 @@ static void change_pieces(const lt_text_step *step, lt_text_flow *flow) {
         if ((first || !step->first_only) && !no_prefix)
             change_piece(step, piece, first, flow);
         else
-            lt_text_buffer_add_chars(&flow->next.text, piece);
+            keep(piece, flow);
         lt_pieces_cut(&flow->next);
     }
 }
@@ -196,12 +232,17 @@ static void read_byte_tokens(lt_text_flow *flow) {
     end_byte_run(flow);
 }
 
+static bool has_failed(const lt_text_flow *flow) {
+    return lt_pieces_failed(&flow->pieces) || flow->origins.failed;
+}
+
 lt_code lt_text_flow_run(lt_text_flow *flow, const lt_text_steps *steps, lt_error *err) {
-    for (int i = 0; i < steps->count && !lt_pieces_failed(&flow->pieces); i++) {
+    for (int i = 0; i < steps->count && !has_failed(flow); i++) {
         const lt_text_step *step = &steps->items[i];
         if (step->whole_only && flow->excerpt)
             continue;
         lt_pieces_clear(&flow->next);
+        flow->next_origins.bytes = 0;
         if (step->action == LT_TEXT_JOIN)
             join(step, flow);
         else if (step->action == LT_TEXT_BYTE_TOKENS)
@@ -212,12 +253,17 @@ lt_code lt_text_flow_run(lt_text_flow *flow, const lt_text_steps *steps, lt_erro
         const lt_pieces spent = flow->pieces;
         flow->pieces = flow->next;
         flow->next = spent;
+        const lt_text_buffer spent_origins = flow->origins;
+        flow->origins = flow->next_origins;
+        flow->next_origins = spent_origins;
     }
-    return lt_pieces_failed(&flow->pieces) ? lt_fail_memory(err) : LT_OK;
+    return has_failed(flow) ? lt_fail_memory(err) : LT_OK;
 }
 
 void lt_text_flow_free(lt_text_flow *flow) {
     lt_pieces_free(&flow->pieces);
     lt_pieces_free(&flow->next);
+    free(flow->origins.data);
+    free(flow->next_origins.data);
     lt_text_search_free(&flow->search);
 }

@@ -4,8 +4,8 @@
 #define LT_TEXT_STEPS_H
 
 #include "base/arena.h"
+#include "text/origins.h"
 #include "text/pattern.h"
-#include "text/unicode.h"
 
 #include <jansson.h>
 
@@ -62,10 +62,19 @@ typedef struct {
     bool at_start;  // the first piece starts the whole text
     bool continues; // the first piece goes on from other text, so nothing is put before it
     bool excerpt; // they come from the middle of a text, and decode to bytes that may not be UTF-8
+    bool tracked; // `origins` is kept up, which a decoder's steps cannot do
+    lt_text_buffer origins; // of the pieces' text; see origins.h
 
     lt_pieces next;
+    lt_text_buffer next_origins;
     lt_text_search search;
 } lt_text_flow;
+
+// The text of all the pieces.
+static inline lt_tracked_chars lt_text_flow_chars(const lt_text_flow *flow) {
+    return (lt_tracked_chars){lt_text_buffer_chars(&flow->pieces.text),
+                              flow->tracked ? (const lt_text_range *)flow->origins.data : NULL};
+}
 
 lt_code lt_text_flow_run(lt_text_flow *flow, const lt_text_steps *steps, lt_error *err);
 void lt_text_flow_free(lt_text_flow *flow);

@@ -9,6 +9,7 @@
 #define LT_TEXT_TOKENIZER_H
 
 #include "base/status.h"
+#include "text/range.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -70,6 +71,13 @@ typedef enum {
 lt_code lt_tokenizer_encode(const lt_tokenizer *tokenizer, const char *text, size_t bytes,
                             lt_text_role role, lt_token_ids *ids, lt_error *err);
 
+// The same, with the characters of the text that each token came from. Those are the library's
+// offsets, but never trimmed of spaces. A token that the tokenizer adds has none. `offsets` may be
+// NULL, and otherwise the caller frees `*offsets`.
+lt_code lt_tokenizer_encode_offsets(const lt_tokenizer *tokenizer, const char *text, size_t bytes,
+                                    lt_text_role role, lt_token_ids *ids, lt_text_range **offsets,
+                                    lt_error *err);
+
 // Special tokens included. An id that has no token gives no text.
 lt_code lt_tokenizer_decode(const lt_tokenizer *tokenizer, const int32_t *ids, size_t count,
                             lt_text *text, lt_error *err);
@@ -92,5 +100,10 @@ typedef struct {
 // never become one. With `last`, nothing is held back.
 lt_code lt_text_stream_push(lt_text_stream *stream, const lt_tokenizer *tokenizer, int32_t id,
                             bool last, lt_text *text, lt_error *err);
+
+// The text that a stream makes of the ids. `offsets` has room for the characters that each of them
+// has any byte of.
+lt_code lt_tokenizer_decode_offsets(const lt_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                                    lt_text *text, lt_text_range *offsets, lt_error *err);
 
 #endif

@@ -155,8 +155,13 @@ bool lt_unicode_is_punctuation(uint32_t character) {
             !FIND(newer_punctuation, character) && !FIND(reclassed, character));
 }
 
+enum { DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 };
+
+size_t lt_unicode_lowercase_length(uint32_t character) {
+    return character == DOTTED_CAPITAL_I ? 2 : 1;
+}
+
 void lt_unicode_lowercase(lt_chars text, lt_text_buffer *out) {
-    enum { DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 };
     for (size_t at = 0; at < text.bytes;) {
         uint32_t character = 0;
         at += lt_utf8_decode(text.at + at, text.bytes - at, &character);
@@ -215,14 +220,29 @@ static void flush(lt_normal_form form, lt_text_buffer *decomposed, lt_text_buffe
     decomposed->bytes = 0;
 }
 
-static void decompose(lt_normal_form form, uint32_t character, lt_text_buffer *decomposed) {
-    enum { LONGEST = 18 }; // U+FDFA
-    int32_t *room = lt_text_buffer_room(decomposed, LONGEST * sizeof *room);
-    if (!room)
-        return;
+enum { MOST_PARTS = 18 }; // of U+FDFA
+
+static size_t find_parts(lt_normal_form form, uint32_t character,
+                         int32_t parts[static MOST_PARTS]) {
     const utf8proc_option_t options = UTF8PROC_DECOMPOSE | (form.compatible ? UTF8PROC_COMPAT : 0);
-    const int64_t count = utf8proc_decompose_char((int32_t)character, room, LONGEST, options, NULL);
-    decomposed->bytes += (size_t)lt_max(0, lt_min(count, LONGEST)) * sizeof *room;
+    const int64_t count =
+        utf8proc_decompose_char((int32_t)character, parts, MOST_PARTS, options, NULL);
+    return (size_t)lt_max(0, lt_min(count, MOST_PARTS));
+}
+
+static void decompose(lt_normal_form form, uint32_t character, lt_text_buffer *decomposed) {
+    int32_t *room = lt_text_buffer_room(decomposed, MOST_PARTS * sizeof *room);
+    if (room)
+        decomposed->bytes += find_parts(form, character, room) * sizeof *room;
+}
+
+static bool is_normalizable(uint32_t character) {
+    return !FIND(never_normalized, character) && !FIND(reclassed, character);
+}
+
+size_t lt_unicode_decomposed_length(lt_normal_form form, uint32_t character) {
+    int32_t parts[MOST_PARTS];
+    return character >= 0x80 && is_normalizable(character) ? find_parts(form, character, parts) : 1;
 }
 
 // The length of the ASCII at `at`, less its last character, which a mark may follow.
@@ -240,7 +260,7 @@ void lt_unicode_normalize(lt_normal_form form, lt_chars text, lt_text_buffer *ou
         if (length == 0) {
             uint32_t character = 0;
             length = lt_utf8_decode(text.at + at, text.bytes - at, &character);
-            if (!FIND(never_normalized, character) && !FIND(reclassed, character)) {
+            if (is_normalizable(character)) {
                 decompose(form, character, &decomposed);
                 continue;
             }

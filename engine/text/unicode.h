@@ -19,6 +19,8 @@ bool lt_unicode_is_punctuation(uint32_t character);
 
 // Adds valid UTF-8 to `out` in lower case, a character at a time.
 void lt_unicode_lowercase(lt_chars text, lt_text_buffer *out);
+// How many characters that makes of one.
+size_t lt_unicode_lowercase_length(uint32_t character);
 
 typedef struct {
     bool compatible; // the K of NFKC and NFKD
@@ -27,6 +29,8 @@ typedef struct {
 
 // Adds valid UTF-8 to `out` in a normal form, in linear time.
 void lt_unicode_normalize(lt_normal_form form, lt_chars text, lt_text_buffer *out);
+// How many characters one becomes, before the form composes any.
+size_t lt_unicode_decomposed_length(lt_normal_form form, uint32_t character);
 
 // Adds any bytes to `out`, with U+FFFD for each longest stretch that starts a character and does
 // not finish it. With `more_to_come`, leaves such a stretch at the end alone, and returns its

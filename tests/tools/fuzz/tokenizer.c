@@ -65,9 +65,16 @@ static void check_ids(const lt_tokenizer *tokenizer, const int32_t *ids, size_t 
 static void use(const lt_tokenizer *tokenizer, lt_chars text) {
     lt_error err;
     lt_token_ids ids;
-    if (lt_tokenizer_encode(tokenizer, text.at, text.bytes, text.bytes % 4, &ids, &err) == LT_OK)
+    lt_text_range *offsets;
+    if (lt_tokenizer_encode_offsets(tokenizer, text.at, text.bytes, text.bytes % 4, &ids, &offsets,
+                                    &err) == LT_OK)
         check_ids(tokenizer, ids.ids, ids.count);
+    const uint32_t characters = lt_count_characters(text.at, text.bytes);
+    for (size_t i = 0; i < ids.count; i++)
+        if (offsets[i].start > offsets[i].end || offsets[i].end > characters)
+            abort();
     free(ids.ids);
+    free(offsets);
     int32_t any[32];
     size_t count = 0;
     for (; count < text.bytes && count < 32; count++)
