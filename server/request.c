@@ -71,11 +71,28 @@ static const lt_generation_spec *generation_from(const Layertap__V1__Generation 
     return generation;
 }
 
+static const lt_message_spec *messages_from(const Layertap__V1__Run *run, lt_arena *arena) {
+    lt_message_spec *messages = LT_NEW(arena, lt_message_spec, run->n_messages);
+    for (size_t i = 0; messages && i < run->n_messages; i++) {
+        const Layertap__V1__ChatMessage *from = run->messages[i];
+        messages[i] = (lt_message_spec){from->role, .unavailable = ""};
+        if (from->place_case == LAYERTAP__V1__CHAT_MESSAGE__PLACE_CONTENT)
+            messages[i] = (lt_message_spec){from->role, {from->content->start, from->content->end}};
+        if (from->place_case == LAYERTAP__V1__CHAT_MESSAGE__PLACE_UNAVAILABLE)
+            messages[i].unavailable = from->unavailable;
+    }
+    return messages;
+}
+
 static bool run_from(const Layertap__V1__Run *from, lt_arena *arena, lt_run_spec *run) {
     lt_operand_spec *operands = LT_NEW(arena, lt_operand_spec, from->n_operands);
     lt_source_spec *sources = LT_NEW(arena, lt_source_spec, from->n_sources);
-    if (!operands || !sources)
+    lt_text_operand_spec *texts = LT_NEW(arena, lt_text_operand_spec, from->n_text_operands);
+    if (!operands || !sources || !texts)
         return false;
+    for (size_t i = 0; i < from->n_text_operands; i++)
+        texts[i] =
+            (lt_text_operand_spec){from->text_operands[i]->key, from->text_operands[i]->value};
     for (size_t i = 0; i < from->n_operands; i++)
         operands[i] = lt_operand_from_wire(from->operands[i]->key, from->operands[i]->value);
     for (size_t i = 0; i < from->n_sources; i++)
@@ -92,6 +109,10 @@ static bool run_from(const Layertap__V1__Run *from, lt_arena *arena, lt_run_spec
         .sources = sources,
         .source_count = from->n_sources,
         .generation = from->generation ? generation_from(from->generation, arena) : NULL,
+        .text_operands = texts,
+        .text_operand_count = from->n_text_operands,
+        .messages = messages_from(from, arena),
+        .message_count = from->n_messages,
     };
     if (from->prompt_case == LAYERTAP__V1__RUN__PROMPT_TEXT)
         run->text = from->text;
@@ -99,15 +120,19 @@ static bool run_from(const Layertap__V1__Run *from, lt_arena *arena, lt_run_spec
         run->tokens = from->tokens->ids;
         run->token_count = from->tokens->n_ids;
     }
-    return run->edits && run->captures && (run->generation || !from->generation);
+    return run->edits && run->captures && run->messages && (run->generation || !from->generation);
 }
 
 static bool request_from(const Layertap__V1__TraceRequest *from, lt_arena *arena,
                          lt_request *request) {
     lt_run_spec *runs = LT_NEW(arena, lt_run_spec, from->n_runs);
     lt_operand_spec *operands = LT_NEW(arena, lt_operand_spec, from->n_operands);
-    if (!runs || !operands)
+    lt_text_operand_spec *texts = LT_NEW(arena, lt_text_operand_spec, from->n_text_operands);
+    if (!runs || !operands || !texts)
         return false;
+    for (size_t i = 0; i < from->n_text_operands; i++)
+        texts[i] =
+            (lt_text_operand_spec){from->text_operands[i]->key, from->text_operands[i]->value};
     for (size_t i = 0; i < from->n_runs; i++)
         if (!run_from(from->runs[i], arena, &runs[i]))
             return false;
@@ -124,6 +149,8 @@ static bool request_from(const Layertap__V1__TraceRequest *from, lt_arena *arena
         .operand_count = from->n_operands,
         .batch_axis = from->batch_axis,
         .dry_run = from->dry_run,
+        .text_operands = texts,
+        .text_operand_count = from->n_text_operands,
     };
     return request->edits && request->captures;
 }

@@ -4,8 +4,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+_Static_assert(sizeof(lt_text_range) == 2 * sizeof(uint32_t), "offsets are sent as they lie");
+
 typedef struct {
     lt_token_ids encoded;
+    lt_text_range *offsets;
     grpc_byte_buffer *answer;
 } tokenize_state;
 
@@ -46,16 +49,20 @@ static lt_code find_ids(lt_rpc *call, Layertap__V1__TokenizeResponse *out, lt_er
     lt_text_role role;
     LT_TRY(find_role(request, &role, err));
     if (request->input_case == LAYERTAP__V1__TOKENIZE_REQUEST__INPUT_TEXT) {
-        lt_token_ids encoded;
-        LT_TRY(lt_tokenizer_encode(info->tokenizer, request->text, strlen(request->text), role,
-                                   &encoded, err));
-        ((tokenize_state *)call->state)->encoded = encoded;
-        out->ids = encoded.ids;
-        out->n_ids = encoded.count;
+        tokenize_state *state = call->state;
+        LT_TRY(lt_tokenizer_encode_offsets(info->tokenizer, request->text, strlen(request->text),
+                                           role, &state->encoded,
+                                           request->with_offsets ? &state->offsets : NULL, err));
+        out->ids = state->encoded.ids;
+        out->n_ids = state->encoded.count;
+        out->offsets = (uint32_t *)state->offsets;
+        out->n_offsets = request->with_offsets ? 2 * out->n_ids : 0;
         return LT_OK;
     }
     if (request->input_case != LAYERTAP__V1__TOKENIZE_REQUEST__INPUT_TOKENS)
         return lt_fail(err, LT_INVALID_ARGUMENT, "the request is empty; give it text or tokens");
+    if (request->with_offsets)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "with_offsets is for text, and these are ids");
     out->ids = request->tokens->ids;
     out->n_ids = request->tokens->n_ids;
     for (size_t i = 0; i < out->n_ids; i++)
@@ -131,6 +138,7 @@ static void on_request(lt_rpc *call) {
 static void release(lt_rpc *call) {
     tokenize_state *state = call->state;
     free(state->encoded.ids);
+    free(state->offsets);
     grpc_byte_buffer_destroy(state->answer);
 }
 

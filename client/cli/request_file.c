@@ -271,6 +271,38 @@ static void read_operands(object *at, const char *folder, layertap_request *requ
     }
 }
 
+static void read_text_operands(object *at, layertap_request *request, layertap_run *run) {
+    object operands = enter(at, "text_operands", field(at, "text_operands"));
+    const char *name;
+    json_t *value;
+    json_object_foreach(operands.json, name, value) {
+        if (run)
+            layertap_run_add_text_operand(run, name, as_text(&operands, name, value));
+        else
+            layertap_request_add_text_operand(request, name, as_text(&operands, name, value));
+    }
+}
+
+static void read_message(object *at, layertap_run *run) {
+    const char *role = text(at, "role"), *unavailable = text(at, "unavailable");
+    json_t *place = field(at, "content");
+    if (json_is_string(place))
+        complain(
+            at, "content",
+            "is a place in the run's text, as in {\"start\": 7, \"end\": 12}. The command has no "
+            "Jinja to render a chat; in Python, model.chat_run(messages) gives the whole run");
+    if (!place == !unavailable)
+        complain(at, "content", "or unavailable must be given, and not both");
+    object content = enter(at, "content", place);
+    const uint32_t start = count(&content, "start"), end = count(&content, "end");
+    if (unavailable)
+        layertap_run_add_unavailable_message(run, role, unavailable);
+    else
+        layertap_run_add_message(run, role, start, end);
+    leave(&content);
+    leave(at);
+}
+
 static void read_generation(object *at, layertap_run *run) {
     layertap_run_generate(run, count(at, "max_new_tokens"));
     float temperature = number(at, "temperature"), top_p = number(at, "top_p");
@@ -308,6 +340,12 @@ static void read_run(object *at, const char *folder, layertap_request *request,
     read_taps(at, false, request, run);
     read_taps(at, true, request, run);
     read_operands(at, folder, request, run);
+    read_text_operands(at, request, run);
+    json_t *messages = list(at, "messages");
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        object message = enter(at, CLI_FORMAT("messages[%zu]", i), json_array_get(messages, i));
+        read_message(&message, run);
+    }
 
     object sources = enter(at, "sources", field(at, "sources"));
     json_t *source;
@@ -337,6 +375,7 @@ lt_code cli_request_from_json(json_t *json, const char *folder, layertap_request
     read_taps(&top, false, request, NULL);
     read_taps(&top, true, request, NULL);
     read_operands(&top, folder, request, NULL);
+    read_text_operands(&top, request, NULL);
     layertap_request_set_batch_axis(request, truth(&top, "batch_axis"));
     layertap_request_set_model(request, text(&top, "model"));
     layertap_request_set_fingerprint(request, text(&top, "fingerprint"));

@@ -217,6 +217,9 @@ typedef struct {
     const int32_t *ids;
     const char *const *pieces; // one for each id, for display; NULL when there is no tokenizer
     const char *text;          // the ids decoded; empty in a run's prompt
+    // Of a text that was tokenized, and otherwise NULL: a start and an end for each id, in turn,
+    // counted in the text's Unicode code points.
+    const uint32_t *offsets;
 } layertap_tokens;
 
 layertap_code layertap_tokenize(layertap_client *client, const char *text, bool special_tokens,
@@ -277,6 +280,9 @@ void layertap_request_add_operand(layertap_request *request, const char *name, l
 void layertap_request_add_scaled_operand(layertap_request *request, const char *name,
                                          layertap_dtype dtype, layertap_scale_layout layout,
                                          size_t rank, const int64_t *shape, const void *data);
+// An operand that stands where a quoted string can, as in span(subject).
+void layertap_request_add_text_operand(layertap_request *request, const char *name,
+                                       const char *text);
 // Gives plain captures a leading axis of one.
 void layertap_request_set_batch_axis(layertap_request *request, bool batch_axis);
 // Has the server check the request and run none of it. Each value then comes with no data, in the
@@ -301,6 +307,12 @@ void layertap_run_add_operand(layertap_run *run, const char *name, layertap_dtyp
 void layertap_run_add_scaled_operand(layertap_run *run, const char *name, layertap_dtype dtype,
                                      layertap_scale_layout layout, size_t rank,
                                      const int64_t *shape, const void *data);
+void layertap_run_add_text_operand(layertap_run *run, const char *name, const char *text);
+// If the run's text is a rendered chat, adds its next message, for role() to find. The content lies
+// from `start` to before `end`, counted in Unicode code points.
+void layertap_run_add_message(layertap_run *run, const char *role, uint32_t start, uint32_t end);
+// The same for a message whose content could not be found. role() refuses it, and says `why`.
+void layertap_run_add_unavailable_message(layertap_run *run, const char *role, const char *why);
 // Makes `name`, in this run's expressions, stand for the run named `source`.
 void layertap_run_add_source(layertap_run *run, const char *name, const char *source);
 

@@ -144,6 +144,8 @@ static layertap_code tokenize(layertap_client *client, Layertap__V1__TokenizeReq
     owner->record = (layertap_tokens){response->n_ids, response->ids,
                                       has_pieces ? (const char *const *)response->pieces : NULL,
                                       response->text};
+    if (request->with_offsets && response->n_offsets == 2 * response->n_ids)
+        owner->record.offsets = response->offsets;
     *tokens = &owner->record;
     return LAYERTAP_OK;
 }
@@ -160,6 +162,7 @@ layertap_code layertap_tokenize_at(layertap_client *client, const char *text, bo
     request.input_case = LAYERTAP__V1__TOKENIZE_REQUEST__INPUT_TEXT;
     request.text = (char *)(text ? text : "");
     request.no_special_tokens = !special_tokens;
+    request.with_offsets = true;
     return tokenize(client, &request, tokens);
 }
 

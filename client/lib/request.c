@@ -203,6 +203,19 @@ void layertap_request_add_scaled_operand(layertap_request *request, const char *
     }
 }
 
+void layertap_request_add_text_operand(layertap_request *request, const char *name,
+                                       const char *text) {
+    if (!request)
+        return;
+    Layertap__V1__TraceRequest__TextOperandsEntry *entry =
+        APPEND(request, &request->message, text_operands,
+               new_message(request, &layertap__v1__trace_request__text_operands_entry__descriptor));
+    if (entry) {
+        entry->key = copy_text(request, name);
+        entry->value = copy_text(request, text);
+    }
+}
+
 void layertap_request_set_batch_axis(layertap_request *request, bool batch_axis) {
     if (request)
         request->message.batch_axis = batch_axis;
@@ -271,6 +284,49 @@ void layertap_run_add_scaled_operand(layertap_run *run, const char *name, layert
     if (entry) {
         entry->key = copy_text(run->request, name);
         entry->value = new_tensor(run->request, name, dtype, layout, rank, shape, data);
+    }
+}
+
+void layertap_run_add_text_operand(layertap_run *run, const char *name, const char *text) {
+    if (!run)
+        return;
+    Layertap__V1__Run__TextOperandsEntry *entry =
+        APPEND(run->request, run->message, text_operands,
+               new_message(run->request, &layertap__v1__run__text_operands_entry__descriptor));
+    if (entry) {
+        entry->key = copy_text(run->request, name);
+        entry->value = copy_text(run->request, text);
+    }
+}
+
+static Layertap__V1__ChatMessage *add_chat_message(layertap_run *run, const char *role) {
+    if (!run)
+        return NULL;
+    Layertap__V1__ChatMessage *message =
+        APPEND(run->request, run->message, messages,
+               new_message(run->request, &layertap__v1__chat_message__descriptor));
+    if (message)
+        message->role = copy_text(run->request, role);
+    return message;
+}
+
+void layertap_run_add_message(layertap_run *run, const char *role, uint32_t start, uint32_t end) {
+    Layertap__V1__ChatMessage *message = add_chat_message(run, role);
+    Layertap__V1__TextRange *content =
+        message ? new_message(run->request, &layertap__v1__text_range__descriptor) : NULL;
+    if (content) {
+        content->start = start;
+        content->end = end;
+        message->place_case = LAYERTAP__V1__CHAT_MESSAGE__PLACE_CONTENT;
+        message->content = content;
+    }
+}
+
+void layertap_run_add_unavailable_message(layertap_run *run, const char *role, const char *why) {
+    Layertap__V1__ChatMessage *message = add_chat_message(run, role);
+    if (message) {
+        message->place_case = LAYERTAP__V1__CHAT_MESSAGE__PLACE_UNAVAILABLE;
+        message->unavailable = copy_text(run->request, why);
     }
 }
 

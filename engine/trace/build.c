@@ -64,6 +64,18 @@ static lt_code name_operands(planner *p, lt_name_table *names, const lt_operand_
     return LT_OK;
 }
 
+static lt_code name_text_operands(planner *p, lt_name_table *names,
+                                  const lt_text_operand_spec *operands, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        LT_TRY(
+            lt_check_text_operand(&operands[i], p->compiler.plan->setting.limits, p->compiler.err));
+        LT_TRY(add_name(
+            p, names,
+            (lt_name){operands[i].name, LT_NAME_TEXT_OPERAND, .operand_text = operands[i].text}));
+    }
+    return LT_OK;
+}
+
 static lt_code name_captures(planner *p, lt_name_table *names, const lt_tap_spec *captures,
                              size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -101,6 +113,8 @@ static lt_code introduce_run(planner *p, int index) {
     LT_TRY(lt_plan_may_go_on(c->plan, c->err));
     LT_TRY(lt_take_tokens(c->plan, run, c->err));
     LT_TRY(name_operands(p, &c->run_names[index], spec->operands, spec->operand_count));
+    LT_TRY(
+        name_text_operands(p, &c->run_names[index], spec->text_operands, spec->text_operand_count));
     LT_TRY(name_captures(p, &c->run_names[index], spec->captures, spec->capture_count));
     LT_TRY(name_sources(p, &c->run_names[index], spec));
     const lt_tap_spec *tap;
@@ -276,6 +290,7 @@ static lt_code name_request(planner *p) {
     const lt_request *request = p->request;
     lt_name_table *names = &p->compiler.names;
     LT_TRY(name_operands(p, names, request->operands, request->operand_count));
+    LT_TRY(name_text_operands(p, names, request->text_operands, request->text_operand_count));
     LT_TRY(name_captures(p, names, request->captures, request->capture_count));
     for (int i = 0; i < (int)request->run_count; i++) {
         p->compiler.plan->runs[i].spec = &request->runs[i];

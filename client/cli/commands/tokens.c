@@ -14,6 +14,17 @@ static void print_tokens(const layertap_tokens *tokens) {
     cli_table_print(&table);
 }
 
+static void put_offsets(cli_json_out *out, const layertap_tokens *tokens) {
+    cli_put_open(out, "offsets", '[');
+    for (size_t i = 0; i < tokens->count; i++) {
+        cli_put_open(out, NULL, '[');
+        cli_put_integer(out, NULL, tokens->offsets[2 * i]);
+        cli_put_integer(out, NULL, tokens->offsets[2 * i + 1]);
+        cli_put_close(out, ']');
+    }
+    cli_put_close(out, ']');
+}
+
 static lt_code tokens(const cli_args *args, lt_error *err) {
     cli_inputs inputs = {0};
     LT_TRY(cli_read_taps(args, &inputs, err));
@@ -33,6 +44,8 @@ static lt_code tokens(const cli_args *args, lt_error *err) {
             cli_put_open(&out, NULL, '{');
             cli_put_tokens(&out, found);
             cli_put_string(&out, "text", found->text);
+            if (found->offsets)
+                put_offsets(&out, found);
             cli_put_close(&out, '}');
         } else {
             fputs(i > 0 ? "\n" : "", stdout);

@@ -11,6 +11,11 @@ typedef enum { AS_TEXT, AS_JSON, AS_CSV } format;
 
 static const char NOT_A_PROMPT[] = "the prompt is neither a string nor a list of token ids";
 
+static const char A_CHAT[] =
+    "this is a chat, and the command has no Jinja to render it. In Python, run the prompts of "
+    "layertap.read_chats(FILE); or write each model.chat_text(chat) as a line's \"text\", and give "
+    "that file with --no-special-tokens";
+
 struct cli_prompts {
     cli_text text;
     format format;
@@ -213,10 +218,23 @@ static lt_code take_ids(cli_prompts *prompts, const json_t *ids, const json_t *m
     return LT_OK;
 }
 
+static bool is_message(const json_t *value) {
+    return json_object_get(value, "role") || json_object_get(value, "from");
+}
+
+// `prompt` is what the record has under the prompts' key, if anything.
+static bool is_chat(const json_t *record, const json_t *prompt) {
+    if (prompt)
+        return is_message(json_array_get(prompt, 0));
+    return json_object_get(record, "messages") || json_object_get(record, "conversations");
+}
+
 static lt_code take_json(cli_prompts *prompts, json_t *record, lt_error *err) {
     if (prompts->has_column && !json_is_object(record))
         return bad_prompt(prompts, "this is no object, so it has no key for --column to name", err);
     const json_t *value = json_is_object(record) ? find_key(prompts, record) : record;
+    if ((value || !prompts->has_column) && is_chat(record, value))
+        return bad_prompt(prompts, A_CHAT, err);
     if (!value)
         return bad_prompt(prompts,
                           CLI_FORMAT("there is no key '%s'; name the prompts' key with --column",

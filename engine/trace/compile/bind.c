@@ -5,6 +5,7 @@
 #include "trace/compile/grad.h"
 #include "trace/compile/index.h"
 #include "trace/compile/paths.h"
+#include "trace/compile/text_positions.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -175,6 +176,8 @@ static lt_code bind_name(lt_binder *b, lt_path_syntax path, lt_bound *value, int
         return bind_built_in(b, path, value, used);
     if (name->kind == LT_NAME_OPERAND)
         return bind_operand(b, name->index, at, value);
+    if (name->kind == LT_NAME_TEXT_OPERAND)
+        return lt_bind_text_operand(b, name, at, value);
     if (name->kind == LT_NAME_CAPTURE)
         return bind_capture(b, name, b->frame->run, at, value);
     const int first = b->formula->terms.count;
@@ -252,6 +255,12 @@ static lt_code bind_chain(lt_binder *b, const lt_syntax *syntax, lt_bound *value
         lt_bound right;
         lt_term *sides[2];
         LT_TRY(lt_bind(b, operand, &right));
+        LT_TRY(lt_check_arithmetic(b, joiner->function, value));
+        LT_TRY(lt_check_arithmetic(b, joiner->function, &right));
+        if (lt_shifts_positions(b, joiner->function, value, &right)) {
+            LT_TRY(lt_shift_positions(b, joiner->function, value, &right));
+            continue;
+        }
         if (fold_integers(joiner->function, lt_spell_out(b, *value), lt_spell_out(b, right), value))
             continue;
         LT_TRY(lt_as_term(b, value, &sides[0]));
@@ -302,6 +311,8 @@ static lt_code bind_by_kind(lt_binder *b, const lt_syntax *syntax, lt_bound *val
     case LT_SYNTAX_LIST:
         return bind_items(b, syntax, value);
     case LT_SYNTAX_CALL:
+        if (b->formula && lt_finds_positions(syntax->text))
+            return lt_bind_positions(b, syntax, value);
         return b->formula ? lt_bind_call(b, syntax, value)
                           : lt_bind_fail(b, syntax->at, "a path's blocks are given as numbers");
     case LT_SYNTAX_NEGATE:

@@ -22,8 +22,16 @@ typedef struct lt_bound {
     lt_term *term;
     struct lt_bound *items;
     int count;
-    const char *name; // as an item of a record, or a variable
+    const char *name;         // as an item of a record, or a variable
+    const char *text_operand; // the name of the operand that a string came from, if any
+    bool is_position;         // a number or a list that came from span() or role()
+    bool open_ended;          // the run may stop before the last of these positions
 } lt_bound;
+
+// The mark means nothing once a value has become a term.
+static inline bool lt_is_position(const lt_bound *value) {
+    return value->is_position && (value->kind == LT_BOUND_NUMBER || value->kind == LT_BOUND_LIST);
+}
 
 // An expression being bound. Naming a capture opens another frame, for its expression.
 typedef struct lt_frame {
@@ -58,6 +66,7 @@ typedef struct {
     // What decides whether the formula can serve another run.
     LT_LIST(const char *) names_asked;
     bool personal, uses_prompt;
+    bool uses_text; // it finds positions by their text, which may differ between runs of one length
 } lt_binder;
 
 // Fails, pointing at a byte of the current source.

@@ -5,6 +5,7 @@
 #include "trace/compile/edit.h"
 #include "trace/compile/emit.h"
 #include "trace/compile/paths.h"
+#include "trace/compile/prompt_text.h"
 #include "trace/expr/fuse.h"
 
 // A formula, and what must hold of a run that it is to serve.
@@ -96,7 +97,18 @@ static bool serves(const lt_compiler *compiler, const reusable *known, int run) 
     return true;
 }
 
-static lt_code compile(lt_binder *b, const void *key, size_t key_bytes) {
+// All that decides whether two runs' taps compile alike, apart from their names.
+typedef struct {
+    uintptr_t ref, script, role, rows, prompt, edits_logits, edits_parts, hiding_tap;
+    uintptr_t prompt_text; // for a formula that finds positions by their text; otherwise 0
+} formula_key;
+
+static const lt_formula *find_known(const lt_compiler *compiler, formula_key key, int run) {
+    const reusable *known = lt_map_get(&compiler->formulas, &key, sizeof key);
+    return known && serves(compiler, known, run) ? known->formula : NULL;
+}
+
+static lt_code compile(lt_binder *b, formula_key key) {
     lt_compiler *compiler = b->compiler;
     b->formula = LT_NEW(&compiler->plan->arena, lt_formula, 1);
     if (!b->formula)
@@ -106,7 +118,8 @@ static lt_code compile(lt_binder *b, const void *key, size_t key_bytes) {
     if (b->personal)
         return LT_OK;
     reusable known = {b->formula, b->names_asked.items, b->names_asked.count};
-    void **slot = lt_map_slot(&compiler->formulas, &compiler->scratch, key, key_bytes);
+    key.prompt_text = b->uses_text ? (uintptr_t)compiler->run_texts[b->run] : 0;
+    void **slot = lt_map_slot(&compiler->formulas, &compiler->scratch, &key, sizeof key);
     if (!slot || !(*slot = lt_arena_copy(&compiler->scratch, &known, sizeof known)))
         return lt_fail_memory(b->err);
     return LT_OK;
@@ -117,33 +130,33 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
     const lt_run_plan *of = &compiler->plan->runs[run];
     const lt_script *script = NULL;
     // Runs share a tap's memory, but each takes the time to read it.
-    compiler->text_bytes += (int64_t)(strlen(tap->path) + strlen(tap->expr));
-    if (compiler->text_bytes > compiler->plan->setting.limits->max_plan_memory) {
-        compiler->scratch.over_limit = true;
-        return lt_fail_memory(compiler->err);
-    }
+    LT_TRY(lt_count_text(compiler, (int64_t)(strlen(tap->path) + strlen(tap->expr))));
     if (tap->expr[0])
         LT_TRY(lt_parse_once(compiler, tap->expr, &script));
     // A capture does not see its own name, so two that differ only in their names may differ.
     bool hides_a_name =
         role == LT_AS_CAPTURE && tap->name[0] && lt_names_find(&compiler->names, tap->name) != NULL;
-    const uintptr_t key[] = {(uintptr_t)ref,
-                             (uintptr_t)script,
-                             role,
-                             (uintptr_t)of->rows,
-                             (uintptr_t)of->prompt,
-                             of->edits_logits,
-                             of->edits_parts,
-                             hides_a_name ? (uintptr_t)tap : 0};
-    const reusable *known = lt_map_get(&compiler->formulas, key, sizeof key);
-    if (known && serves(compiler, known, run)) {
-        *formula = known->formula;
-        return LT_OK;
+    formula_key key = {(uintptr_t)ref,
+                       (uintptr_t)script,
+                       role,
+                       (uintptr_t)of->rows,
+                       (uintptr_t)of->prompt,
+                       of->edits_logits,
+                       of->edits_parts,
+                       hides_a_name ? (uintptr_t)tap : 0};
+    *formula = find_known(compiler, key, run);
+    if (!*formula && compiler->run_texts) {
+        lt_prompt_text *text;
+        LT_TRY(lt_prompt_text_of(compiler, run, &text));
+        key.prompt_text = (uintptr_t)text;
+        *formula = find_known(compiler, key, run);
     }
+    if (*formula)
+        return LT_OK;
     lt_arena scratch = {.limit = compiler->scratch.limit};
     lt_frame frame = {run, tap, ref, "", .indexed_run = run};
     lt_binder b = {compiler, &scratch, compiler->err, run, role, .frame = &frame};
-    lt_code code = compile(&b, key, sizeof key);
+    lt_code code = compile(&b, key);
     compiler->text_bytes += b.steps; // The steps cover the captures that it names.
     compiler->scratch.over_limit |= scratch.over_limit;
     lt_arena_free(&scratch);

@@ -12,3 +12,11 @@ lt_code lt_parse_once(lt_compiler *compiler, const char *source, const lt_script
     *slot = (void *)*script;
     return LT_OK;
 }
+
+lt_code lt_count_text(lt_compiler *compiler, int64_t bytes) {
+    compiler->text_bytes += bytes;
+    if (compiler->text_bytes <= compiler->plan->setting.limits->max_plan_memory)
+        return LT_OK;
+    compiler->scratch.over_limit = true;
+    return lt_fail_memory(compiler->err);
+}

@@ -14,8 +14,10 @@ typedef struct {
     lt_name_table names;      // the request's
     lt_name_table *run_names; // each run's own
     lt_map scripts, paths, formulas, identities, scalars, constants;
-    const char *unknown_name; // the name that the last failure was about, if any
-    int64_t text_bytes;       // of the taps so far, counted for each run and block
+    lt_map prompt_texts;               // see prompt_text.h
+    struct lt_prompt_text **run_texts; // by run; NULL until a tap finds positions by their text
+    const char *unknown_name;          // the name that the last failure was about, if any
+    int64_t text_bytes;                // of the taps so far, counted for each run and block
     lt_error *err;
 } lt_compiler;
 
@@ -37,6 +39,9 @@ typedef enum {
     LT_AS_EDIT,
     LT_AS_REPORT, // what an edit's expression returns beside the new value
 } lt_tap_role;
+
+// Counts text that is about to be read against max_plan_memory, which so bounds the time as well.
+lt_code lt_count_text(lt_compiler *compiler, int64_t bytes);
 
 // Parses each distinct source once for the request.
 lt_code lt_parse_once(lt_compiler *compiler, const char *source, const lt_script **script);

@@ -265,9 +265,10 @@ static lt_code identify(lt_binder *b) {
                               target->node->path, target->rows.dropped, inner[0].start,
                               inner[0].step, inner[0].count, inner[0].dropped, inner[1].start,
                               inner[1].step, inner[1].count, inner[1].dropped, b->frame->tap->expr)
-            : lt_arena_printf(b->scratch, "%s in %d of %d by %zu %s\n%s", target->node->path,
-                              run->prompt, run->rows, strlen(b->frame->tap->path),
-                              b->frame->tap->path, b->frame->tap->expr);
+            : lt_arena_printf(
+                  b->scratch, "%s in %d of %d, %p, by %zu %s\n%s", target->node->path, run->prompt,
+                  run->rows, b->uses_text ? (void *)b->compiler->run_texts[b->run] : NULL,
+                  strlen(b->frame->tap->path), b->frame->tap->path, b->frame->tap->expr);
     lt_compiler *compiler = b->compiler;
     void **slot =
         key ? lt_map_slot(&compiler->identities, &compiler->scratch, key, strlen(key)) : NULL;
@@ -292,11 +293,11 @@ static int copied_run(const lt_binder *b) {
     name = name ? name : lt_names_find(&b->compiler->names, only->text);
     if (!name || name->kind != LT_NAME_RUN)
         return LT_OWN_RUN;
-    // In a run of another length, the same index can pick other rows or keys.
+    // In a run of another length or text, the same index can pick other rows or keys.
     const lt_run_plan *own = &b->compiler->plan->runs[b->run];
     const lt_run_plan *source = &b->compiler->plan->runs[name->index];
-    bool same_lengths = own->prompt == source->prompt && own->rows == source->rows;
-    for (int i = 0; !same_lengths && i < edit->terms.count; i++) {
+    bool same_picks = own->prompt == source->prompt && own->rows == source->rows && !b->uses_text;
+    for (int i = 0; !same_picks && i < edit->terms.count; i++) {
         const lt_term *term = edit->terms.items[i];
         if (term->kind == LT_TERM_READ && (term->read.keys || b->uses_prompt ||
                                            !lt_pick_equal(&term->read.rows, &edit->target.rows)))

@@ -5,6 +5,7 @@
 #include "trace/compile/emit.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 static const lt_index_item everything = {LT_ITEM_SLICE, .bounds = {.step = 1}};
 
@@ -22,7 +23,18 @@ static lt_code as_index(lt_binder *b, const lt_bound *value, const char *what, l
                         int64_t *index) {
     if (value->kind == LT_BOUND_STRING)
         item->token = value->text;
-    return lt_as_integer(b, value, what, index);
+    item->from_text |= lt_is_position(value);
+    // A negative index would count back from the prompt's end.
+    if (lt_is_position(value) && value->number < 0)
+        return lt_bind_fail(b, value->at, "this comes to position %.0f, before the first token",
+                            value->number);
+    if (lt_as_integer(b, value, what, index) == LT_OK)
+        return LT_OK;
+    if (value->kind == LT_BOUND_STRING && b->err->code == LT_INVALID_ARGUMENT) {
+        const lt_error why = *b->err;
+        lt_error_set(b->err, why.code, "%.600s. For the rows of a text, use span()", why.message);
+    }
+    return b->err->code;
 }
 
 static lt_code bind_slice(lt_binder *b, const lt_syntax *syntax, lt_index_item *item) {
@@ -35,6 +47,8 @@ static lt_code bind_slice(lt_binder *b, const lt_syntax *syntax, lt_index_item *
         if (syntax->children.items[i])
             LT_TRY(lt_bind(b, syntax->children.items[i], &value));
         given[i] = value.kind != LT_BOUND_NONE;
+        if (lt_is_position(&value) && i < 2 && !syntax->children.items[2])
+            value.number = fmax(value.number, 0); // A slice is clipped to the rows that exist.
         if (given[i])
             LT_TRY(as_index(b, &value, "a slice's bound", item, parts[i]));
     }
@@ -47,7 +61,8 @@ static lt_code bind_list(lt_binder *b, const lt_bound *value, lt_index_item *ite
     int32_t *list = LT_NEW(b->scratch, int32_t, value->count);
     if (!list)
         return lt_fail_memory(b->err);
-    *item = (lt_index_item){LT_ITEM_LIST, value->at, .list = list, .count = value->count};
+    *item = (lt_index_item){value->is_position ? LT_ITEM_POSITIONS : LT_ITEM_LIST, value->at,
+                            .list = list, .count = value->count, .from_text = value->is_position};
     for (int i = 0; i < value->count; i++) {
         int64_t index = 0;
         LT_TRY(as_index(b, &value->items[i], "an index", item, &index));
@@ -162,10 +177,18 @@ lt_code lt_check_is_position(lt_binder *b, const lt_index_item *item) {
     if (!item->token)
         return LT_OK;
     return lt_bind_fail(b, item->at,
-                        "\"%.40s\" is a token's id, and this axis takes positions. This version "
-                        "has no span() to find text: tokenize the prompt and give the position, or "
-                        "mask with input_ids == \"%.40s\"",
+                        "\"%.40s\" is a token's id, and this axis takes positions; to find that "
+                        "text in the prompt, index the path with span(\"%.40s\")",
                         item->token, item->token);
+}
+
+lt_code lt_check_is_not_from_text(lt_binder *b, const lt_index_item *item) {
+    if (!item->from_text)
+        return LT_OK;
+    return lt_bind_fail(
+        b, item->at,
+        "span() and role() give positions in the whole sequence, so they index only "
+        "a path's own tokens or keys axis, as in logits[span(...)]");
 }
 
 lt_index_item lt_item_of_pick(const lt_pick *pick, int at) {
@@ -200,6 +223,7 @@ static lt_code take_computed(lt_binder *b, const lt_index_item *item, int axis, 
 static lt_code apply_item(lt_binder *b, const lt_index_item *item, int axis, lt_term **term) {
     const lt_term *source = *term;
     int64_t size = source->shape.shape[axis];
+    LT_TRY(lt_check_is_not_from_text(b, item));
     if (source->position_axes >> axis & 1)
         LT_TRY(lt_check_is_position(b, item));
     if (item->kind == LT_ITEM_TENSOR) {

@@ -5,13 +5,21 @@
 #include "trace/compile/binder.h"
 
 typedef struct {
-    enum { LT_ITEM_SLICE, LT_ITEM_INTEGER, LT_ITEM_LIST, LT_ITEM_TENSOR, LT_ITEM_NEW_AXIS } kind;
+    enum {
+        LT_ITEM_SLICE,
+        LT_ITEM_INTEGER,
+        LT_ITEM_LIST,
+        LT_ITEM_TENSOR,
+        LT_ITEM_NEW_AXIS,
+        LT_ITEM_POSITIONS, // of span() or role(): held as a list, but as free to combine as a slice
+    } kind;
     int at;
     lt_bounds bounds; // an integer is its start
     const int32_t *list;
     int64_t count;
     lt_term *term;
     const char *token; // if a quoted token gave one of its numbers
+    bool from_text;    // span() or role() gave one of them
 } lt_index_item;
 
 // An item for every axis, and one for each new axis.
@@ -27,6 +35,8 @@ lt_code lt_resolve_item(lt_binder *b, const lt_index_item *item, const char *axi
                         int64_t end, lt_pick *pick);
 // Refuses a quoted token, for an axis that runs over positions.
 lt_code lt_check_is_position(lt_binder *b, const lt_index_item *item);
+// Refuses positions from span() or role(), for any axis but a path's tokens or keys.
+lt_code lt_check_is_not_from_text(lt_binder *b, const lt_index_item *item);
 lt_index_item lt_item_of_pick(const lt_pick *pick, int at);
 lt_code lt_apply_index(lt_binder *b, const lt_index *index, lt_term **term);
 

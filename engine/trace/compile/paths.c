@@ -53,6 +53,7 @@ static lt_code find_block(lt_binder *b, const lt_syntax *suffix, const char *pre
         if (*end)
             return lt_bind_fail(b, suffix->at, "%.40s is not a block's number", suffix->text);
     }
+    LT_TRY(lt_check_is_not_from_text(b, item));
     if (index.count != 1 || item->kind == LT_ITEM_TENSOR)
         return lt_bind_fail(b, suffix->at, "a block's number must be known before the run");
     if (item->kind == LT_ITEM_INTEGER &&
@@ -161,8 +162,7 @@ static lt_code resolve_axes(lt_binder *b, const lt_path_ref *ref, const lt_run_p
         s->items[axis] = item;
         s->sizes[axis] = size;
         s->picks[axis] = (lt_pick){.step = 1, .count = size};
-        if (by_position)
-            LT_TRY(lt_check_is_position(b, item));
+        LT_TRY(by_position ? lt_check_is_position(b, item) : lt_check_is_not_from_text(b, item));
         if (item->kind == LT_ITEM_TENSOR && (by_position || reordered))
             return lt_bind_fail(b, item->at,
                                 "an index on this path's %s axis must be known before the run",
@@ -378,6 +378,11 @@ lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref) {
         position_axes |= (unsigned)(node->shape[axis] < 0) << rank;
         shape[rank++] = sorted.count;
     }
+    if (target->inner[0].list && target->inner[1].list)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "an edit cannot have both a list of %s and %s that are unevenly spaced; "
+                       "make an edit for each of the %s",
+                       node->axes[1], node->axes[2], node->axes[1]);
     b->given_rows = s.picks[0];
     lt_term x = {LT_TERM_SELECTED, .shape = lt_view(NULL, LT_F32, rank, shape),
                  .token_axis = s.picks[0].dropped ? LT_ABSENT_AXIS : 0,

@@ -117,6 +117,47 @@ const lt_operand_spec *lt_widen_operand(const lt_operand_spec *operand, lt_arena
     return wide;
 }
 
+lt_code lt_check_text_operand(const lt_text_operand_spec *operand, const lt_limits *limits,
+                              lt_error *err) {
+    if (!operand->name[0])
+        return lt_fail(err, LT_INVALID_ARGUMENT, "an operand has an empty name");
+    if ((int64_t)strlen(operand->text) > limits->max_expression_bytes)
+        return lt_fail(
+            err, LT_RESOURCE_EXHAUSTED,
+            "the text of operand \"%.80s\" is longer than max_expression_bytes, which is "
+            "%" PRId64,
+            operand->name, limits->max_expression_bytes);
+    return LT_OK;
+}
+
+static lt_code check_message(const lt_message_spec *message, uint32_t characters,
+                             const lt_limits *limits, lt_error *err) {
+    const lt_text_range content = message->content;
+    if (!message->role[0])
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it has no role");
+    if (message->unavailable && !message->unavailable[0])
+        return lt_fail(err, LT_INVALID_ARGUMENT, "it does not say where its content lies");
+    if (content.start > content.end || content.end > characters)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "its content runs from %" PRIu32 " to %" PRIu32 ", and the text has %" PRIu32
+                       " characters; count code points, not bytes",
+                       content.start, content.end, characters);
+    return lt_check_name(message->role, "its role", limits, err);
+}
+
+static lt_code check_messages(const lt_run_spec *run, const lt_limits *limits, lt_error *err) {
+    if (run->message_count == 0)
+        return LT_OK;
+    if (!run->text)
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "its messages are places in a text, and its prompt is token ids");
+    const uint32_t characters = lt_count_characters(run->text, strlen(run->text));
+    for (size_t i = 0; i < run->message_count; i++)
+        if (check_message(&run->messages[i], characters, limits, err) != LT_OK)
+            return lt_error_context(err, "message %zu", i);
+    return LT_OK;
+}
+
 static lt_code check_generation(const lt_generation_spec *generation,
                                 const lt_plan_setting *setting, lt_error *err) {
     if (!(generation->temperature >= 0) || isinf(generation->temperature))
@@ -184,15 +225,18 @@ static lt_code find_ids(const lt_plan_setting *setting, token_source *source, lt
     return LT_OK;
 }
 
+lt_text_role lt_text_role_of(const lt_run_spec *run) {
+    const lt_generation_spec *generation = run->generation;
+    const bool goes_on =
+        generation && (generation->max_new_tokens > 0 || generation->forced_count > 0 ||
+                       (generation->forced_text && generation->forced_text[0]));
+    return run->no_special_tokens ? LT_TEXT_BARE : goes_on ? LT_TEXT_OPENING : LT_TEXT_WHOLE;
+}
+
 static lt_code join_tokens(lt_plan *plan, lt_run_plan *run, token_source *prompt,
                            token_source *forced, lt_error *err) {
     const lt_generation_spec *generation = run->spec->generation;
-    const bool goes_on =
-        generation && (generation->max_new_tokens > 0 || forced->text || forced->count > 0);
-    const lt_text_role role = run->spec->no_special_tokens ? LT_TEXT_BARE
-                              : goes_on                    ? LT_TEXT_OPENING
-                                                           : LT_TEXT_WHOLE;
-    LT_TRY(find_ids(&plan->setting, prompt, role, err));
+    LT_TRY(find_ids(&plan->setting, prompt, lt_text_role_of(run->spec), err));
     if (prompt->count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "its prompt is empty");
     if (find_ids(&plan->setting, forced, LT_TEXT_CONTINUATION, err) != LT_OK)
@@ -225,6 +269,7 @@ lt_code lt_take_tokens(lt_plan *plan, lt_run_plan *run, lt_error *err) {
     const lt_run_spec *spec = run->spec;
     const lt_generation_spec *generation = spec->generation;
     token_source prompt = {spec->text, spec->tokens, spec->token_count}, forced = {0};
+    LT_TRY(check_messages(spec, plan->setting.limits, err));
     if (generation) {
         LT_TRY(check_generation(generation, &plan->setting, err));
         bool as_text = generation->forced_text && generation->forced_text[0];

@@ -20,6 +20,10 @@ const char *lt_operand_type(const lt_operand_spec *operand);
 // A checked operand itself, or a float32 copy if it is scaled and not kept. NULL if the arena
 // fails.
 const lt_operand_spec *lt_widen_operand(const lt_operand_spec *operand, lt_arena *arena);
+lt_code lt_check_text_operand(const lt_text_operand_spec *operand, const lt_limits *limits,
+                              lt_error *err);
+// Decides which special tokens a run's text gets.
+lt_text_role lt_text_role_of(const lt_run_spec *run);
 // Sets the run's tokens and lengths from its `spec`.
 lt_code lt_take_tokens(lt_plan *plan, lt_run_plan *run, lt_error *err);
 

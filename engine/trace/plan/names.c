@@ -1,7 +1,7 @@
 #include "trace/plan/names.h"
 
 const char *lt_name_kind_text(lt_name_kind kind) {
-    return kind == LT_NAME_OPERAND ? "an operand" : kind == LT_NAME_RUN ? "a run" : "a capture";
+    return kind == LT_NAME_CAPTURE ? "a capture" : kind == LT_NAME_RUN ? "a run" : "an operand";
 }
 
 const lt_name *lt_names_find(const lt_name_table *names, const char *text) {

@@ -6,13 +6,14 @@
 #include "model/model.h"
 #include "trace/plan/request.h"
 
-typedef enum { LT_NAME_OPERAND, LT_NAME_RUN, LT_NAME_CAPTURE } lt_name_kind;
+typedef enum { LT_NAME_OPERAND, LT_NAME_RUN, LT_NAME_CAPTURE, LT_NAME_TEXT_OPERAND } lt_name_kind;
 
 typedef struct {
     const char *text;
     lt_name_kind kind;
     int index; // among the plan's operands or runs
     const lt_tap_spec *capture;
+    const char *operand_text;
 } lt_name;
 
 // Starts zeroed.

@@ -4,6 +4,7 @@
 #define LT_TRACE_PLAN_REQUEST_H
 
 #include "base/encoded.h"
+#include "text/range.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -23,6 +24,18 @@ typedef struct {
     lt_format format;
     lt_scale_layout layout;
 } lt_operand_spec;
+
+// Stands where a quoted string can.
+typedef struct {
+    const char *name, *text;
+} lt_text_operand_spec;
+
+// A message of the chat that a run's text was rendered from.
+typedef struct {
+    const char *role;
+    lt_text_range content;
+    const char *unavailable; // why `content` is not known; NULL if it is
+} lt_message_spec;
 
 // How a capture is reduced over the runs that have it.
 typedef enum {
@@ -75,7 +88,11 @@ typedef struct {
     size_t operand_count;
     const lt_source_spec *sources;
     size_t source_count;
-    const lt_generation_spec *generation; // NULL: the prompt alone
+    const lt_generation_spec *generation;      // NULL: the prompt alone
+    const lt_text_operand_spec *text_operands; // this run's own
+    size_t text_operand_count;
+    const lt_message_spec *messages;
+    size_t message_count;
 } lt_run_spec;
 
 typedef struct {
@@ -91,6 +108,8 @@ typedef struct {
     bool batch_axis;
     bool dry_run; // each result comes once, with the shape that it would reach and no data
     const atomic_bool *abandoned; // any thread may set it, to stop the planning; may be NULL
+    const lt_text_operand_spec *text_operands;
+    size_t text_operand_count;
 } lt_request;
 
 #endif

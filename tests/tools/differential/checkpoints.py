@@ -10,6 +10,8 @@ from models.checkpoints import random_model, tokenizer
 LAYERS = 4
 Q = 49  # the id of that letter, at which runs are told to stop
 
+TOKENIZER = tokenizer(331)
+
 _COMMON = {"vocab_size": 331, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
 _GPT = dict(_COMMON, n_embd=48, n_head=4, n_layer=LAYERS, n_positions=256)
 _LLAMA = dict(
@@ -124,4 +126,4 @@ SPECS = {**CORE, **FAMILIES, **EXPERTS, **RECURRENT}
 def write(name, folder, dtype):
     model = random_model(*SPECS[name], seed=0)
     model.to(dtype).save_pretrained(folder)
-    tokenizer(model.config.vocab_size).save(f"{folder}/tokenizer.json")
+    TOKENIZER.save(f"{folder}/tokenizer.json")

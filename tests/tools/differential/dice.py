@@ -4,7 +4,7 @@ import torch
 
 FEATURES = [
     "nested", "gradients", "generation", "modules", "heads", "routing", "cross", "reductions",
-    "formulas", "projections", "sweeps", "refusals",
+    "formulas", "projections", "sweeps", "refusals", "texts",
 ]  # fmt: skip
 
 

@@ -10,6 +10,7 @@ import torch
 from checkpoints import LAYERS
 from functions import FUNCTIONS, ON_TENSORS, OPERATORS, select
 from paths import block_of
+from texts import FINDERS
 
 
 def dotted(node):
@@ -42,6 +43,8 @@ def expand(path):
 class Expression:
     """One expression of `run`, at a path."""
 
+    indexed = None  # the run whose value is being indexed, if that is not `run`
+
     def __init__(self, run, path="", block=None, index=None, x=None):
         self.run, self.path, self.block, self.index, self.x, self.names = (
             run,
@@ -72,6 +75,7 @@ class Expression:
         if index is None:
             return []
         scope = copy.copy(self)
+        scope.indexed = run
         scope.names = {**self.names, "prompt": (run or self.run).prompt}
         return [
             scope.value(item) for item in (index.elts if isinstance(index, ast.Tuple) else [index])
@@ -130,6 +134,8 @@ class Expression:
         run = self.run
         if name in self.names:
             return self.names[name]
+        if name in run.spec.get("text_operands", {}):
+            return (self.indexed or run).spec["text_operands"][name]
         if name in run.operands:
             return run.operands[name]
         if name in run.captures:
@@ -146,6 +152,11 @@ class Expression:
         if name == "grad":
             return self.gradient(self.value(node.args[0]), node.args[1] if node.args[1:] else None)
         args = [self.value(arg) for arg in node.args]
+        if name in FINDERS:
+            run = self.indexed or self.run
+            return torch.tensor(FINDERS[name](run.spec, len(run.ids), *args), dtype=torch.long)
+        if name in ("first", "last"):
+            return int(args[0][0 if name == "first" else -1])
         if name in ON_TENSORS:
             return ON_TENSORS[name](*map(self.tensor, args))
         function = self.run.model.unembed if name == "unembed" else FUNCTIONS[name]

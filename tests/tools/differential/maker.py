@@ -5,6 +5,7 @@ import copy
 from checkpoints import LAYERS, Q
 from formulas import Formulas
 from taps import LONG, Taps
+from texts import Texts
 
 MUST_BE_REFUSED = "wrong"  # the name of a capture that no server may answer
 
@@ -13,6 +14,8 @@ class Maker(Taps):
     def request(self):
         if self.chance(0.2, "formulas"):
             return Formulas(self.rng, self.bench, self.without).request()
+        if self.chance(0.1, "texts"):
+            return Texts(self.rng, self.bench, self.without).request()
         self.focus = [self.path() for _ in range(3)]
         if self.chance(0.15, "sweeps"):
             return self.sweep()

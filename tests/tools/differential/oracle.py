@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from expressions import Expression, expand
 from functions import select, topk
 from paths import block_of, is_pattern
+from texts import prompt_ids
 
 
 class Run:
@@ -21,8 +22,8 @@ class Run:
     def __init__(self, oracle, number):
         request, spec = oracle.request, oracle.request["runs"][number]
         self.oracle, self.model, self.spec = oracle, oracle.model, spec
-        self.prompt = len(spec["tokens"]["ids"])
-        self.ids = spec["tokens"]["ids"] + [token.id for token in oracle.tokens[number]][:-1]
+        self.prompt = len(prompt_ids(spec))
+        self.ids = prompt_ids(spec) + [token.id for token in oracle.tokens[number]][:-1]
         self.keys = self.prompt + spec.get("generation", {}).get("max_new_tokens", 1) - 1
         self.edits = request.get("edits", []) + spec.get("edits", [])
         self.captures = {

@@ -55,7 +55,7 @@ static void run_to_the_end(lt_job *job) {
 
 static void try_tap(const lt_tap_spec *tap, bool edit) {
     static const float numbers[64] = {1, -2, 3, 0.5F};
-    static const int32_t tokens[] = {1, 2, 3}, other_tokens[] = {1, 2, 4}, picks[] = {2, 0};
+    static const int32_t other_tokens[] = {1, 2, 4}, picks[] = {2, 0};
     const lt_operand_spec operands[] = {
         {"v", LT_F32, LT_SHAPE(32), numbers, 32 * sizeof(float)},
         {"w", LT_F32, LT_SHAPE(32, 2), numbers, sizeof numbers},
@@ -63,13 +63,25 @@ static void try_tap(const lt_tap_spec *tap, bool edit) {
     };
     const lt_tap_spec metric = {"", "logits[-1, 1]", "m"};
     const lt_generation_spec generation = {.max_new_tokens = 2};
+    const lt_text_operand_spec text_operand = {"s", "#"};
+    const lt_message_spec messages[] = {{"user", {0, 1}},
+                                        {"tool", .unavailable = "it is lost"},
+                                        {"assistant", {1, 2}},
+                                        {"user", {2, 3}}};
     const lt_run_spec runs[] = {
-        {"a", .tokens = tokens, .token_count = 3, .edits = tap, .captures = tap, .edit_count = edit,
-         .capture_count = !edit, .generation = strlen(tap->expr) % 2 ? &generation : NULL},
+        {"a", "!\"#", .messages = messages, .message_count = 4, .edits = tap, .captures = tap,
+         .edit_count = edit, .capture_count = !edit,
+         .generation = strlen(tap->expr) % 2 ? &generation : NULL},
         {"b", .tokens = other_tokens, .token_count = 3},
     };
-    const lt_request request = {
-        runs, 2, .captures = &metric, .capture_count = 1, .operands = operands, .operand_count = 3};
+    const lt_request request = {runs,
+                                2,
+                                .captures = &metric,
+                                .capture_count = 1,
+                                .operands = operands,
+                                .operand_count = 3,
+                                .text_operands = &text_operand,
+                                .text_operand_count = 1};
     lt_job *job;
     lt_error err;
     if (lt_job_prepare(engine, &request, &job, &err) == LT_OK)
