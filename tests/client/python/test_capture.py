@@ -294,10 +294,17 @@ def test_operands_saved_other_ways(model, expected):
         assert_close(found, expected[STREAM] @ matrix / 64)
 
 
-@pytest.mark.parametrize("wrong", [[2**31], [1e39], "text", [1j], np.array([2**63], np.uint64)])
+@pytest.mark.parametrize("wrong", [[2**31], [1e39], ["text"], [1j], np.array([2**63], np.uint64)])
 def test_operands_that_would_change_are_refused(model, wrong):
     with pytest.raises((TypeError, ValueError), match="operand 'v'"):
         model.capture([1], STREAM, "x + v", v=wrong)
+
+
+def test_a_text_operand_is_a_token_and_never_a_number(model):
+    five = model.tokenize("5").ids
+    assert model.capture([*five, 1], "input_ids", "x == v", v="5").tolist() == [1, 0]
+    with pytest.raises(layertap.RequestError, match='operand "v" is the text'):
+        model.capture([1], STREAM, "x + v", v="5")
 
 
 def test_labels_survive_pickling_and_not_indexing(model, expected):

@@ -89,6 +89,10 @@ def test_cookbook(follow):
     assert len(found["silence"]) == 5
 
 
+def test_positions_page(follow):
+    assert len(follow("positions.md")["prompts"]) == 2
+
+
 def test_python_page(follow):
     found = follow("python.md")
     assert found["acts"].shape == (2, 12, 768)

@@ -7,6 +7,7 @@ is sent or what comes back, or else be refused by its name.
 import functools
 import inspect
 import itertools
+import json
 import pickle
 import random
 import socket
@@ -80,6 +81,14 @@ OF_A_RUN = {
     "special_tokens": False,
 }
 OF_A_CAPTURE = {**CAPTURE, "name": "label", "path": "layers.2.layer_output"}
+OF_A_HIGHLIGHT = {
+    "tokens": ["c", "d"],
+    "positions": [1, 0],
+    "labels": ["label"],
+    "focus": 0,
+    "context": 0,
+    "title": "title",
+}
 OF_AN_EDIT = {"name": "label"}
 OF_AN_OPERAND = {"dtype": "mxfp8"}
 OF_A_SCALED_OPERAND = {"outer": 2.0, "swizzled": True}
@@ -184,6 +193,21 @@ def test_keywords_of_calls_that_run_no_prompt(model, name):
     walk(functools.partial(OTHERS[name], model), KEYWORDS, redundant)
 
 
+def test_the_options_of_a_file_of_chats(model, tmp_path):
+    (tmp_path / "chats").write_text(json.dumps({"messages": CHAT}))
+
+    def render(**options):
+        (chat,) = layertap.read_chats(tmp_path / "chats", chat_template=TEMPLATE, **options)
+        return model.chat_text(chat)
+
+    walk(render, KEYWORDS, [("continue_final_message", "add_generation_prompt")])
+
+
+def test_the_options_of_highlight(model):
+    values = model.capture([1, 2], f"{STREAM}[:, 0]")
+    walk(lambda **options: layertap.highlight(values, **options).html(), OF_A_HIGHLIGHT)
+
+
 @pytest.mark.parametrize("name", RUNNING)
 def test_a_runs_fields(model, name):
     call = running(name, model)
@@ -278,6 +302,8 @@ def test_every_option_is_walked(tmp_path):
     walked = {
         layertap.connect: {*options_of_connect(tmp_path), "address"},
         layertap.serve: {"model", "program"},
+        layertap.read_chats: KEYWORDS,
+        layertap.highlight: OF_A_HIGHLIGHT,
         Run: OF_A_RUN,
         Generation: GENERATION,
         Capture: OF_A_CAPTURE,

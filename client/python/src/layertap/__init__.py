@@ -4,6 +4,7 @@ model = layertap.connect("host:50051")  # or layertap.serve("openai-community/gp
 acts = model.capture(prompts, "layers.*.layer_output[-1]")  # [prompt, layer, hidden]
 """
 
+from ._chat_files import read_chats
 from ._description import Description, Node
 from ._errors import (
     AuthenticationError,
@@ -18,11 +19,13 @@ from ._errors import (
 )
 from ._files import Tensors, load
 from ._harvests import shards
+from ._highlights import Highlights, highlight
 from ._model import Model
 from ._open import connect, serve
+from ._per_prompt import PerPrompt
 from ._pictures import Grid, Lens, Patterns, Picture
 from ._results import Parts, Result, Token, Trace, Usage
-from ._runs import Capture, Edit, Generation, Run
+from ._runs import Capture, Chat, Edit, Generation, Run
 from ._stream import Stream
 from ._tensors import Array, Layout, Operand
 from ._tokens import Tokens
@@ -33,11 +36,13 @@ __all__ = [
     "Array",
     "AuthenticationError",
     "Capture",
+    "Chat",
     "DeadlineError",
     "Description",
     "Edit",
     "Generation",
     "Grid",
+    "Highlights",
     "IncompleteError",
     "LayertapError",
     "Layout",
@@ -48,6 +53,7 @@ __all__ = [
     "Operand",
     "Parts",
     "Patterns",
+    "PerPrompt",
     "Picture",
     "RequestError",
     "Result",
@@ -62,7 +68,9 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "connect",
+    "highlight",
     "load",
+    "read_chats",
     "serve",
     "shards",
 ]

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
+from ._contents import Place, find_contents
 from ._description import Description
-from ._runs import Messages
+from ._runs import Chat, Messages
 
 # Follows the text that is to stay open. Its space shows whether the template trims that text.
 _END_MARK = "LAYERTAP_END_OF_OPEN_MESSAGE "
@@ -54,6 +55,21 @@ def render(
     values |= {"messages": turns, "add_generation_prompt": add_generation_prompt}
     text = _fill(description.model, source, values, given)
     return _cut_at_mark(text, open_text) if continue_final_message else text
+
+
+def render_with_contents(description: Description, chat: Chat) -> tuple[str, list[Place]]:
+    """The text, and where each message's content lies in it."""
+    # Finding them takes several renderings, which must agree on the time.
+    options: dict[str, Any] = {"strftime_now": datetime.now().strftime, **chat.options}
+
+    def render_messages(messages: Messages) -> str:
+        return render(description, messages, **options)
+
+    text = render_messages(chat.messages)
+    places = find_contents(chat.messages, text, render_messages)
+    if chat.options.get("continue_final_message") and places[-1] == (0, 0):
+        places[-1] = len(text), len(text)  # which tells the server that the message is open
+    return text, places
 
 
 def _choose_template(description: Description, wanted: str | None, has_tools: bool) -> str:

@@ -39,7 +39,8 @@ class _Gradients:
 
 def loss(model: Model, prompts: Prompts, metric: Expression, options: Options) -> Any:
     runs = list(as_runs(prompts))
-    options = options.capturing("loss", runs, [Capture(expr=metric, name=_METRIC)]).settled(runs)
+    options = options.capturing("loss", runs, [Capture(expr=metric, name=_METRIC)])
+    runs, options = options.for_runs(runs)
     _check_sources(runs, options)
     gradients = _Gradients()
     captures = options.captures + gradients.captures_for(options.operands)

@@ -21,11 +21,12 @@ from ._jobs import Progress
 from ._options import Options
 from ._pictures import Grid, Lens, Patterns
 from ._reductions import Totals
-from ._request import Request, Shared, write_ids
+from ._request import Request, Shared, as_text_or_operand, message_fields, write_ids
 from ._results import Parts, Result, Trace
 from ._runs import (
     Capture,
     Captures,
+    Chat,
     Edits,
     Generation,
     Messages,
@@ -35,15 +36,15 @@ from ._runs import (
     Run,
     TravelType,
     as_capture,
+    as_chat,
     as_run,
     as_runs,
     count_of,
-    is_chat,
     is_one,
 )
 from ._stream import Stream
 from ._tasks import run_task
-from ._tensors import Array, Layout, as_operand
+from ._tensors import Array, Layout
 from ._tokens import Tokens
 
 _CAPTURED = "captured"
@@ -52,8 +53,8 @@ _CAPTURED = "captured"
 class Model:
     """Made by `connect` or `serve`. Any thread may use it.
 
-    A prompt is text, token ids, Tokens, a list of chat messages, or a Run. Any keyword that a
-    method does not list is passed on to `trace`, where it is an option or else names an operand.
+    A prompt is text, token ids, Tokens, a list of chat messages, a Chat or a Run. Any keyword that
+    a method does not list is passed on to `trace`, where it is an option or else names an operand.
     """
 
     description: Description
@@ -106,7 +107,7 @@ class Model:
     @without_own_frames
     def tokenize(
         self,
-        prompt: str | Messages | Iterable[int],
+        prompt: str | Messages | Chat | Iterable[int],
         *,
         special_tokens: bool = True,
         continuation: bool = False,
@@ -116,14 +117,21 @@ class Model:
         A `continuation` follows other text, so it gets no special tokens and no space of its own.
         """
         answer = self._tokenize(prompt, special_tokens, continuation)
-        return Tokens(answer.ids, answer.pieces)
+        offsets = list(zip(answer.offsets[::2], answer.offsets[1::2], strict=True))
+        return Tokens(
+            answer.ids, answer.pieces, offsets if len(offsets) == len(answer.ids) else None
+        )
 
     @without_own_frames
     def decode(self, ids: Tokens | Iterable[int]) -> str:
         return str(self._tokenize(ids, False).text)
 
     def chat_text(
-        self, messages: Messages, *, add_generation_prompt: bool | None = None, **options: Any
+        self,
+        messages: Messages | Chat,
+        *,
+        add_generation_prompt: bool | None = None,
+        **options: Any,
     ) -> str:
         """The text that transformers' `apply_chat_template` gives, with the same options.
 
@@ -131,8 +139,18 @@ class Model:
         `chat_template` and the template's own variables. Unless it continues the final message,
         the text ends by opening the assistant's turn.
         """
-        options["add_generation_prompt"] = add_generation_prompt
+        if add_generation_prompt is not None:
+            options["add_generation_prompt"] = add_generation_prompt
+        if isinstance(messages, Chat):
+            options, messages = messages.options | options, messages.messages
         return _chat.render(self.description, messages, **options)
+
+    def chat_run(self, chat: Messages | Chat) -> dict[str, Any]:
+        """A chat's text and the places of its messages, as a run of `layertap trace --request`."""
+        rendered = chat if isinstance(chat, Chat) else Chat(chat)
+        text, places = _chat.render_with_contents(self.description, rendered)
+        messages = message_fields(rendered, places)
+        return {"text": text, "no_special_tokens": True, "messages": messages}
 
     @without_own_frames
     def trace(
@@ -172,9 +190,11 @@ class Model:
         named.update(captures=captures, edits=edits, sources=sources, operands=operands)
         options = Options.of(named | {"batch": batch, "progress": progress})
         # A list's runs can be looked through for what they name. An iterator's cannot.
-        shared = self._shared(list(as_runs(runs)) if isinstance(runs, Run | list) else [], options)
+        known = list(as_runs(runs)) if isinstance(runs, Run | list) else []
+        dealt, options = options.settled(known).dealt(as_runs(runs), count_of(runs))
+        shared = self._shared(known, options)
         try:
-            with closing(self._answers(shared, as_runs(runs), count_of(runs), options)) as answers:
+            with closing(self._answers(shared, dealt, count_of(runs), options)) as answers:
                 for answer in answers:
                     if answer.reduced():
                         raise ValueError("each() gives runs one by one; to reduce, use trace()")
@@ -196,7 +216,7 @@ class Model:
     ) -> dict[str, Layout]:
         """Has the server check a run, and gives the largest shape that each result could have."""
         named.update(captures=captures, edits=edits, sources=sources, operands=operands)
-        runs, options = [as_run(run)], Options.of(named, is_one_request=True)
+        runs, options = Options.of(named, is_one_request=True).for_runs([as_run(run)])
         return self._dry_run(Request(self._shared(runs, options), runs))
 
     @overload
@@ -297,8 +317,8 @@ class Model:
             raise TypeError("stream() takes one prompt; generate() takes several")
         runs = generating(prompt, max_new_tokens, options)
         options.update(captures=captures, edits=edits, sources=sources, operands=operands)
-        shared = self._shared(runs, Options.of(options, is_one_request=True))
-        return Stream(self._connection, Request(shared, runs))
+        runs, settled = Options.of(options, is_one_request=True).for_runs(runs)
+        return Stream(self._connection, Request(self._shared(runs, settled), runs))
 
     @without_own_frames
     def score(
@@ -381,10 +401,11 @@ class Model:
             request.place = request.PLACE_CONTINUATION
         if isinstance(prompt, str):
             request.text = prompt
-        elif is_chat(prompt):
-            request.text, request.no_special_tokens = self.chat_text(prompt), True
+        elif chat := as_chat(prompt):
+            request.text, request.no_special_tokens = self.chat_text(chat), True
         else:
             write_ids(request.tokens, prompt)
+        request.with_offsets = request.HasField("text")
         request.model, request.fingerprint = self._pinned_name, self.description.fingerprint
         answer = self._connection.ask("Tokenize", request, _wire.TokenizeResponse)
         check_fingerprint(answer, request)
@@ -398,13 +419,12 @@ class Model:
         )
 
     def _shared(self, runs: Sequence[Run], options: Options) -> Shared:
-        options = options.settled(runs)
-        operands = {name: as_operand(name, tensor) for name, tensor in options.operands.items()}
+        operands = {name: as_text_or_operand(name, each) for name, each in options.operands.items()}
         # Every request names what was first seen, so no replica or restart brings in another model.
         return Shared(
             self._pinned_name,
             self.description.fingerprint,
-            self.chat_text,
+            self.description,
             options.edits,
             options.captures,
             operands,
@@ -415,6 +435,7 @@ class Model:
     def _trace(self, runs: Sequence[Run], options: Options) -> Trace:
         if not runs:
             raise ValueError("there is no prompt to run")
+        runs, options = options.for_runs(runs)
         shared = self._shared(runs, options)
         trace, totals = Trace(shared.fingerprint), Totals()
         with closing(self._answers(shared, runs, len(runs), options)) as answers:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ._expressions import names_in
 from ._jobs import Progress
+from ._per_prompt import PerPrompt, with_own_values
 from ._runs import Capture, Edit, Prompt, Run, as_captures, as_edits, taps_of
 
 
@@ -53,6 +54,17 @@ class Options:
         for name in self.keywords.keys() & self.operands.keys():
             raise TypeError(f"the operand {name!r} is both a keyword and among operands=")
         return replace(self, operands=self.operands | self.keywords, keywords={})
+
+    def dealt(self, runs: Iterable[Run], count: int | None) -> tuple[Iterator[Run], Options]:
+        """Moves each PerPrompt from settled options to the runs, of which there are `count`."""
+        own = {name: each for name, each in self.operands.items() if isinstance(each, PerPrompt)}
+        common = {name: each for name, each in self.operands.items() if name not in own}
+        return with_own_values(runs, count, own), replace(self, operands=common)
+
+    def for_runs(self, runs: Sequence[Run]) -> tuple[list[Run], Options]:
+        """Settles the options and deals them out, for runs that are all at hand."""
+        dealt_runs, options = self.settled(runs).dealt(runs, len(runs))
+        return list(dealt_runs), options
 
     def check_captures_are_read(
         self, call: str, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()

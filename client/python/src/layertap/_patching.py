@@ -50,6 +50,9 @@ def patch(
     own += [Capture(expr=each) for each in metrics]
     options = options.settled(cleans + corrupts, own)
     options.check_captures_are_read("patch", cleans + corrupts, own)
+    # A PerPrompt has a value for each pair.
+    cleans, _ = options.for_runs(cleans)
+    corrupts, options = options.for_runs(corrupts)
 
     measured = list(map(_measured, cleans + corrupts, metrics * 2))
     plain = model._trace(measured, replace(options, progress=False))

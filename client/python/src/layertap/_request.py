@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _wire
+from . import _chat, _wire
+from ._contents import Place
+from ._description import Description
 from ._expressions import check_built_ins, source_of
 from ._runs import (
     Capture,
+    Chat,
     Edit,
     Generation,
-    Messages,
     Prompt,
     Run,
     as_captures,
+    as_chat,
     as_edits,
     as_run,
-    is_chat,
     taps_of,
 )
 from ._tensors import Operand, as_operand
 from ._tokens import Tokens, is_encoding, unpadded
 
 _USUAL_NEW_TOKENS = 20
+_CALL_OF_ROLE = re.compile(r"\brole\b")
 _REDUCTIONS = {
     "sum": "sum",
     "mean": "mean_over_tokens",
@@ -40,10 +44,10 @@ class Shared:
 
     model: str
     fingerprint: str
-    render_chat: Callable[[Messages], str]
+    description: Description
     edits: list[Edit]
     captures: list[Capture]
-    operands: dict[str, Operand]
+    operands: dict[str, Operand | str]
     sources: Mapping[str, Prompt]
     #: Set if runs read each other by name.
     keeps_runs_together: bool = False
@@ -64,6 +68,7 @@ class Request:
         shared = self.shared
         self.message = _wire.TraceRequest(model=shared.model, fingerprint=shared.fingerprint)
         self._source_names: dict[str | int, str] = {}
+        self._chats: list[tuple[_wire.Message, Chat]] = []
         self._write_operands(self.message, shared.operands)
         slots = [self.message.runs.add() for _ in self.runs]
         # The request's own edits and captures would reach the sources too.
@@ -74,6 +79,7 @@ class Request:
             slot.name = run.name
             self._check_functions(run, [*shared.edits, *shared.captures])
             self._write_run(slot, run, {**shared.sources, **run.sources})
+        self._write_chats()
 
     def taps(self, index: int) -> dict[str, Edit | Capture]:
         """A run's edits and captures, by the names that their results start with."""
@@ -91,8 +97,8 @@ class Request:
         prompt: Any = run.prompt
         if isinstance(prompt, str):
             slot.text = prompt
-        elif is_chat(prompt):
-            slot.text = self.shared.render_chat(prompt)
+        elif chat := as_chat(prompt):
+            self._chats.append((slot, chat))
             slot.no_special_tokens = True  # the template writes its own
         else:
             write_ids(slot.tokens, prompt)
@@ -102,6 +108,18 @@ class Request:
             _write_generation(slot.generation, run.generation)
         for name, source in sources.items():
             slot.sources[name] = self._add_source(source)
+
+    def _write_chats(self) -> None:
+        """Finding the messages takes further renderings, so it is done only for role()."""
+        about = self.shared.description
+        needs_messages = bool(self._chats) and _may_call_role(self.message)
+        for slot, chat in self._chats:
+            if needs_messages:
+                slot.text, places = _chat.render_with_contents(about, chat)
+                for fields in message_fields(chat, places):
+                    slot.messages.add(**fields)
+            else:
+                slot.text = _chat.render(about, chat.messages, **chat.options)
 
     def _add_source(self, source: Prompt) -> str:
         key = source if isinstance(source, str) else id(source)
@@ -117,8 +135,34 @@ class Request:
         return self._source_names[key]
 
     def _write_operands(self, target: _wire.Message, operands: Mapping[str, Any]) -> None:
-        for name, tensor in operands.items():
-            as_operand(name, tensor)._write(target.operands[name], self.kept)
+        for name, given in operands.items():
+            operand = as_text_or_operand(name, given)
+            if isinstance(operand, str):
+                target.text_operands[name] = operand
+            else:
+                operand._write(target.operands[name], self.kept)
+
+
+def as_text_or_operand(name: str, given: Any) -> Operand | str:
+    return given if isinstance(given, str) else as_operand(name, given)
+
+
+def message_fields(chat: Chat, places: Sequence[Place]) -> list[dict[str, Any]]:
+    """Those of each ChatMessage."""
+    return [
+        {"role": message["role"], "unavailable": place}
+        if isinstance(place, str)
+        else {"role": message["role"], "content": {"start": place[0], "end": place[1]}}
+        for message, place in zip(chat.messages, places, strict=True)
+    ]
+
+
+def _may_call_role(request: _wire.Message) -> bool:
+    return any(
+        _CALL_OF_ROLE.search(f"{tap.path} {tap.expr}")
+        for part in (request, *request.runs)
+        for tap in (*part.edits, *part.captures)
+    )
 
 
 def write_ids(target: _wire.Message, tokens: Any) -> None:

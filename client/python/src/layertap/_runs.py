@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypeGuard
 
@@ -13,12 +13,32 @@ from ._tensors import NDArray
 from ._tokens import Tokens, is_encoding, rows_of
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = "str | Tokens | Sequence[int] | Messages | Mapping[str, Any] | NDArray | Run"
+Prompt: TypeAlias = (
+    "str | Tokens | Sequence[int] | Messages | Chat | Mapping[str, Any] | NDArray | Run"
+)
 Prompts: TypeAlias = "Prompt | Iterable[Prompt]"
 Edits: TypeAlias = "Edit | Mapping[str, Expression] | Iterable[Edit | tuple[str, Expression]]"
 Captures: TypeAlias = "str | Capture | Mapping[str, str | Capture] | Iterable[str | Capture]"
 Reduce: TypeAlias = Literal["sum", "mean", "mean_over_runs", "top"]
 TravelType: TypeAlias = Literal["float32", "float16", "bfloat16"] | ScaledType
+
+
+class Chat:
+    """A prompt of messages, with the options of `apply_chat_template` to render them by."""
+
+    def __init__(self, messages: Messages, **options: Any) -> None:
+        if isinstance(messages, str | Mapping):
+            raise TypeError(f"a chat is a list of messages, not {messages!r:.60}")
+        # It is rendered more than once, and an iterator reads only once.
+        self.messages = list(messages)
+        self.options: dict[str, Any] = {
+            name: list(value) if isinstance(value, Iterator) else value
+            for name, value in options.items()
+        }
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"Chat({self.messages!r}{options})"
 
 
 @dataclass(frozen=True)
@@ -95,7 +115,7 @@ def as_run(prompt: Prompt) -> Run:
 
 def is_one(prompts: Prompts) -> bool:
     """Whether this is a prompt, and not several."""
-    if isinstance(prompts, str | bytes | Tokens | Run):
+    if isinstance(prompts, str | bytes | Tokens | Chat | Run):
         return True
     if isinstance(prompts, Mapping):
         if not is_encoding(prompts):
@@ -112,6 +132,12 @@ def is_one(prompts: Prompts) -> bool:
 def is_chat(prompt: Any) -> TypeGuard[Messages]:
     first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
     return isinstance(first, Mapping) and not is_encoding(first)
+
+
+def as_chat(prompt: Any) -> Chat | None:
+    if isinstance(prompt, Chat):
+        return prompt
+    return Chat(prompt) if is_chat(prompt) else None
 
 
 def _is_number(item: Any) -> bool:

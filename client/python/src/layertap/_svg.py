@@ -1,4 +1,4 @@
-"""Heat maps as SVG, with no script and nothing to fetch. All text passes through `_escaped`."""
+"""Heat maps as SVG, with no script and nothing to fetch. All text passes through `escaped`."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def spelt(token: str) -> str:
     return "\u00b7" * start + text.strip(" ").ljust(len(text) - start, "\u00b7")
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
     return html.escape(printable)
 
@@ -136,13 +136,13 @@ class _Drawing:
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
             f'viewBox="0 0 {width} {height}" role="img" font-size="11" fill="#222" '
             'font-family="DejaVu Sans Mono,Menlo,Consolas,monospace" style="max-width:none">'
-            f"<metadata>fingerprint {_escaped(fingerprint)}</metadata>"
+            f"<metadata>fingerprint {escaped(fingerprint)}</metadata>"
             f'<rect width="{width}" height="{height}" fill="#fff"/>{"".join(self.parts)}</svg>'
         )
 
     def text(self, x: float, y: float, text: str, attributes: str = "") -> None:
         self.parts.append(
-            f'<text x="{x:.0f}" y="{y:.0f}" dy="4" {attributes}>{_escaped(text)}</text>'
+            f'<text x="{x:.0f}" y="{y:.0f}" dy="4" {attributes}>{escaped(text)}</text>'
         )
 
     def turned_text(self, x: float, y: float, text: str, anchor: str) -> None:
@@ -188,7 +188,7 @@ class _Drawing:
         self.parts.append(
             f'<rect x="{x:.1f}" y="{y:.1f}" width="{self.cell_width - 1:.1f}" '
             f'height="{self.cell_height - 1:.0f}" fill="{scale.colour(value)}">'
-            f"<title>{_escaped(hover)}</title></rect>"
+            f"<title>{escaped(hover)}</title></rect>"
         )
         if word:
             ink = ' fill="#fff"' if abs(value - scale.centre) > 0.6 * scale.reach else ""

@@ -9,7 +9,16 @@ from typing import Any, overload
 class Tokens(Sequence[str]):
     """A sequence of pieces of text, with their `ids`. As a prompt, it stands for those ids."""
 
-    def __init__(self, ids: Iterable[int], pieces: Iterable[str] = ()) -> None:
+    #: Each token's (start, end) in the characters of the text, if `tokenize` was given text.
+    offsets: list[tuple[int, int]] | None = None
+
+    def __init__(
+        self,
+        ids: Iterable[int],
+        pieces: Iterable[str] = (),
+        offsets: list[tuple[int, int]] | None = None,
+    ) -> None:
+        self.offsets = offsets
         self.ids = list(ids)
         self.pieces = list(pieces) or [f"#{number}" for number in self.ids]
 
@@ -19,7 +28,8 @@ class Tokens(Sequence[str]):
     def __getitem__(self, index: slice) -> Tokens: ...
     def __getitem__(self, index: int | slice) -> str | Tokens:
         if isinstance(index, slice):
-            return Tokens(self.ids[index], self.pieces[index])
+            offsets = None if self.offsets is None else self.offsets[index]
+            return Tokens(self.ids[index], self.pieces[index], offsets)
         return self.pieces[index]
 
     def __len__(self) -> int:
