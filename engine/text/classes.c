@@ -22,25 +22,29 @@ static const char *const token_names[] = {"bos_token", "eos_token", "unk_token",
                                           "mask_token"};
 
 static const struct {
-    const char *names[4];       // without "Fast"
-    const char *model_types[8]; // that have it unless a file names another
+    const char *names[4];        // without "Fast"
+    const char *model_types[24]; // that have it unless a file names another
     const char *tokens[LT_COUNT(token_names)];
 } classes[LT_CLASS_UNKNOWN + 1] = {
     [LT_CLASS_PLAIN] = {{"TokenizersBackend", "PreTrainedTokenizer", "PythonBackend",
                          "BloomTokenizer"},
-                        {"gpt_bigcode", "mistral", "ministral", "mixtral", "olmo2", "olmo3"}},
+                        {"deepseek_v2", "deepseek_v3", "ernie4_5", "flex_olmo", "glm", "glm4",
+                         "glm4_moe", "glm4_moe_lite", "gpt_bigcode", "granite", "mistral",
+                         "ministral", "ministral3", "mixtral", "olmo2", "olmo3", "phi3",
+                         "stablelm"}},
     [LT_CLASS_GPT2] = {{"GPT2Tokenizer"},
-                       {"gpt2", "starcoder2"},
+                       {"gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2"},
                        {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
     [LT_CLASS_GPT_NEOX] = {{"GPTNeoXTokenizer"},
-                           {"gpt_neox", "olmo", "olmoe"},
+                           {"gpt_neox", "mamba2", "mpt", "olmo", "olmoe"},
                            {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, "<|padding|>"}},
     [LT_CLASS_QWEN2] = {{"Qwen2Tokenizer"},
-                        {"qwen2", "qwen3", "qwen3_moe"},
+                        {"qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next",
+                         "qwen3_vl"},
                         {NULL, END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}},
     [LT_CLASS_LLAMA] = {{"LlamaTokenizer"}, {NULL}, {"<s>", "</s>", "<unk>"}},
     [LT_CLASS_GEMMA] = {{"GemmaTokenizer"},
-                        {"gemma2", "gemma3", "gemma3_text"},
+                        {"gemma", "gemma2", "gemma3", "gemma3_text"},
                         {"<bos>", "<eos>", "<unk>", "<pad>", "<mask>"}},
 };
 

@@ -10,7 +10,11 @@ from families import added
 from transformers import AutoTokenizer
 
 _MODELS = (Path(__file__).parents[3] / "fixtures").glob("*/config.json")
-MODEL_TYPES = sorted({json.loads(path.read_text())["model_type"] for path in _MODELS})
+# layertap knows nothing of these types' classes, and follows their files.
+_OTHER_CLASSES = {"cohere", "cohere2", "qwen3_5_moe_text", "qwen3_5_text"}
+MODEL_TYPES = sorted(
+    {json.loads(path.read_text())["model_type"] for path in _MODELS} - _OTHER_CLASSES
+)
 
 CONFIG, MAP, MODEL = "tokenizer_config.json", "special_tokens_map.json", "config.json"
 END = "<|endoftext|>"
@@ -152,6 +156,16 @@ CASES = {
             "add_prefix_space": True,
         },
     },
+    "OPT's tables": _typed(
+        "tables",
+        "opt",
+        bos_token={"__type": "AddedToken", "content": END, "normalized": True},
+        add_bos_token=True,
+        add_prefix_space=False,
+        errors="replace",
+        special_tokens_map_file=None,
+    ),
+    "Phi-3, which is not legacy": _llama("llama2", model_type="phi3", legacy=False),
     "GPT-NeoX's tables": {"base": "tables", MODEL: {"model_type": "gpt_neox"}},
     "Qwen2's tables": {
         "base": "tables",
