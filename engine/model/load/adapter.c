@@ -260,9 +260,16 @@ static lt_code visit_modules(applier *a, visitor *visit) {
 
 // Only other heads and other towers, which are not run, may have tensors left over.
 static lt_code check_leftovers(const applier *a) {
-    static const char *const others[] = {
-        "score.",  "classifier.",           "v_head.", "qa_outputs.", "vision_tower.",
-        "visual.", "multi_modal_projector."};
+    static const char *const others[] = {"score.",
+                                         "classifier.",
+                                         "v_head.",
+                                         "qa_outputs.",
+                                         "vision_tower.",
+                                         "visual.",
+                                         "multi_modal_projector.",
+                                         "audio_tower.",
+                                         "embed_vision.",
+                                         "embed_audio."};
     const lt_checkpoint *adapter = a->adapter.checkpoint;
     if (adapter->source_count == 0)
         return lt_fail(a->err, LT_INVALID_ARGUMENT, "%s holds no tensors; save the adapter again",

@@ -48,6 +48,10 @@ ADAPTERS = {
     "delta_net": ("qwen3_5_text", {"target_modules": "all-linear"}),
     "by_key_head": ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba"]}),
     "mamba": ("mamba2", {"target_modules": ["in_proj", "embeddings"]}),
+    "per_layer": ("gemma4_text", {"target_modules": "all-linear"}),
+    "beside_experts": ("gemma4_mixture", {"target_modules": ["k_proj", "proj", "o_proj"]}),
+    "biased_head": ("phi", {"target_modules": ["fc1", "dense", "lm_head"]}),
+    "fused": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
 }
 
 
