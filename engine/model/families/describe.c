@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "model/families/family.h"
+#include "model/families/qwen_vl.h"
 
 #include <math.h>
 #include <string.h>
@@ -25,6 +26,8 @@ typedef struct {
     const lt_family *text_family; // unless the text config names another
     bool tied;                    // by default
     bool capped;                  // its head has the text model's soft cap
+    bool fixed; // its text model is of that family, whatever the text config names
+    bool flat;  // with no `text_config`, its own config has the text model's options
 } multimodal;
 
 static const multimodal multimodals[] = {
@@ -33,6 +36,8 @@ static const multimodal multimodals[] = {
     {"gemma4_unified", &lt_family_gemma4_unified_text, true, .capped = true},
     {"llava", &lt_family_llama, false},
     {"mistral3", &lt_family_mistral, true},
+    {"qwen2_5_vl", &lt_qwen2_5_vl_text, false, .fixed = true, .flat = true},
+    {"qwen3_vl", &lt_qwen3_vl_text, false, .fixed = true},
     {"qwen3_5", &lt_family_qwen3_5_text, false},
     {"qwen3_5_moe", &lt_family_qwen3_5_moe_text, false},
 };
@@ -205,8 +210,11 @@ lt_code lt_description_read(const json_t *config, const json_t *generation,
     const lt_config outer = {config, err};
     const lt_config generating = {generation, err, "generation_config.json's "};
     const multimodal *wrapper = find_multimodal(&outer);
-    const lt_config text = wrapper ? lt_config_object(&outer, "text_config") : outer;
-    const int named = lt_config_choice(&text, "model_type", model_types, LT_COUNT(families), -1);
+    const bool nested = wrapper && (!wrapper->flat || lt_config_has(&outer, "text_config"));
+    const lt_config text = nested ? lt_config_object(&outer, "text_config") : outer;
+    const int named = wrapper && wrapper->fixed ? -1
+                                                : lt_config_choice(&text, "model_type", model_types,
+                                                                   LT_COUNT(families), -1);
     if (named < 0 && !wrapper) {
         lt_config_fail(&outer, "model_type",
                        "is missing; use a checkpoint that transformers saved");

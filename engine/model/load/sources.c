@@ -8,9 +8,10 @@
 enum { NAME_BYTES = 192 };
 
 // Under whichever prefix the checkpoint was saved with: by the whole model, by its base, or by a
-// multimodal one of either age.
+// multimodal one of any age.
 static lt_source *find_path(const lt_finder *f, const char *path, const char *parameter) {
-    const char *const prefixes[] = {f->names->base, "", "language_model.model", "language_model"};
+    const char *const prefixes[] = {f->names->base, "", "language_model.model", "language_model",
+                                    "model"};
     lt_source *found = NULL;
     for (int i = 0; !found && i < LT_COUNT(prefixes); i++) {
         char name[NAME_BYTES];

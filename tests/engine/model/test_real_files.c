@@ -39,6 +39,22 @@ Test(real_files, other_spellings_of_a_config) {
          OLD_ROPE "'layer_types': 'absent', 'swiglu_limit': 7.0, 'experts_per_token': 2}"},
         {"glm4_moe", OLD_ROPE "'partial_rotary_factor': 0.5, 'num_nextn_predict_layers': 1}"},
         {"qwen2_moe", "{'layer_types': 'absent', 'qkv_bias': 'absent'}"},
+        {"gemma4_mixture", "{'per_layer_config': 'absent', 'global_head_dim': 16, "
+                           "'num_global_key_value_heads': 2, 'expert_intermediate_size': null}"},
+        {"gptj", "{'rotary': true, 'scale_attn_weights': true, 'tie_word_embeddings': 'absent'}"},
+        {"gpt_neo", "{'attention_layers': 'absent', 'summary_type': 'cls_index'}"},
+        {"opt", "{'enable_bias': 'absent', 'layer_norm_elementwise_affine': 'absent', "
+                "'prefix': '</s>', 'tie_word_embeddings': 'absent'}"},
+        {"gemma", OLD_ROPE "'rope_scaling': null, 'hidden_activation': 'gelu_pytorch_tanh'}"},
+        {"phi", OLD_ROPE "'rope_theta': 10000.0, 'rope_scaling': null}"},
+        {"phi3", OLD_ROPE "'rope_theta': 50, 'partial_rotary_factor': 0.75, 'full_attn_mod': 1, "
+                          "'lm_head_bias': false, 'rope_scaling': {'type': 'longrope', "
+                          "'short_factor': [1, 1.5, 3], 'long_factor': [2, 5, 9]}}"},
+        {"granite", OLD_ROPE "'rope_theta': 10000.0, 'rope_scaling': null}"},
+        {"cohere2",
+         OLD_ROPE "'layer_types': 'absent', 'sliding_window_pattern': 2, "
+                  "'layer_switch': 2, 'rotary_pct': 1.0, 'position_embedding_type': 'rope_gptj', "
+                  "'order_of_interleaved_layers': 'local_attn_first'}"},
         {"olmo3",
          "{'rope_parameters': {'sliding_attention': {'rope_theta': 200}}, 'rope_theta': 50, "
          "'rope_scaling': {'rope_type': 'yarn', " SCALED "}}"},
@@ -76,6 +92,36 @@ Test(real_files, gemma4_as_it_is_published) {
     draft_replace_prefix(d, "model.", "model.language_model.");
     draft_add(d, "model.audio_tower.layers.0.norm_out.weight", "model.language_model.norm.weight");
     d->config = json_pack("{ssso}", "model_type", "gemma4", "text_config", d->config);
+    expect_same_and_close(d, 2);
+}
+
+Test(real_files, ministral3_as_it_is_published) {
+    draft *d = draft_open("ministral3");
+    draft_replace_prefix(d, "", "language_model.");
+    d->config = json_pack("{ssso}", "model_type", "mistral3", "text_config", d->config);
+    expect_same_and_close(d, 2);
+}
+
+// Its config is flat, and its text model's tensors have no prefix of their own.
+Test(real_files, qwen2_5_vl_as_it_is_published) {
+    draft *d = draft_open("qwen2");
+    draft_patch(d, OLD_ROPE "'model_type': 'qwen2_5_vl', 'rope_theta': 10000, 'vision_config': {}, "
+                            "'rope_scaling': {'type': 'mrope', 'mrope_section': [2, 1, 1]}}");
+    draft_add(d, "visual.blocks.0.norm1.weight", "model.norm.weight");
+    draft_save(d, 2);
+    draft_expect_same(d);
+    draft_patch(d, "{'model_type': 'qwen2'}");
+    expect_refused_and_close(d, LT_UNIMPLEMENTED, "mrope");
+}
+
+Test(real_files, qwen3_vl_as_it_is_published) {
+    draft *d = draft_open("qwen3");
+    draft_patch(d, OLD_ROPE "'model_type': 'qwen3_vl_text', 'rope_theta': 10000, 'rope_scaling': "
+                            "{'rope_type': 'default', 'mrope_interleaved': true, "
+                            "'mrope_section': [4, 2, 2]}}");
+    draft_replace_prefix(d, "model.", "model.language_model.");
+    draft_add(d, "model.visual.blocks.0.norm1.weight", "model.language_model.norm.weight");
+    d->config = json_pack("{ssso}", "model_type", "qwen3_vl", "text_config", d->config);
     expect_same_and_close(d, 2);
 }
 
