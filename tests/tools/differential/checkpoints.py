@@ -4,8 +4,12 @@ import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "generators"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "generators/models"))
+from models import classics as classics
+from models import gemma4 as gemma4
+from models import mixtures as mixtures
 from models import reshaping as reshaping
-from models.checkpoints import random_model, tokenizer
+from models.checkpoints import PLAIN, random_model, tokenizer
 
 LAYERS = 4
 Q = 49  # the id of that letter, at which runs are told to stop
@@ -91,7 +95,72 @@ FAMILIES = {
     "mpt": ("mpt", dict(_COMMON, d_model=48, n_heads=6, n_layers=LAYERS, max_seq_len=256)),
     "gpt_neox": ("gpt_neox", {k: v for k, v in _LLAMA.items() if k != "num_key_value_heads"}),
 }
+_SIZES = dict(_COMMON, num_hidden_layers=LAYERS, max_position_embeddings=256)
+_GROWING = dict(PLAIN["ministral3"]["rope_parameters"], original_max_position_embeddings=8)
+CLASSICS = {
+    "cohere2": ("cohere2", dict(_LLAMA, **_MIXED, logit_scale=0.5)),
+    "gpt_neo": (
+        "gpt_neo",
+        dict(
+            _SIZES,
+            hidden_size=48,
+            num_heads=4,
+            num_layers=LAYERS,
+            window_size=5,
+            attention_types=[[["local", "global"], LAYERS // 2]],
+        ),
+    ),
+    "gptj": ("gptj", dict(_GPT, rotary_dim=8)),
+    "granite": ("granite", {**PLAIN["granite"], **_LLAMA}),
+    "ministral3": ("ministral3", dict(_LLAMA, head_dim=16, rope_parameters=_GROWING)),
+    "opt": ("opt", dict(_SIZES, hidden_size=48, num_attention_heads=4, ffn_dim=88)),
+    "phi": ("phi", {**PLAIN["phi"], **_LLAMA}),
+    "phi3": ("phi3", dict(_LLAMA, sliding_window=6, original_max_position_embeddings=256)),
+}
+_GEMMA4 = dict(_LLAMA, **_MIXED, head_dim=8, global_head_dim=16, final_logit_softcapping=4.0)
+GEMMA4 = {
+    "gemma4_text": (
+        "gemma4_text",
+        dict(
+            _GEMMA4,
+            hidden_size_per_layer_input=6,
+            vocab_size_per_layer_input=_COMMON["vocab_size"],
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+        ),
+    ),
+    "gemma4_mixture": (
+        "gemma4_text",
+        dict(
+            _GEMMA4,
+            hidden_size_per_layer_input=0,
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+            enable_moe_block=True,
+            num_experts=4,
+            top_k_experts=2,
+            moe_intermediate_size=24,
+        ),
+    ),
+}
+_ROUTED = dict(_LLAMA, num_experts_per_tok=2, moe_intermediate_size=24)
 EXPERTS = {
+    "glm4_moe": (
+        "glm4_moe",
+        dict(
+            _ROUTED,
+            n_routed_experts=6,
+            n_group=3,
+            topk_group=2,
+            routed_scaling_factor=1.7,
+            use_qk_norm=True,
+        ),
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        dict(_LLAMA, **_MIXED, head_dim=16, num_local_experts=4, num_experts_per_tok=2),
+    ),
+    "qwen2_moe": ("qwen2_moe", dict(_ROUTED, num_experts=5, shared_expert_intermediate_size=40)),
     "olmoe": ("olmoe", dict(_LLAMA, num_experts=6, num_experts_per_tok=2)),
     "mixtral": ("mixtral", dict(_LLAMA, num_local_experts=4, num_experts_per_tok=2)),
     "qwen3_moe": (
@@ -120,7 +189,7 @@ RECURRENT = {
     "qwen3_next": ("qwen3_next", dict(_DELTA_NET, mlp_only_layers=list(range(LAYERS)))),
     "mamba2": ("mamba2", dict(_MAMBA, state_size=5, n_groups=2, use_bias=True)),
 }
-SPECS = {**CORE, **FAMILIES, **EXPERTS, **RECURRENT}
+SPECS = {**CORE, **FAMILIES, **CLASSICS, **GEMMA4, **EXPERTS, **RECURRENT}
 
 
 def write(name, folder, dtype):

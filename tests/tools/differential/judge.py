@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from checkpoints import Q
 from maker import MUST_BE_REFUSED
 from oracle import Oracle
-from tapped import NearTie, TappedModel
+from routing import NearTie
+from tapped import TappedModel
 from taps import LONG
 from wire import DEVICE, SERVER, Answer, Server
 

@@ -27,7 +27,6 @@ from judge import PASSING, Bench
 from maker import Maker
 from wire import ROOT, Answer
 
-GROUP = 48  # requests to one model and pair of servers
 LEAST_JUDGED = 0.7  # Requests that the server refuses prove nothing, so few may be.
 
 
@@ -41,7 +40,14 @@ def parse_arguments():
     add("seed", type=int, nargs="?", default=random.randrange(10**6), help="by default a fresh one")
     add("count", type=int, nargs="?", default=1500)
     add("--first", type=int, default=0, help="the number of the first request")
-    add("--family", choices=checkpoints.SPECS, metavar="NAME", help="by default, drawn")
+    add("--group", type=int, default=48, help="so many requests go to one model")
+    add(
+        "--family",
+        nargs="+",
+        choices=checkpoints.SPECS,
+        metavar="NAME",
+        help="these take turns; by default each group's is drawn",
+    )
     add("--without", nargs="+", default=[], choices=FEATURES, help="features to leave out")
     add("--out", type=Path, default=ROOT / "build/differential", help="a folder for failures")
     add("--max-failures", type=int, default=10)
@@ -71,12 +77,11 @@ class Round:
     def play(self):
         first, seed = self.arguments.first, self.arguments.seed
         numbers = range(first, first + self.arguments.count)
-        for group in sorted({number // GROUP for number in numbers}):
+        size, turns = self.arguments.group, self.arguments.family
+        for group in sorted({number // size for number in numbers}):
             family, flags, dtype = draw_setting(random.Random(f"{seed}/group/{group}"))
-            family, mine = (
-                self.arguments.family or family,
-                [n for n in numbers if n // GROUP == group],
-            )
+            family = turns[group % len(turns)] if turns else family
+            mine = [n for n in numbers if n // size == group]
             with (
                 tempfile.TemporaryDirectory() as folder,
                 Bench(family, flags, folder, dtype) as bench,

@@ -25,7 +25,7 @@ class Places(Dice):
         kinds = {
             "modules": lambda path: path.endswith((".input", ".output")),
             "heads": lambda path: path.endswith("_inputs"),
-            "routing": lambda path: "expert_" in path or "router" in path,
+            "routing": lambda path: re.search(r"expert_|route", path),
         }
         paths = [
             p
@@ -38,14 +38,14 @@ class Places(Dice):
             if not p.startswith(("layers", "model", "transformer", "gpt_neox", "backbone"))
         ] * 2
         paths += [p for p in paths if kinds["routing"](p) or p.endswith("layer_output")]
-        paths += [p for p in paths if re.search(r"linear_attn\.\w+$", p)]
+        paths += [p for p in paths if re.search(r"(linear_attn\.|per_layer_)\w+$", p)]
         return self.pick([p for p in paths if integers or not p.endswith("indices")])
 
     def wildcard(self, path):
         if not path.startswith("layers.") or path.endswith("_inputs") or not self.chance(0.25):
             return path
         general = re.sub(r"^layers\.\d", "layers.{}", path)
-        if not all(general.format(block) in self.shapes for block in range(LAYERS)):
+        if any(self.shapes.get(general.format(i)) != self.shapes[path] for i in range(LAYERS)):
             return path
         return general.replace(".{}", self.pick([".*", ".*", "[1:3]", "[[0, 3]]", "[1::2]"]))
 

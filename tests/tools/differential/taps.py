@@ -234,6 +234,8 @@ class Taps(Places):
             [*weights, *(name for name in weights if block_of(name) is None for _ in range(3))]
         )
         shape = list(weights[name].shape)
+        if shape[0] < 3:
+            return name, shape
         return self.pick(
             [(name, shape), (f"{name}[1]", shape[1:]), (f"{name}[[2, 0]]", [2, *shape[1:]])]
         )

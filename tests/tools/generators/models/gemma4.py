@@ -14,7 +14,7 @@ def rotary(reference, rotate):
     return tapped
 
 
-def _share_keys(attention, lent):
+def share_keys(attention, lent):
     """transformers puts the keys aside before the reference can edit them."""
     tap_own = attention.tap_keys
 
@@ -69,7 +69,7 @@ def hook(reference):
             mixtures.note_weights(reference, getattr(base, name), name)
     for i, block in enumerate(reference.blocks):
         at = f"layers.{i}"
-        _share_keys(block.self_attn, lent)
+        share_keys(block.self_attn, lent)
         reference._module(getattr(block.self_attn, "v_norm", None), f"{at}.self_attn.v_norm")
         reference.weights[f"{at}.layer_scalar"] = block.layer_scalar
         if hasattr(block, "router"):

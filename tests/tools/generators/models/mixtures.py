@@ -4,6 +4,8 @@ transformers routes and mixes in one call each, with no place for an edit. So ea
 here, and held against transformers' own result before any edit is applied.
 """
 
+import functools
+
 import torch
 from torch.nn import functional
 
@@ -20,19 +22,20 @@ def _is_sigmoid(router):
     return hasattr(router, "e_score_correction_bias")
 
 
-def _choose(reference, router, top_k, logits):
+def choose(router, top_k, logits, ranked):
+    """`ranked(scores, count)` gives the indices of the best."""
     sigmoid = _is_sigmoid(router)
     scores = logits.sigmoid() + router.e_score_correction_bias if sigmoid else logits
     groups = getattr(router, "num_group", None) or 1
     if groups > 1 and getattr(router, "topk_method", "") != "greedy":
         grouped = scores.unflatten(-1, (groups, -1))
-        kept = _ranked(reference, grouped.topk(1 + sigmoid).values.sum(-1), router.topk_group)
+        kept = ranked(grouped.topk(1 + sigmoid).values.sum(-1), router.topk_group)
         outside = functional.one_hot(kept, groups).sum(1) == 0
         scores = grouped.masked_fill(outside[..., None], -torch.inf).flatten(1)
-    return _ranked(reference, scores, top_k)
+    return ranked(scores, top_k)
 
 
-def _weigh(router, logits, chosen):
+def weigh(router, logits, chosen):
     weights = (logits.sigmoid() if _is_sigmoid(router) else logits.softmax(-1)).gather(-1, chosen)
     if getattr(router, "norm_topk_prob", not hasattr(router, "topk_method")):
         weights = weights / weights.sum(-1, keepdim=True)
@@ -44,12 +47,13 @@ def _weigh(router, logits, chosen):
 def reroute(reference, router, at, out, logits, edited_logits):
     """What the router gives once its logits, choices and weights have been edited."""
     _, weights, chosen = out
-    own = _choose(reference, router, chosen.shape[1], logits)
+    ranked = functools.partial(_ranked, reference)
+    own = choose(router, chosen.shape[1], logits, ranked)
     torch.testing.assert_close(own.sort().values, chosen.sort().values)
-    torch.testing.assert_close(_weigh(router, logits, chosen), weights)
-    chosen = _choose(reference, router, chosen.shape[1], edited_logits)
+    torch.testing.assert_close(weigh(router, logits, chosen), weights)
+    chosen = choose(router, chosen.shape[1], edited_logits, ranked)
     chosen = reference._tap(f"{at}.expert_indices", chosen[None])[0]
-    weights = reference._tap(f"{at}.expert_weights", _weigh(router, edited_logits, chosen))
+    weights = reference._tap(f"{at}.expert_weights", weigh(router, edited_logits, chosen))
     return edited_logits, weights, chosen
 
 
