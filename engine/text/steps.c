@@ -50,27 +50,33 @@ static void chars_to_bytes(lt_chars piece, lt_text_buffer *out) {
     out->bytes += (size_t)(to - room);
 }
 
+// Those of some of the pieces' text, or NULL if they are not tracked.
+static const lt_text_range *origins_of(lt_chars part, const lt_text_flow *flow) {
+    return lt_tracked_part(lt_text_flow_chars(flow), part).origins;
+}
+
 // Passes some of the pieces' text on unchanged.
 static void keep(lt_chars part, lt_text_flow *flow) {
+    const lt_text_range *origins = origins_of(part, flow);
     lt_text_buffer_add_chars(&flow->next.text, part);
-    if (flow->tracked)
-        lt_text_buffer_add(&flow->next_origins,
-                           lt_tracked_part(lt_text_flow_chars(flow), part).origins,
-                           part.bytes * sizeof(lt_text_range));
+    if (origins)
+        lt_text_buffer_add(&flow->next_origins, origins, part.bytes * sizeof *origins);
 }
 
 // Adds new text, which comes from where that byte of the piece does.
 static void insert(lt_chars text, lt_chars piece, size_t byte, lt_text_flow *flow) {
+    const lt_text_range *origins = origins_of(piece, flow);
     lt_text_buffer_add_chars(&flow->next.text, text);
-    if (flow->tracked)
-        lt_origins_repeat(lt_tracked_part(lt_text_flow_chars(flow), piece).origins[byte],
-                          text.bytes, &flow->next_origins);
+    if (origins)
+        lt_origins_repeat(origins[byte], text.bytes, &flow->next_origins);
 }
 
 // For a step that has rewritten a whole piece, into the next text from byte `start` on.
 static void track_rewrite(const lt_text_step *step, lt_chars piece, size_t start,
                           lt_text_flow *flow) {
-    const lt_tracked_chars from = lt_tracked_part(lt_text_flow_chars(flow), piece);
+    const lt_tracked_chars from = {piece, origins_of(piece, flow)};
+    if (!from.origins)
+        return;
     const lt_chars all = lt_text_buffer_chars(&flow->next.text);
     const lt_chars made = lt_chars_slice(all, start, all.bytes);
     if (step->action == LT_TEXT_NORMALIZE)
@@ -173,8 +179,7 @@ static void change_piece(const lt_text_step *step, lt_chars piece, bool first, l
     case LT_TEXT_JOIN:
         break; // These take all the pieces at once.
     }
-    if (flow->tracked)
-        track_rewrite(step, piece, start, flow);
+    track_rewrite(step, piece, start, flow);
 }
 
 static void change_pieces(const lt_text_step *step, lt_text_flow *flow) {
