@@ -155,12 +155,13 @@ def test_a_record_keeps_its_system_and_tools(tmp_path):
         (b"\n", "no chats"),
         (LINES.encode() + b'{"messages": [', "line 4 is not JSON"),
         (LINES.encode() + b'{"text": "a"}', "line 4: .*'messages'"),
+        (b'{"messages": [{"role": "user", "content": null}]}', "message 0 has no 'content'"),
         (b'{"messages": []}', "one message or more"),
         (b'[{"conversations": [{"from": "bot", "value": ""}]}]', "record 1: .*'bot'"),
         (b'{"messages": "\xe9"}', "not UTF-8"),
         (gzip.compress(LINES.encode(), mtime=0)[:-12], "ended before"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, data, words):
     (tmp_path / "chats").write_bytes(data)

@@ -106,8 +106,11 @@ def _as_chat(record: Any, options: Mapping[str, Any]) -> Chat:
 
 def _as_message(turn: Any, index: int) -> dict[str, Any]:
     if isinstance(turn, dict) and turn.get("role"):
+        # A template would write "None".
+        if turn.get("content") is None and turn["role"] != "assistant":
+            raise ValueError(f"message {index} has no 'content'")
         return turn
-    if not isinstance(turn, dict) or not {"from", "value"} <= turn.keys():
+    if not isinstance(turn, dict) or "from" not in turn or turn.get("value") is None:
         raise ValueError(f"message {index} has neither a 'role', nor 'from' and 'value'")
     if str(turn["from"]) not in _ROLES:
         raise ValueError(
