@@ -1,6 +1,7 @@
 #include "trace/build.h"
 
 #include "trace/compile/compile.h"
+#include "trace/compile/edit_results.h"
 #include "trace/compile/paths.h"
 #include "trace/gradient/planner.h"
 #include "trace/lanes/cost.h"
@@ -146,7 +147,7 @@ static lt_code claim_result_name(planner *p, lt_run_plan *run, const char *name,
 }
 
 static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const lt_path_ref *ref,
-                           int edit, bool first_ref) {
+                           bool edit, bool first_ref) {
     lt_compiler *c = &p->compiler;
     lt_run_plan *run = &c->plan->runs[index];
     const lt_node *node = ref->node;
@@ -157,7 +158,6 @@ static lt_code add_capture(planner *p, int index, const lt_tap_spec *tap, const 
         .format = tap->format,
         .batch_axis =
             p->request->batch_axis && node && !tap->expr[0] && !node->mounted && !node->weight,
-        .edit = edit,
         .reduction = edit ? NULL : tap->reduction,
     };
     if (!node && !tap->expr[0])
@@ -203,8 +203,9 @@ static lt_code add_edit(planner *p, int index, const lt_tap_spec *tap, const lt_
                       lt_site(node->block, node->point),
                       lt_stage(node->block, lt_point_stage(node->point)),
                       fork_stage(c->facts, node),
-                      .listed = run->edits.count};
-    return formula->reports ? add_capture(p, index, tap, ref, edit->listed, first_ref) : LT_OK;
+                      .listed = run->edits.count,
+                      .number = lt_edit_number(c, index, tap)};
+    return formula->reports ? add_capture(p, index, tap, ref, true, first_ref) : LT_OK;
 }
 
 static lt_code add_tap(planner *p, int index, const lt_tap_spec *tap, bool edit) {
@@ -220,7 +221,7 @@ static lt_code add_tap(planner *p, int index, const lt_tap_spec *tap, bool edit)
     for (int i = 0; i < refs->list.count; i++) {
         const lt_path_ref *ref = &refs->list.items[i];
         LT_TRY(edit ? add_edit(p, index, tap, ref, i == 0)
-                    : add_capture(p, index, tap, ref, 0, i == 0));
+                    : add_capture(p, index, tap, ref, false, i == 0));
     }
     return LT_OK;
 }
@@ -249,23 +250,11 @@ static int compare_edits(const void *left, const void *right) {
     return a->site != b->site ? a->site - b->site : a->listed - b->listed;
 }
 
-// Sorts the edits by site. The captures so far are the edits' further results, and each keeps
-// pointing at its own edit.
-static void sort_edits(lt_run_plan *run) {
-    if (run->edits.count > 1)
-        qsort(run->edits.items, (size_t)run->edits.count, sizeof(lt_edit), compare_edits);
-    for (int i = 0; i < run->captures.count; i++) {
-        int sorted = 0;
-        while (run->edits.items[sorted].listed != run->captures.items[i].edit)
-            sorted++;
-        run->captures.items[i].edit = 1 + sorted;
-    }
-}
-
 static lt_code compile_run(planner *p, int index) {
     lt_run_plan *run = &p->compiler.plan->runs[index];
     LT_TRY(add_taps(p, index, true));
-    sort_edits(run);
+    if (run->edits.count > 1)
+        qsort(run->edits.items, (size_t)run->edits.count, sizeof(lt_edit), compare_edits);
     for (int i = 0; i < run->edits.count; i++) {
         const lt_edit *edit = &run->edits.items[i];
         const lt_node *node = edit->formula->target.node;
@@ -368,7 +357,8 @@ lt_code lt_plan_build(lt_plan *plan, const lt_request *request, const lt_plan_se
                       lt_error *err) {
     const lt_arena empty = {.limit = (size_t)setting->limits->max_plan_memory};
     *plan = (lt_plan){*setting, empty, empty};
-    planner p = {{plan, lt_model_facts_of(setting->model), empty, .err = err}, request};
+    planner p = {{plan, lt_model_facts_of(setting->model), empty, .err = err, .request = request},
+                 request};
     lt_code code = build(&p);
     if (code != LT_OK &&
         (plan->arena.over_limit || plan->lane_arena.over_limit || p.compiler.scratch.over_limit))

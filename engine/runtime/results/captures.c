@@ -139,7 +139,7 @@ void lt_run_open(lt_job *job, lt_run_state *run) {
     for (int i = 0; opened && i < plan->captures.count; i++) {
         const lt_capture *capture = &plan->captures.items[i];
         lt_capture_state *state = &run->captures[i];
-        *state = (lt_capture_state){{.job = job, plan->lane, capture->edit}, capture, run, true};
+        *state = (lt_capture_state){{.job = job, plan->lane}, capture, run, true};
         opened = lt_reader_open(&state->reader, capture->formula, &host);
     }
     if (!opened)

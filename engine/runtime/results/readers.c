@@ -25,7 +25,7 @@ static origin find_origin(const lt_reader *reader, const lt_read *read) {
     int run = own ? reader->lane->run : read->run;
     const lt_job *job = reader->job;
     return (origin){&job->runs[run], own ? reader->lane : job->plan.runs[run].lane,
-                    lt_read_store_id(&job->plan, run, read, reader->edit)};
+                    lt_read_store_id(&job->plan, run, read)};
 }
 
 lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const lt_read *read,

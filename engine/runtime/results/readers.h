@@ -9,7 +9,6 @@ typedef struct {
     lt_evaluation evaluation;
     lt_job *job;
     const lt_lane *lane; // through which its own run's rows are found
-    int edit;            // as in lt_capture
     bool in_step; // it is an edit's, and may read rows of the step at hand, which can still fail
 } lt_reader;
 

@@ -1,9 +1,12 @@
 #include "trace/compile/bind.h"
 
 #include "trace/compile/builtins.h"
+#include "trace/compile/edit_results.h"
+#include "trace/compile/elementwise_functions.h"
 #include "trace/compile/emit.h"
 #include "trace/compile/grad.h"
 #include "trace/compile/index.h"
+#include "trace/compile/pairs.h"
 #include "trace/compile/paths.h"
 #include "trace/compile/text_positions.h"
 
@@ -14,15 +17,19 @@ static lt_bound bound_number(int at, double number, bool integer) {
     return (lt_bound){LT_BOUND_NUMBER, at, .number = number, .integer = integer};
 }
 
+static lt_code read_selected(lt_binder *b, lt_term **x) {
+    LT_TRY(lt_selected_as_given(b, x));
+    return b->pairs ? lt_pick_pairs(b, b->pairs, x) : LT_OK;
+}
+
 lt_code lt_bind_x(lt_binder *b, int at, lt_bound *value) {
     lt_frame *frame = b->frame;
-    bool edited = b->role != LT_AS_CAPTURE && !frame->outer;
     if (!frame->ref->node)
         return lt_bind_fail(b, at, "this capture has no path, so there is no selected value");
-    if (!frame->x && edited && b->role == LT_AS_EDIT)
-        LT_TRY(lt_selected_as_given(b, &frame->x));
+    if (!frame->x && !frame->outer && b->role == LT_AS_EDIT)
+        LT_TRY(read_selected(b, &frame->x));
     else if (!frame->x)
-        LT_TRY(lt_read_path(b, frame->ref, frame->run, edited, &frame->x));
+        LT_TRY(lt_read_path(b, frame->ref, frame->run, frame->edit, &frame->x));
     *value = (lt_bound){LT_BOUND_TERM, at, .term = frame->x};
     return LT_OK;
 }
@@ -49,41 +56,63 @@ static lt_code find_name(lt_binder *b, int run, const char *text, const lt_name 
     return LT_OK;
 }
 
-// A capture's result, worked out again as part of this expression.
-static lt_code bind_capture(lt_binder *b, const lt_name *name, int run, int at, lt_bound *value) {
+// The result of a capture or an edit, worked out again as part of this expression.
+static lt_code bind_other_tap(lt_binder *b, const lt_tap_spec *tap, bool is_edit, int run, int at,
+                              lt_bound *value) {
+    const char *kind = is_edit ? "edit" : "capture";
     int block = b->frame->ref->block;
     for (const lt_frame *open = b->frame; open; open = open->outer)
-        if (open->tap == name->capture && open->run == run)
-            return lt_bind_fail(b, at, "the capture \"%.80s\" reads itself, in a cycle",
-                                name->text);
+        if (open->tap == tap && open->run == run)
+            return lt_bind_fail(b, at, "the %s \"%.80s\" reads itself, in a cycle", kind,
+                                tap->name);
     const lt_path_refs *refs;
-    if (lt_compile_path(b->compiler, name->capture->path, &refs) != LT_OK)
-        return lt_error_context(b->err, "in capture \"%.80s\"", name->text);
+    if (lt_compile_path(b->compiler, tap->path, &refs) != LT_OK)
+        return lt_error_context(b->err, "in %s \"%.80s\"", kind, tap->name);
     const lt_path_ref *ref = refs->wildcard ? NULL : &refs->list.items[0];
     for (int i = 0; refs->wildcard && i < refs->list.count; i++)
         if (refs->list.items[i].block == block)
             ref = &refs->list.items[i];
     if (!ref)
-        return lt_bind_fail(b, at,
-                            "\"%.80s\" has a result for each of its blocks, and none is at hand",
-                            name->text);
-    lt_frame frame = {run, name->capture, ref, .indexed_run = run, .outer = b->frame};
+        return lt_bind_fail(
+            b, at, "\"%.80s\" has a result for each of its blocks, and none is at hand", tap->name);
+    if (is_edit && ref->node && lt_point_is_state(ref->node->point))
+        return lt_bind_fail(b, at, "\"%.80s\" edits a state, so only the client gets its results",
+                            tap->name);
+    lt_frame frame = {run,
+                      tap,
+                      ref,
+                      .indexed_run = run,
+                      .edit = is_edit ? lt_edit_number(b->compiler, run, tap) : 0,
+                      .outer = b->frame};
     b->frame = &frame;
     lt_code code = lt_bind_tap(b, value);
     b->frame = frame.outer;
     value->at = at;
-    return code == LT_OK ? LT_OK : lt_error_context(b->err, "in capture \"%.80s\"", name->text);
+    if (code != LT_OK)
+        return lt_error_context(b->err, "in %s \"%.80s\"", kind, tap->name);
+    if (is_edit && value->kind != LT_BOUND_RECORD)
+        return lt_bind_fail(
+            b, at, "the edit \"%.80s\" has no further results; end it with return D, f", tap->name);
+    return LT_OK;
 }
 
+// A path, or else the name of one of the run's edits.
 static lt_code bind_path(lt_binder *b, lt_path_syntax path, int run, lt_bound *value, int *used) {
+    const lt_tap_spec *edit = NULL;
+    if (path.count > 0 && path.suffixes[0]->kind == LT_SYNTAX_MEMBER)
+        LT_TRY(lt_find_edit(b, run, path.head, &edit));
+    if (edit)
+        return bind_other_tap(b, edit, true, run, path.head->at, value);
     lt_found_path found;
     LT_TRY(lt_find_path(b, path, b->frame->ref->block, &found));
+    if (found.is_series)
+        return lt_read_series(b, path, &found, run, value, used);
     if (!found.ref.node)
         return lt_bind_fail(b, path.head->at,
                             "* is the block at hand, and the path of this tap names no block");
     *used += found.suffixes_used;
     *value = (lt_bound){LT_BOUND_TERM, path.head->at};
-    return lt_read_path(b, &found.ref, run, false, &value->term);
+    return lt_read_path(b, &found.ref, run, 0, &value->term);
 }
 
 // `clean`, `clean.diff` or `clean.PATH`.
@@ -95,7 +124,7 @@ static lt_code bind_run(lt_binder *b, lt_path_syntax path, int run, lt_bound *va
                                 "say which of its values to read, as in %s.logits",
                                 path.head->text);
         *value = (lt_bound){LT_BOUND_TERM, path.head->at};
-        if (lt_read_path(b, b->frame->ref, run, false, &value->term) != LT_OK)
+        if (lt_read_path(b, b->frame->ref, run, 0, &value->term) != LT_OK)
             return lt_error_context(b->err, "in %s", lt_label_run(b->compiler->plan, run).text);
         return LT_OK;
     }
@@ -103,7 +132,7 @@ static lt_code bind_run(lt_binder *b, lt_path_syntax path, int run, lt_bound *va
     *used = 1;
     LT_TRY(find_name(b, run, member->text, &name));
     if (name && name->kind == LT_NAME_CAPTURE)
-        return bind_capture(b, name, run, member->at, value);
+        return bind_other_tap(b, name->capture, false, run, member->at, value);
     return bind_path(b, (lt_path_syntax){member, path.suffixes + 1, path.count - 1}, run, value,
                      used);
 }
@@ -179,7 +208,7 @@ static lt_code bind_name(lt_binder *b, lt_path_syntax path, lt_bound *value, int
     if (name->kind == LT_NAME_TEXT_OPERAND)
         return lt_bind_text_operand(b, name, at, value);
     if (name->kind == LT_NAME_CAPTURE)
-        return bind_capture(b, name, b->frame->run, at, value);
+        return bind_other_tap(b, name->capture, false, b->frame->run, at, value);
     const int first = b->formula->terms.count;
     LT_TRY(bind_run(b, path, name->index, value, used));
     return name->index == b->frame->run ? LT_OK : lt_bind_as_constant(b, name->index, first, value);
@@ -233,18 +262,60 @@ static lt_code bind_postfix(lt_binder *b, const lt_syntax *syntax, lt_bound *val
     return LT_OK;
 }
 
+// NaN for an operator that does not keep integers.
+static double integer_result(lt_function function, double left, double right) {
+    const double rest = fmod(left, right), remainder = rest * right < 0 ? rest + right : rest + 0;
+    switch (function) {
+    case LT_FN_ADD:
+        return left + right;
+    case LT_FN_SUBTRACT:
+        return left - right;
+    case LT_FN_MULTIPLY:
+        return left * right;
+    case LT_FN_FLOOR_DIVIDE:
+        return (left - remainder) / right;
+    case LT_FN_REMAINDER:
+        return remainder;
+    case LT_FN_BITWISE_AND:
+        return (double)((int64_t)left & (int64_t)right);
+    case LT_FN_BITWISE_OR:
+        return (double)((int64_t)left | (int64_t)right);
+    default:
+        return NAN;
+    }
+}
+
+static bool is_bitwise(lt_function function) {
+    return function == LT_FN_BITWISE_AND || function == LT_FN_BITWISE_OR;
+}
+
 // Integers are worked out at once, so that `layer + 1` can be an index.
 static bool fold_integers(lt_function function, lt_bound left, lt_bound right, lt_bound *value) {
     if (left.kind != LT_BOUND_NUMBER || right.kind != LT_BOUND_NUMBER || !left.integer ||
         !right.integer)
         return false;
-    double result = function == LT_FN_ADD        ? left.number + right.number
-                    : function == LT_FN_SUBTRACT ? left.number - right.number
-                    : function == LT_FN_MULTIPLY ? left.number * right.number
-                                                 : INFINITY;
-    if (fabs(result) <= LT_LARGEST_INTEGER)
-        *value = bound_number(left.at, result, true);
-    return fabs(result) <= LT_LARGEST_INTEGER;
+    const double result = integer_result(function, left.number, right.number);
+    if (!(fabs(result) <= LT_LARGEST_INTEGER))
+        return false;
+    *value = bound_number(left.at, result, true);
+    value->boolean = is_bitwise(function) && left.boolean && right.boolean;
+    return true;
+}
+
+// `right` is the syntax of the second side, which has the operator.
+static lt_code add_operation(lt_binder *b, const lt_syntax *right, lt_term *const sides[2],
+                             lt_term **term) {
+    const lt_function function = right->joined_by->function;
+    if (function == LT_FUNCTION_COUNT)
+        return lt_add_matmul(b, right->joined_at, sides[0], sides[1], term);
+    lt_builder c = {b, right->joined_at, right->joined_by->symbol};
+    if ((function == LT_FN_FLOOR_DIVIDE || function == LT_FN_REMAINDER) && sides[0]->integral &&
+        sides[1]->kind == LT_TERM_NUMBER && sides[1]->number == 0)
+        lt_build_refusal(&c, c.at, "integers cannot be divided by 0");
+    lt_term *result = is_bitwise(function)
+                          ? lt_build_bitwise(&c, function, sides[0], sides[1])
+                          : lt_build_apply(&c, function, (lt_term *[3]){sides[0], sides[1]});
+    return lt_build_finish(&c, result, term);
 }
 
 static lt_code bind_chain(lt_binder *b, const lt_syntax *syntax, lt_bound *value) {
@@ -266,10 +337,7 @@ static lt_code bind_chain(lt_binder *b, const lt_syntax *syntax, lt_bound *value
         LT_TRY(lt_as_term(b, value, &sides[0]));
         LT_TRY(lt_as_term(b, &right, &sides[1]));
         value->kind = LT_BOUND_TERM;
-        LT_TRY(joiner->function == LT_FUNCTION_COUNT
-                   ? lt_add_matmul(b, operand->joined_at, sides[0], sides[1], &value->term)
-                   : lt_add_apply(b, operand->joined_at, joiner->symbol, joiner->function, sides,
-                                  &value->term));
+        LT_TRY(add_operation(b, operand, sides, &value->term));
     }
     return LT_OK;
 }
@@ -285,6 +353,19 @@ static lt_code bind_negation(lt_binder *b, const lt_syntax *syntax, lt_bound *va
     LT_TRY(lt_as_term(b, value, &negated));
     value->kind = LT_BOUND_TERM;
     return lt_add_apply(b, syntax->at, "-", LT_FN_NEGATE, &negated, &value->term);
+}
+
+static lt_code bind_inversion(lt_binder *b, const lt_syntax *syntax, lt_bound *value) {
+    lt_bound given;
+    LT_TRY(lt_bind(b, syntax->children.items[0], &given));
+    given = lt_spell_out(b, given);
+    if (given.kind == LT_BOUND_NUMBER && given.integer && !given.boolean) {
+        *value = bound_number(syntax->at, -1 - given.number, true);
+        return LT_OK;
+    }
+    lt_builder c = {b, syntax->at, "~"};
+    *value = (lt_bound){LT_BOUND_TERM, syntax->at};
+    return lt_build_finish(&c, lt_build_inversion(&c, lt_tensor_of(&c, &given)), &value->term);
 }
 
 static lt_code bind_items(lt_binder *b, const lt_syntax *syntax, lt_bound *value) {
@@ -317,6 +398,8 @@ static lt_code bind_by_kind(lt_binder *b, const lt_syntax *syntax, lt_bound *val
                           : lt_bind_fail(b, syntax->at, "a path's blocks are given as numbers");
     case LT_SYNTAX_NEGATE:
         return bind_negation(b, syntax, value);
+    case LT_SYNTAX_INVERT:
+        return bind_inversion(b, syntax, value);
     case LT_SYNTAX_CHAIN:
         return bind_chain(b, syntax, value);
     default:
@@ -326,7 +409,7 @@ static lt_code bind_by_kind(lt_binder *b, const lt_syntax *syntax, lt_bound *val
 
 lt_code lt_bind(lt_binder *b, const lt_syntax *syntax, lt_bound *value) {
     // The parser has bounded each expression, but captures that name each other add up. A level of
-    // nesting is at most five levels of the tree.
+    // nesting is seldom more than five levels of the tree.
     const lt_limits *limits = b->compiler->plan->setting.limits;
     *value = (lt_bound){LT_BOUND_NONE, syntax->at};
     if (++b->depth > 5 * limits->max_expression_depth)
@@ -412,8 +495,10 @@ lt_code lt_bind_tap(lt_binder *b, lt_bound *result) {
     for (int i = 0; i < script->statements.children.count; i++) {
         const lt_syntax *statement = script->statements.children.items[i];
         LT_TRY(lt_bind(b, statement, result));
-        if (statement->keyword)
-            LT_TRY(assign(b, statement, result));
+        if (!statement->keyword)
+            continue;
+        LT_TRY(lt_nudge_variable(b, statement->keyword, result));
+        LT_TRY(assign(b, statement, result));
     }
     return script->results.children.count ? bind_results(b, &script->results, result) : LT_OK;
 }

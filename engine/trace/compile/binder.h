@@ -26,6 +26,8 @@ typedef struct lt_bound {
     const char *text_operand; // the name of the operand that a string came from, if any
     bool is_position;         // a number or a list that came from span() or role()
     bool open_ended;          // the run may stop before the last of these positions
+    // A list of one value in a range of blocks. If it is empty, `term` is its stack.
+    bool of_blocks;
 } lt_bound;
 
 // The mark means nothing once a value has become a term.
@@ -40,6 +42,7 @@ typedef struct lt_frame {
     const lt_path_ref *ref;
     const char *source; // the text that errors point into
     int indexed_run;    // the run whose length the name `prompt` gives
+    int edit;           // the tap's number, as in lt_edit, if it is an edit; otherwise 0
     lt_map variables;
     const char *x_name; // the function form's first parameter
     lt_term *x;
@@ -56,8 +59,9 @@ typedef struct {
     lt_frame *frame;
     int64_t steps, depth;
 
-    lt_term *selected;  // an edit's x, with its rows rising
-    lt_pick given_rows; // the same rows, in the order that its path gives
+    lt_term *selected;            // an edit's x, with its rows rising
+    lt_pick given_rows;           // the same rows, in the order that its path gives
+    const struct lt_pairs *pairs; // what its path picks of `selected`, if it has several lists
 
     // A few logits are read as a product of their own, which a gradient at the logits would miss.
     // So an expression that takes one is bound again, with `whole_logits`.

@@ -3,6 +3,7 @@
 #include "trace/compile/bind.h"
 #include "trace/compile/constants.h"
 #include "trace/compile/edit.h"
+#include "trace/compile/edit_results.h"
 #include "trace/compile/emit.h"
 #include "trace/compile/paths.h"
 #include "trace/compile/prompt_text.h"
@@ -99,7 +100,8 @@ static bool serves(const lt_compiler *compiler, const reusable *known, int run) 
 
 // All that decides whether two runs' taps compile alike, apart from their names.
 typedef struct {
-    uintptr_t ref, script, role, rows, prompt, edits_logits, edits_parts, hiding_tap;
+    uintptr_t ref, script, role, rows, prompt, edits_logits, edits_parts;
+    uintptr_t tap, edit; // 0 unless they matter
     uintptr_t prompt_text; // for a formula that finds positions by their text; otherwise 0
 } formula_key;
 
@@ -133,6 +135,10 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
     LT_TRY(lt_count_text(compiler, (int64_t)(strlen(tap->path) + strlen(tap->expr))));
     if (tap->expr[0])
         LT_TRY(lt_parse_once(compiler, tap->expr, &script));
+    const int edit = role == LT_AS_CAPTURE ? 0 : lt_edit_number(compiler, run, tap);
+    bool has_nudges = false;
+    if (edit)
+        LT_TRY(lt_edit_has_nudges(compiler, tap->name, &has_nudges));
     // A capture does not see its own name, so two that differ only in their names may differ.
     bool hides_a_name =
         role == LT_AS_CAPTURE && tap->name[0] && lt_names_find(&compiler->names, tap->name) != NULL;
@@ -143,7 +149,7 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
                        (uintptr_t)of->prompt,
                        of->edits_logits,
                        of->edits_parts,
-                       hides_a_name ? (uintptr_t)tap : 0};
+                       hides_a_name || has_nudges ? (uintptr_t)tap : 0, role == LT_AS_REPORT ? (uintptr_t)edit : 0};
     *formula = find_known(compiler, key, run);
     if (!*formula && compiler->run_texts) {
         lt_prompt_text *text;
@@ -154,7 +160,7 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
     if (*formula)
         return LT_OK;
     lt_arena scratch = {.limit = compiler->scratch.limit};
-    lt_frame frame = {run, tap, ref, "", .indexed_run = run};
+    lt_frame frame = {run, tap, ref, "", .indexed_run = run, .edit = edit};
     lt_binder b = {compiler, &scratch, compiler->err, run, role, .frame = &frame};
     lt_code code = compile(&b, key);
     compiler->text_bytes += b.steps; // The steps cover the captures that it names.

@@ -19,6 +19,13 @@ typedef struct {
     const char *unknown_name;          // the name that the last failure was about, if any
     int64_t text_bytes;                // of the taps so far, counted for each run and block
     lt_error *err;
+    const lt_request *request;
+
+    // See edit_results.h.
+    lt_map gradient_places, nudges;
+    bool has_gradient_places;
+    float *zeros;
+    int64_t zero_count;
 } lt_compiler;
 
 // One value or weight that a tap's path stands for.

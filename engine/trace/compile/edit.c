@@ -3,6 +3,8 @@
 #include "base/util.h"
 #include "trace/compile/emit.h"
 #include "trace/compile/index.h"
+#include "trace/compile/pairs.h"
+#include "trace/compile/paths.h"
 #include "trace/expr/row_recipe.h"
 
 #include <inttypes.h>
@@ -158,7 +160,12 @@ static lt_code as_experts(lt_binder *b, lt_term **value) {
 }
 
 lt_code lt_assign_edit(lt_binder *b, lt_term *value) {
-    lt_term *x = b->selected;
+    lt_term *x = b->selected, *block = NULL;
+    if (b->pairs) {
+        LT_TRY(lt_selected_as_given(b, &block));
+        x = block;
+        LT_TRY(lt_pick_pairs(b, b->pairs, &x));
+    }
     const lt_tensor given = value->shape;
     while (value->shape.rank > x->shape.rank && value->shape.shape[0] == 1)
         LT_TRY(lt_add_along(b, 0, LT_TERM_SELECT, 0, 0, &value));
@@ -176,7 +183,10 @@ lt_code lt_assign_edit(lt_binder *b, lt_term *value) {
                        b->formula->target.node->path);
     if (b->formula->target.node->point == LT_AT_EXPERT_INDICES)
         LT_TRY(as_experts(b, &value));
+    if (b->pairs)
+        LT_TRY(lt_write_pairs(b, b->pairs, block, x, &value));
     LT_TRY(order_as_rows(b, &value));
+    x = b->selected;
 
     // The identity of the value, with x beside it to give it x's shape and rows.
     lt_term *root;
@@ -243,9 +253,9 @@ static lt_code identify(lt_binder *b) {
     const lt_run_plan *run = &b->compiler->plan->runs[b->run];
     const lt_term *root = edit->results.items[0].term;
     // Whether it treats every row alike, whichever others it selects.
-    bool uniform = !b->uses_prompt && (root->group != LT_WHOLE || target->rows.dropped) &&
-                   !target->inner[0].list && !target->inner[1].list &&
-                   !lt_point_is_pattern(target->node->point);
+    bool uniform = !b->uses_prompt && !b->pairs &&
+                   (root->group != LT_WHOLE || target->rows.dropped) && !target->inner[0].list &&
+                   !target->inner[1].list && !lt_point_is_pattern(target->node->point);
     for (int i = 0; i < edit->terms.count; i++) {
         const lt_term *term = edit->terms.items[i];
         if (is_own_read(term) && !is_aligned(edit, term))

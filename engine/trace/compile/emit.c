@@ -79,7 +79,8 @@ static bool is_boolean(const lt_term *term) {
 
 static bool is_integral(const lt_term *term) {
     bool from_integers = keeps_integers(term);
-    for (int i = 0; i < term->input_count; i++)
+    for (int i = term->kind == LT_TERM_APPLY && term->function == LT_FN_WHERE;
+         i < term->input_count; i++)
         from_integers &= term->inputs[i]->integral;
     return term->integral || term->shape.dtype == LT_I32 || term->boolean || from_integers;
 }
@@ -232,6 +233,15 @@ lt_code lt_add_indices(lt_binder *b, const int32_t *list, int64_t count, lt_term
     return add_data(b, list, lt_view(NULL, LT_I32, LT_SHAPE(count)), true, term);
 }
 
+lt_code lt_add_picked(lt_binder *b, const lt_pick *pick, lt_term **term) {
+    int32_t *list = LT_NEW(b->scratch, int32_t, pick->count);
+    if (!list)
+        return lt_fail_memory(b->err);
+    for (int64_t i = 0; i < pick->count; i++)
+        list[i] = (int32_t)lt_pick_at(pick, i);
+    return lt_add_indices(b, list, pick->count, term);
+}
+
 lt_code lt_add_along(lt_binder *b, int at, lt_term_kind kind, int axis, int64_t index,
                      lt_term **term) {
     if (kind == LT_TERM_UNSQUEEZE && (*term)->shape.rank == LT_MAX_RANK)
@@ -314,8 +324,9 @@ static lt_code as_number(lt_binder *b, const lt_bound *value, double *number) {
     if (value->kind == LT_BOUND_STRING)
         LT_TRY(lt_as_integer(b, value, "a token", &id));
     else if (value->kind != LT_BOUND_NUMBER)
-        return lt_bind_fail(b, value->at,
-                            "a list holds numbers, or lists of one length; concat joins tensors");
+        return lt_bind_fail(
+            b, value->at,
+            "a list holds numbers, or lists of one length; stack and concat join tensors");
     *number = value->kind == LT_BOUND_STRING ? (double)id : value->number;
     return LT_OK;
 }
@@ -323,7 +334,7 @@ static lt_code as_number(lt_binder *b, const lt_bound *value, double *number) {
 typedef struct {
     lt_tensor shape;
     LT_LIST(float) numbers;
-    bool integral;
+    bool integral, boolean;
 } literal;
 
 static lt_code flatten(lt_binder *b, const lt_bound *value, int axis, literal *into) {
@@ -340,12 +351,13 @@ static lt_code flatten(lt_binder *b, const lt_bound *value, int axis, literal *i
     if (!slot)
         return lt_fail_memory(b->err);
     *slot = (float)number;
+    into->boolean &= value->boolean;
     into->integral &= isfinite(number) && number == floor(number);
     return LT_OK;
 }
 
 static lt_code add_list(lt_binder *b, const lt_bound *list, lt_term **term) {
-    literal flat = {.shape = {.dtype = LT_F32}, .integral = true};
+    literal flat = {.shape = {.dtype = LT_F32}, .integral = true, .boolean = true};
     for (const lt_bound *first = list; first->kind == LT_BOUND_LIST; first = first->items) {
         if (flat.shape.rank == LT_MAX_RANK)
             return lt_bind_fail(b, first->at, "a tensor has at most %d axes", LT_MAX_RANK);
@@ -354,7 +366,9 @@ static lt_code add_list(lt_binder *b, const lt_bound *list, lt_term **term) {
             break;
     }
     LT_TRY(flatten(b, list, 0, &flat));
-    return add_data(b, flat.numbers.items, flat.shape, flat.integral, term);
+    LT_TRY(add_data(b, flat.numbers.items, flat.shape, flat.integral, term));
+    (*term)->boolean = flat.boolean && flat.numbers.count > 0;
+    return LT_OK;
 }
 
 lt_code lt_as_term(lt_binder *b, const lt_bound *value, lt_term **term) {
@@ -364,6 +378,10 @@ lt_code lt_as_term(lt_binder *b, const lt_bound *value, lt_term **term) {
         *term = value->term;
         return LT_OK;
     case LT_BOUND_LIST:
+        if (value->of_blocks)
+            return lt_bind_fail(b, value->at,
+                                "this is a range of blocks: join them with stack(...), or write "
+                                "layers.* for the block at hand");
         return add_list(b, value, term);
     case LT_BOUND_RECORD:
         return lt_bind_fail(b, value->at, "this has several results: take one, as in .%s",
@@ -372,7 +390,9 @@ lt_code lt_as_term(lt_binder *b, const lt_bound *value, lt_term **term) {
         return lt_bind_fail(b, value->at, "None is not a value");
     default:
         LT_TRY(as_number(b, value, &number));
-        return lt_add_number(b, number, term);
+        LT_TRY(lt_add_number(b, number, term));
+        (*term)->boolean = value->boolean;
+        return LT_OK;
     }
 }
 

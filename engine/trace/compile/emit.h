@@ -11,6 +11,7 @@ lt_code lt_add_apply(lt_binder *b, int at, const char *what, lt_function functio
                      lt_term *const *arguments, lt_term **term);
 lt_code lt_add_number(lt_binder *b, double number, lt_term **term);
 lt_code lt_add_indices(lt_binder *b, const int32_t *list, int64_t count, lt_term **term);
+lt_code lt_add_picked(lt_binder *b, const lt_pick *pick, lt_term **term);
 // A select, an unsqueeze or a take: `*term` is replaced with the result.
 lt_code lt_add_along(lt_binder *b, int at, lt_term_kind kind, int axis, int64_t index,
                      lt_term **term);

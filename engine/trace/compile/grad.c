@@ -2,7 +2,7 @@
 
 #include "base/util.h"
 #include "trace/compile/bind.h"
-#include "trace/compile/emit.h"
+#include "trace/compile/builder.h"
 #include "trace/expr/fuse.h"
 #include "trace/plan/gradient.h"
 
@@ -36,8 +36,9 @@ static void describe(description *d, const lt_term *term);
 
 static void describe_read(description *d, const lt_read *read) {
     const lt_pick *rows = &read->rows;
-    NOTE(d, read->run, read->block, read->point, read->first, read->width, read->keys, rows->start,
-         rows->step, rows->count, (intptr_t)(read->gradient ? read->gradient->scalar : NULL));
+    NOTE(d, read->run, read->before_edit, read->block, read->point, read->first, read->width,
+         read->keys, rows->start, rows->step, rows->count,
+         (intptr_t)(read->gradient ? read->gradient->scalar : NULL));
     note_items(d, rows->list, rows->list ? rows->count : 0);
     if (read->gradient)
         describe(d, &read->gradient->target);
@@ -233,26 +234,6 @@ static lt_code find_scalar(lt_binder *b, int at, lt_term *term, int run, const l
 
 // Gradients
 
-// The mark of another run's value counts too, since it leaves that value as it is.
-static bool is_indexing(const lt_term *term) {
-    return (term->kind == LT_TERM_DETACH && term->detach.of_source) ||
-           term->kind == LT_TERM_SLICE || term->kind == LT_TERM_SELECT ||
-           term->kind == LT_TERM_UNSQUEEZE || term->kind == LT_TERM_PERMUTE ||
-           term->kind == LT_TERM_TAKE;
-}
-
-// Indexes `*term` as `target` indexes its leaf.
-static lt_code index_alike(lt_binder *b, int at, const lt_term *target, lt_term **term) {
-    if (!is_indexing(target))
-        return LT_OK;
-    LT_TRY(index_alike(b, at, target->inputs[0], term));
-    if (target->kind == LT_TERM_DETACH)
-        return LT_OK;
-    lt_term draft = *target;
-    draft.inputs[0] = *term;
-    return lt_add_term(b, at, "grad", &draft, term);
-}
-
 static lt_code add_gradient(lt_binder *b, int at, lt_term *scalar, const lt_term *leaf,
                             lt_term **term) {
     lt_gradient *gradient = LT_NEW(&b->compiler->plan->arena, lt_gradient, 1);
@@ -271,6 +252,12 @@ static lt_code add_gradient(lt_binder *b, int at, lt_term *scalar, const lt_term
     return lt_add_term(b, at, "grad", &draft, term);
 }
 
+static bool is_marked_as_others(const lt_term *indexed, const lt_term *source) {
+    while (indexed != source && indexed->kind != LT_TERM_DETACH)
+        indexed = indexed->inputs[0];
+    return indexed != source;
+}
+
 lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *name,
                          lt_term **term) {
     if (lt_elements(&scalar->shape) != 1 || scalar->shape.dtype != LT_F32)
@@ -279,9 +266,10 @@ lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *
     lt_bound target = *name;
     if (target.kind == LT_BOUND_NONE)
         LT_TRY(lt_bind_x(b, at, &target));
-    const lt_term *leaf = target.kind == LT_BOUND_TERM ? target.term : NULL;
-    while (leaf && is_indexing(leaf))
-        leaf = leaf->inputs[0];
+    lt_term *source = target.kind == LT_BOUND_TERM ? lt_indexed_source(target.term) : NULL;
+    const bool is_result =
+        source && source->adds_nudge && !is_marked_as_others(target.term, source);
+    const lt_term *leaf = is_result ? source->inputs[1] : source;
     const bool of_own_run =
         leaf && leaf->kind == LT_TERM_READ ? leaf->read.run == LT_OWN_RUN : b->frame->run == b->run;
     if (b->role != LT_AS_CAPTURE && of_own_run)
@@ -290,7 +278,8 @@ lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *
             "an edit cannot read a gradient of its own run, which is taken once the "
             "edits are done (a cycle); capture it as g in another run with the same "
             "prompt, and read NAME.g");
-    bool is_value = leaf && leaf->kind == LT_TERM_READ && !leaf->read.gradient;
+    bool is_value =
+        leaf && leaf->kind == LT_TERM_READ && !leaf->read.gradient && !leaf->read.before_edit;
     if (leaf && !b->whole_logits &&
         (leaf->kind == LT_TERM_HEAD ||
          (is_value && lt_point_stage(leaf->read.point) == LT_STAGE_HEAD))) {
@@ -299,9 +288,14 @@ lt_code lt_bind_gradient(lt_binder *b, int at, lt_term *scalar, const lt_bound *
         return LT_OK;
     }
     if (!leaf || !(is_value || leaf->kind == LT_TERM_OPERAND || leaf->kind == LT_TERM_WEIGHT))
-        return lt_bind_fail(b, target.at, "a gradient is taken at x, an operand or a path");
+        return lt_bind_fail(b, target.at,
+                            "a gradient is taken at x, an operand or a path, or at a result of one "
+                            "of this run's edits, written as NAME.f");
     if (leaf->shape.dtype == LT_I32)
         return lt_bind_fail(b, target.at, "integers are constants, and have no gradient");
     LT_TRY(add_gradient(b, at, scalar, leaf, term));
-    return index_alike(b, at, target.term, term);
+    lt_builder c = {b, at, "grad"};
+    // A nudge has every row that the run can reach, and the result only those that it does.
+    lt_term *gradient = is_result ? lt_build_broadcast(&c, *term, source) : *term;
+    return lt_build_finish(&c, lt_build_index_alike(&c, gradient, target.term), term);
 }

@@ -3,14 +3,20 @@
 #include "base/util.h"
 #include "trace/compile/bind.h"
 #include "trace/compile/emit.h"
+#include "trace/compile/pairs.h"
 
 #include <inttypes.h>
 #include <math.h>
 
 static const lt_index_item everything = {LT_ITEM_SLICE, .bounds = {.step = 1}};
 
-// An int32 operand is known before the run, so it can stand where a list must.
+// An int32 operand and arange are known before the run, so they can stand where a list must.
 static lt_code spell_out_list(lt_binder *b, const lt_bound *value, lt_index_item *item) {
+    const lt_term *range = value->kind == LT_BOUND_TERM ? value->term : NULL;
+    if (range && range->kind == LT_TERM_DATA && range->shape.dtype == LT_I32 &&
+        range->shape.rank == 1)
+        *item = (lt_index_item){LT_ITEM_LIST, value->at, .list = range->data,
+                                .count = range->shape.shape[0]};
     const lt_operand_spec *operand = lt_known_operand(b, value, 1);
     if (!operand)
         return LT_OK;
@@ -129,9 +135,10 @@ lt_code lt_bind_index(lt_binder *b, const lt_syntax *syntax, int rank, lt_index 
         if (axes > rank)
             return lt_bind_fail(b, child->at, "there are too many indices: the value has %d ax%cs",
                                 rank, rank == 1 ? 'i' : 'e');
-        if (lists > 1)
-            return lt_bind_fail(b, child->at, "an index has at most one list");
     }
+    for (lt_index_item *item = index->items; lists > 1 && item < index->items + index->count;
+         item++)
+        item->paired = item->kind == LT_ITEM_LIST || item->kind == LT_ITEM_TENSOR;
     gap = gap < 0 ? index->count : gap;
     memmove(&index->items[gap + rank - axes], &index->items[gap],
             (size_t)(index->count - gap) * sizeof *index->items);
@@ -260,14 +267,51 @@ static lt_code apply_item(lt_binder *b, const lt_index_item *item, int axis, lt_
     return lt_add_take(b, item->at, axis, list, pick.count, term);
 }
 
+static lt_code indices_of_item(lt_binder *b, const lt_index_item *item, const lt_term *source,
+                               int axis, lt_term **indices) {
+    const int64_t size = source->shape.shape[axis];
+    LT_TRY(lt_check_is_not_from_text(b, item));
+    if (source->position_axes >> axis & 1)
+        LT_TRY(lt_check_is_position(b, item));
+    if (size > LT_LARGEST_FLOAT_INDEX)
+        return lt_bind_fail(b, item->at, "paired lists reach only %d elements",
+                            LT_LARGEST_FLOAT_INDEX);
+    *indices = item->term;
+    if (item->kind == LT_ITEM_TENSOR)
+        return LT_OK;
+    lt_pick pick;
+    LT_TRY(lt_resolve_item(b, item, "indexed", size, size, &pick));
+    // A negative index stays as it is, since a run that stops early shortens its axis.
+    return item->kind == LT_ITEM_LIST ? lt_add_indices(b, item->list, item->count, indices)
+                                      : lt_add_picked(b, &pick, indices);
+}
+
+// Finds the paired items' indices, and the axes that they will have once the rest are applied.
+static lt_code find_pairs(lt_binder *b, const lt_index *index, const lt_term *source,
+                          lt_pairs *pairs) {
+    int axis = 0, kept = 0;
+    for (const lt_index_item *item = index->items; item < index->items + index->count; item++) {
+        if (item->paired) {
+            pairs->at = item->at;
+            pairs->axes[pairs->count] = kept;
+            LT_TRY(indices_of_item(b, item, source, axis, &pairs->indices[pairs->count++]));
+        }
+        axis += item->kind != LT_ITEM_NEW_AXIS;
+        kept += item->kind != LT_ITEM_INTEGER;
+    }
+    return LT_OK;
+}
+
 lt_code lt_apply_index(lt_binder *b, const lt_index *index, lt_term **term) {
+    lt_pairs pairs = {0};
+    LT_TRY(find_pairs(b, index, *term, &pairs));
     // From the last axis back, so that those still to come keep their numbers.
     for (int i = index->count - 1, axis = (*term)->shape.rank; i >= 0; i--) {
         const lt_index_item *item = &index->items[i];
         if (item->kind == LT_ITEM_NEW_AXIS)
             LT_TRY(lt_add_along(b, item->at, LT_TERM_UNSQUEEZE, axis, 0, term));
         else
-            LT_TRY(apply_item(b, item, --axis, term));
+            LT_TRY(apply_item(b, item->paired ? &everything : item, --axis, term));
     }
-    return LT_OK;
+    return pairs.count > 0 ? lt_pick_pairs(b, &pairs, term) : LT_OK;
 }

@@ -1,4 +1,4 @@
-// Binds indices as NumPy has them, except that axes never change order.
+// Binds indices as NumPy has them, except that an integer never makes axes change order.
 #ifndef LT_TRACE_COMPILE_INDEX_H
 #define LT_TRACE_COMPILE_INDEX_H
 
@@ -18,6 +18,7 @@ typedef struct {
     const int32_t *list;
     int64_t count;
     lt_term *term;
+    bool paired;       // it is one of several lists, which go together; see pairs.h
     const char *token; // if a quoted token gave one of its numbers
     bool from_text;    // span() or role() gave one of them
 } lt_index_item;

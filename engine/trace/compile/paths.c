@@ -2,8 +2,9 @@
 
 #include "base/suggest.h"
 #include "base/util.h"
-#include "trace/compile/emit.h"
+#include "trace/compile/builder.h"
 #include "trace/compile/index.h"
+#include "trace/compile/pairs.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -63,10 +64,7 @@ static lt_code find_block(lt_binder *b, const lt_syntax *suffix, const char *pre
     LT_TRY(lt_resolve_item(b, item, "blocks", blocks, blocks, &found->blocks));
     found->wildcard = !found->blocks.dropped;
     found->is_range = item->kind == LT_ITEM_SLICE;
-    if (found->wildcard && b->formula && suffix->kind == LT_SYNTAX_INDEX)
-        return lt_bind_fail(b, suffix->at,
-                            "an expression reads one block at a time; %s.* is the block at hand",
-                            prefix);
+    found->is_series = found->wildcard && b->formula && suffix->kind == LT_SYNTAX_INDEX;
     found->ref.block = found->wildcard ? at_hand : (int)found->blocks.start;
     return LT_OK;
 }
@@ -87,6 +85,8 @@ static lt_code look_up_path(lt_binder *b, lt_path_syntax path, int block, lt_fou
         if (found->ref.block < 0 && names_a_block(next) &&
             (*used + 1 < path.count || next->kind == LT_SYNTAX_MEMBER)) {
             LT_TRY(find_block(b, next, name, block, found));
+            if (found->is_series && !path.series_at_hand)
+                found->ref.block = -1;
             if (found->ref.block < 0)
                 return LT_OK;
             snprintf(name + length, PATH_BYTES - length, ".%d", found->ref.block);
@@ -279,17 +279,17 @@ static lt_point point_to_read(const lt_binder *b, const lt_node *node, int run) 
     if (!lt_point_is_fused(node->point) || !b->compiler->plan->runs[run].edits_parts)
         return node->point;
     const lt_frame *tap = b->frame;
-    while (tap->outer)
+    while (tap && !(tap->edit && tap->run == run))
         tap = tap->outer;
-    const lt_node *target = b->role != LT_AS_CAPTURE && run == b->run ? tap->ref->node : NULL;
+    const lt_node *target = tap ? tap->ref->node : NULL;
     lt_point joined = lt_point_joined(node->point);
     bool within =
         target && target->block == node->block && lt_point_joined(target->point) == joined;
     return within ? node->point : joined;
 }
 
-static lt_code read_value(lt_binder *b, const lt_node *node, int run, bool before_edit,
-                          selection *s, lt_term **term) {
+static lt_code read_value(lt_binder *b, const lt_node *node, int run, int before_edit, selection *s,
+                          lt_term **term) {
     const lt_model_facts *facts = b->compiler->facts;
     lt_read read = {node->path, .block = node->block, .point = point_to_read(b, node, run),
                     .before_edit = before_edit};
@@ -314,7 +314,7 @@ static lt_code read_value(lt_binder *b, const lt_node *node, int run, bool befor
     return add_read(b, read, run, &s->picks[0], row, term);
 }
 
-lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_edit,
+lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, int before_edit,
                      lt_term **term) {
     const lt_node *node = ref->node;
     selection s;
@@ -323,12 +323,15 @@ lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_
         LT_TRY(lt_add_term(b, 0, "", &(lt_term){LT_TERM_WEIGHT, .shape = node->tensor}, term));
     else
         LT_TRY(read_value(b, node, run, before_edit, &s, term));
-    for (int axis = 0; axis < node->rank; axis++)
+    for (int axis = 0; axis < node->rank; axis++) {
+        const bool paired = s.items[axis]->paired;
         if (s.items[axis]->kind != LT_ITEM_TENSOR)
             *s.items[axis] = lt_item_of_pick(&s.picks[axis], s.items[axis]->at);
+        s.items[axis]->paired = paired;
+    }
     if (!node->weight) { // The read has taken its rows already.
         lt_index_item *rows = s.items[0], *end = &s.index.items[s.index.count];
-        *rows = (lt_index_item){LT_ITEM_SLICE, .bounds = {.step = 1}};
+        *rows = (lt_index_item){LT_ITEM_SLICE, .bounds = {.step = 1}, .paired = rows->paired};
         if (s.picks[0].dropped) {
             memmove(rows, rows + 1, (size_t)(end - rows - 1) * sizeof *rows);
             s.index.count--;
@@ -347,12 +350,45 @@ lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at,
     return add_read(b, read, run, &s.picks[0], (lt_tensor){.dtype = LT_I32}, term);
 }
 
+// Widens a paired axis's pick to one that rises, and gives the list's indices within that. A target
+// has room for one list among its inner axes, so any other becomes a slice.
+static lt_code widen_paired_pick(lt_binder *b, bool as_slice, lt_pick *pick, lt_term **indices) {
+    lt_pick wide;
+    LT_TRY(sort_pick(b, pick, &wide));
+    if (as_slice && wide.list)
+        wide = (lt_pick){wide.list[0], 1, wide.list[wide.count - 1] - wide.list[0] + 1};
+    int32_t *list = LT_NEW(b->scratch, int32_t, pick->count);
+    if (!list)
+        return lt_fail_memory(b->err);
+    for (int64_t i = 0; i < pick->count; i++)
+        list[i] = (int32_t)lt_pick_below(&wide, lt_pick_at(pick, i));
+    LT_TRY(lt_add_indices(b, list, pick->count, indices));
+    *pick = wide;
+    return LT_OK;
+}
+
+// An edit with paired lists selects a block that holds all its elements.
+static lt_code select_pairs(lt_binder *b, int rank, selection *s) {
+    lt_pairs pairs = {0};
+    for (int axis = 0, kept = 0; axis < rank; kept += !s->picks[axis++].dropped) {
+        if (!s->items[axis]->paired)
+            continue;
+        const bool as_slice = axis > 0 && axis + 1 < rank && s->items[axis + 1]->paired;
+        pairs.axes[pairs.count] = kept;
+        LT_TRY(widen_paired_pick(b, as_slice, &s->picks[axis], &pairs.indices[pairs.count++]));
+    }
+    if (pairs.count > 0 && !(b->pairs = lt_arena_copy(b->scratch, &pairs, sizeof pairs)))
+        return lt_fail_memory(b->err);
+    return LT_OK;
+}
+
 lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref) {
     const lt_node *node = ref->node;
     lt_target *target = &b->formula->target;
     selection s;
     LT_TRY(resolve_ref(b, ref, b->run, &s));
     b->uses_prompt = false; // The target says all that came of it.
+    LT_TRY(select_pairs(b, node->rank, &s));
     *target = (lt_target){node, .inner = {[1] = {.step = 1, .count = 1, .dropped = true}},
                           .inner_size = {1, 1}};
     int64_t shape[LT_NODE_RANK] = {0};
@@ -362,8 +398,9 @@ lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref) {
         lt_pick sorted;
         LT_TRY(sort_pick(b, &s.picks[axis], &sorted));
         if (s.items[axis]->kind == LT_ITEM_TENSOR || s.index.count != node->rank)
-            return lt_fail(b->err, LT_INVALID_ARGUMENT,
-                           "an edit's index takes integers, slices and one list");
+            return lt_fail(
+                b->err, LT_INVALID_ARGUMENT,
+                "an edit's index takes integers, slices and lists that are known before the run");
         if (sorted.count != s.picks[axis].count)
             return lt_fail(b->err, LT_INVALID_ARGUMENT,
                            "its index names a place on the %s axis twice", node->axes[axis]);
@@ -408,6 +445,50 @@ static bool block_has_path(lt_binder *b, lt_path_syntax path, int block) {
     lt_found_path found;
     return look_up_path(b, path, block, &found, name) == LT_OK && found.ref.node &&
            !found.ref.node->unavailable;
+}
+
+// No blocks' values, stacked. Some block's value gives the shape, but is not read.
+static lt_code stack_nothing(lt_binder *b, const lt_path_ref *sample, int run, lt_term **stack) {
+    lt_term *value, *positions = NULL;
+    LT_TRY(lt_read_path(b, sample, run, 0, &value));
+    lt_builder builder = {b, 0, "stack"}, *c = &builder;
+    lt_tensor shape = lt_build_unsqueeze(c, value, 0, 1)->shape;
+    shape.shape[0] = 0;
+    *stack = lt_build(c, &(lt_term){LT_TERM_DATA,
+                                    .shape = lt_view(NULL, shape.dtype, shape.rank, shape.shape),
+                                    .data = ""});
+    if (value->token_axis == LT_ABSENT_AXIS)
+        return c->code;
+    // The positions, which cost nothing, give it the rows that the run reaches.
+    LT_TRY(lt_read_positions(b, sample, run, 0, &positions));
+    positions = lt_build_unsqueeze(c, positions, 1, lt_last_axis(value) - value->token_axis);
+    return lt_build_finish(c, lt_build_broadcast(c, *stack, positions), stack);
+}
+
+lt_code lt_read_series(lt_binder *b, lt_path_syntax path, const lt_found_path *series, int run,
+                       lt_bound *value, int *used) {
+    path.series_at_hand = true;
+    int sample = 0;
+    while (sample + 1 < b->compiler->facts->blocks && !block_has_path(b, path, sample))
+        sample++;
+    lt_found_path found;
+    LT_TRY(lt_find_path(b, path, sample, &found));
+    *used += found.suffixes_used;
+    *value =
+        (lt_bound){LT_BOUND_LIST, path.head->at,
+                   .items = LT_NEW(b->scratch, lt_bound, series->blocks.count), .of_blocks = true};
+    if (!value->items)
+        return lt_fail_memory(b->err);
+    for (int64_t i = 0; i < series->blocks.count; i++) {
+        const int block = (int)lt_pick_at(&series->blocks, i);
+        if (series->is_range && !block_has_path(b, path, block))
+            continue;
+        lt_bound *item = &value->items[value->count++];
+        *item = (lt_bound){LT_BOUND_TERM, value->at};
+        LT_TRY(lt_find_path(b, path, block, &found));
+        LT_TRY(lt_read_path(b, &found.ref, run, 0, &item->term));
+    }
+    return value->count > 0 ? LT_OK : stack_nothing(b, &found.ref, run, &value->term);
 }
 
 static lt_code add_path_in_block(lt_binder *b, lt_path_syntax path, int block, lt_path_refs *refs) {

@@ -13,6 +13,7 @@ typedef struct {
     const lt_syntax *head;
     lt_syntax *const *suffixes;
     int count;
+    bool series_at_hand; // take a series as the block at hand, as `*` is taken
 } lt_path_syntax;
 
 typedef struct {
@@ -20,18 +21,23 @@ typedef struct {
     int suffixes_used;
     bool wildcard;
     bool is_range;  // the wildcard is `*` or a slice, and so leaves out blocks that lack the value
+    bool is_series; // in an expression, the wildcard is an index, and so stands for all its blocks
     lt_pick blocks; // those that the wildcard covers
 } lt_found_path;
 
-// A wildcard is taken as `block`. Where that is -1, only `wildcard` and `blocks` are found.
+// A wildcard is taken as `block`. Where that is -1, or for a series, only `wildcard` and `blocks`
+// are found.
 lt_code lt_find_path(lt_binder *b, lt_path_syntax path, int block, lt_found_path *found);
 // The path's value in `run`, with its index applied.
-lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, bool before_edit,
+lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, int before_edit,
                      lt_term **term);
+// A series, as a list of its blocks' values. Adds the suffixes that it takes to `used`.
+lt_code lt_read_series(lt_binder *b, lt_path_syntax path, const lt_found_path *series, int run,
+                       lt_bound *value, int *used);
 lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at, lt_term **term);
-// Sets the formula's target, and the binder's `selected` and `given_rows`.
+// Sets the formula's target, and the binder's `selected`, `given_rows` and `pairs`.
 lt_code lt_select_path(lt_binder *b, const lt_path_ref *ref);
-// `selected`, with its rows in the order given.
+// `selected`, with its rows in the order given: the edit's x, unless it has `pairs`.
 lt_code lt_selected_as_given(lt_binder *b, lt_term **term);
 
 #endif

@@ -126,9 +126,9 @@ static size_t member_length(const char *at) {
 }
 
 static lt_code take_symbol(lt_lexer *lexer, const char *at, lt_error *err) {
-    static const char *const symbols[] = {"...", "**", "<=", ">=", "==", "!=", "->",
-                                          "+",   "-",  "*",  "/",  "@",  "<",  ">",
-                                          "=",   "(",  ")",  "[",  "]",  ",",  ":"};
+    static const char *const symbols[] = {"...", "**", "//", "<=", ">=", "==", "!=", "->", "+",
+                                          "-",   "*",  "/",  "@",  "<",  ">",  "%",  "&",  "|",
+                                          "~",   "=",  "(",  ")",  "[",  "]",  ",",  ":"};
     for (int i = 0; i < LT_COUNT(symbols); i++) {
         if (strncmp(at, symbols[i], strlen(symbols[i])) != 0)
             continue;

@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { COMPARISON = 1, SUM, PRODUCT, POWER };
+enum { COMPARISON = 1, UNION, INTERSECTION, SUM, PRODUCT, POWER };
 
 static const lt_operator operators[] = {
     {"<", LT_FN_LESS, COMPARISON},
@@ -14,10 +14,14 @@ static const lt_operator operators[] = {
     {">=", LT_FN_GREATER_EQUAL, COMPARISON},
     {"==", LT_FN_EQUAL, COMPARISON},
     {"!=", LT_FN_NOT_EQUAL, COMPARISON},
+    {"|", LT_FN_BITWISE_OR, UNION},
+    {"&", LT_FN_BITWISE_AND, INTERSECTION},
     {"+", LT_FN_ADD, SUM},
     {"-", LT_FN_SUBTRACT, SUM},
     {"*", LT_FN_MULTIPLY, PRODUCT},
     {"/", LT_FN_DIVIDE, PRODUCT},
+    {"//", LT_FN_FLOOR_DIVIDE, PRODUCT},
+    {"%", LT_FN_REMAINDER, PRODUCT},
     {"@", LT_FUNCTION_COUNT, PRODUCT},
     {"**", LT_FN_POWER, POWER},
 };
@@ -183,18 +187,40 @@ static lt_code parse_primary(parser *p, lt_syntax **value) {
     return parse_items(p, parse_named, ")", *value);
 }
 
+static lt_code go_deeper(parser *p) {
+    if (++p->depth <= p->limits->max_expression_depth)
+        return LT_OK;
+    return lt_fail(p->err, LT_RESOURCE_EXHAUSTED,
+                   "it nests deeper than max_expression_depth, which is %" PRId64,
+                   p->limits->max_expression_depth);
+}
+
+// Makes a member the call whose first argument is `*value`. So each method of a chain is a level.
+static lt_code parse_method(parser *p, lt_syntax *member, lt_syntax **value) {
+    member->kind = LT_SYNTAX_CALL;
+    member->is_method = true;
+    LT_TRY(adopt(p, member, *value));
+    *value = member;
+    LT_TRY(go_deeper(p));
+    LT_TRY(advance(p));
+    return parse_items(p, parse_named, ")", member);
+}
+
 static lt_code parse_postfix(parser *p, lt_syntax **value) {
     LT_TRY(parse_primary(p, value));
-    if (p->lexer.token.kind != LT_TOKEN_MEMBER && !sees(p, "["))
-        return LT_OK;
-    LT_TRY(wrap(p, LT_SYNTAX_POSTFIX, value));
-    while (p->lexer.token.kind == LT_TOKEN_MEMBER || sees(p, "[")) {
+    for (bool has_suffixes = false; p->lexer.token.kind == LT_TOKEN_MEMBER || sees(p, "[");) {
         lt_syntax *suffix;
         LT_TRY(make(p, sees(p, "[") ? LT_SYNTAX_INDEX : LT_SYNTAX_MEMBER, &suffix));
-        LT_TRY(adopt(p, *value, suffix));
         LT_TRY(advance(p));
-        if (suffix->kind == LT_SYNTAX_MEMBER && sees(p, "("))
-            return fail_here(p, "there are no methods or modules: write sum(x), not x.sum()");
+        if (suffix->kind == LT_SYNTAX_MEMBER && sees(p, "(")) {
+            LT_TRY(parse_method(p, suffix, value));
+            has_suffixes = false;
+            continue;
+        }
+        if (!has_suffixes)
+            LT_TRY(wrap(p, LT_SYNTAX_POSTFIX, value));
+        has_suffixes = true;
+        LT_TRY(adopt(p, *value, suffix));
         if (suffix->kind == LT_SYNTAX_INDEX && sees(p, "]"))
             return fail_expecting(p, "an index");
         if (suffix->kind == LT_SYNTAX_INDEX)
@@ -222,7 +248,7 @@ static lt_code parse_chain(parser *p, int precedence, lt_syntax **value) {
         LT_TRY(wrap(p, LT_SYNTAX_CHAIN, value));
     for (const lt_operator *joiner; (joiner = seen_operator(p, precedence));) {
         if (precedence == COMPARISON && (*value)->children.count > 1)
-            return fail_here(p, "comparisons do not chain: write (a < b) * (b < c)");
+            return fail_here(p, "comparisons do not chain: write (a < b) & (b < c)");
         int at = p->lexer.token.at;
         lt_syntax *operand;
         LT_TRY(advance(p));
@@ -237,20 +263,18 @@ static lt_code parse_chain(parser *p, int precedence, lt_syntax **value) {
 
 // Every recursion passes through here, so this is where depth is counted.
 static lt_code parse_signed(parser *p, lt_syntax **value) {
-    if (++p->depth > p->limits->max_expression_depth)
-        return lt_fail(p->err, LT_RESOURCE_EXHAUSTED,
-                       "it nests deeper than max_expression_depth, which is %" PRId64,
-                       p->limits->max_expression_depth);
-    if (sees(p, "-") || sees(p, "+")) {
-        bool negate = sees(p, "-");
+    const int depth = p->depth;
+    LT_TRY(go_deeper(p));
+    if (sees(p, "-") || sees(p, "+") || sees(p, "~")) {
+        const bool negate = sees(p, "-"), invert = sees(p, "~");
         LT_TRY(advance(p));
         LT_TRY(parse_signed(p, value));
-        if (negate)
-            LT_TRY(wrap(p, LT_SYNTAX_NEGATE, value));
+        if (negate || invert)
+            LT_TRY(wrap(p, negate ? LT_SYNTAX_NEGATE : LT_SYNTAX_INVERT, value));
     } else {
         LT_TRY(parse_chain(p, POWER, value));
     }
-    p->depth--;
+    p->depth = depth;
     return LT_OK;
 }
 

@@ -19,6 +19,7 @@ typedef enum {
     LT_SYNTAX_LIST,
     LT_SYNTAX_CALL,    // of `text`
     LT_SYNTAX_NEGATE,  // of its one child
+    LT_SYNTAX_INVERT,  // likewise
     LT_SYNTAX_CHAIN,   // each child after the first is joined on by its `joined_by`, left to right
     LT_SYNTAX_POSTFIX, // a child, then the members and indices that follow it
     LT_SYNTAX_MEMBER,  // `text` is a name, an integer or "*"
@@ -39,6 +40,7 @@ typedef struct lt_syntax {
     const char *text;
     double number;
     bool integer;
+    bool is_method;      // a call that was written after its first argument, as x.sum()
     const char *keyword; // of a call's argument, or the name that a statement assigns
     const lt_operator *joined_by;
     int joined_at;

@@ -23,7 +23,7 @@ typedef struct {
     lt_pick rows;         // rising positions
     int32_t first, width; // the elements that it takes of each of the site's rows
     int32_t keys;         // the length of the pattern's keys axis; 0 elsewhere
-    bool before_edit;     // as the edit that this expression belongs to found it
+    int before_edit;      // if not 0, as the edit of that number found it; see lt_edit
     // If set, what is read is this gradient at those rows; one at an operand or a weight is one
     // row.
     const struct lt_gradient *gradient;
@@ -95,6 +95,7 @@ typedef struct lt_term {
     bool integral;       // holds whole numbers, so it can be an index
     bool boolean;        // PyTorch would hold it as bools, so as an index it would be a mask
     bool can_fault;      // only running it shows whether its indices are good
+    bool adds_nudge;     // its second input is one; see compile/edit_results.h
     // A bit for each axis that runs over tokens or keys, and for each that runs over another run's
     // rows. Unlike `token_axis`, these outlast a plain slice or list.
     unsigned position_axes, others_row_axes;

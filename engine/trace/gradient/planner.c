@@ -339,6 +339,8 @@ static lt_code add_reads(planner *p, const lt_formula *formula, int scalar_run,
         input.read.run = read->run == LT_OWN_RUN ? own : read->run;
         input.varies = input.read.run == p->replayed && !read->gradient && !lt_read_is_free(read) &&
                        input.part >= pass->first_part;
+        // A replay has the experts only as they were finally chosen.
+        input.varies &= !read->before_edit || read->point != LT_AT_EXPERT_INDICES;
         input.stored = !input.varies || input.late || input.part < tape_start;
         if (input.varies)
             input.read.rows.count = lt_pick_below(&read->rows, pass->end_row);

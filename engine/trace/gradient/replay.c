@@ -19,20 +19,6 @@ typedef struct {
 
 // Taps
 
-static void apply_edits(const replay *r, int site, lt_tensor value, const lt_pattern *pattern) {
-    for (int i = 0; i < r->batch->cohorts.count; i++) {
-        lt_cohort *cohort = &r->batch->cohorts.items[i];
-        const lt_gradient_plan *plan = cohort->plan;
-        for (int j = plan->first_edit; j < plan->end_edit; j++) {
-            if (plan->replayed->edits.items[j].site != site)
-                continue;
-            lt_cohort_edit(r->batch, cohort, r->forward.ctx, j - plan->first_edit, value);
-            if (pattern)
-                lt_pattern_mask(r->forward.ctx, pattern);
-        }
-    }
-}
-
 // Whether the replay is to keep an input: for a formula on this tape, or to seed it.
 static bool is_kept(const lt_gradient_batch *batch, const lt_cohort *cohort, int index) {
     const lt_pass_input *input = &cohort->plan->inputs.items[index];
@@ -47,18 +33,38 @@ static lt_pick rows_of_input(const lt_gradient_pass *pass, int index) {
     return pass->plan->inputs.items[index].read.rows;
 }
 
-static void keep_inputs(const replay *r, int site, lt_tensor value) {
+// `before_edit` is as in lt_read.
+static void keep_for_cohort(const replay *r, lt_cohort *cohort, int site, int before_edit,
+                            lt_tensor value) {
     lt_context *ctx = r->forward.ctx;
+    for (int i = 0; i < cohort->plan->inputs.count; i++) {
+        const lt_read *read = &cohort->plan->inputs.items[i].read;
+        if (!is_kept(r->batch, cohort, i) || lt_site_of(read) != site ||
+            read->before_edit != before_edit)
+            continue;
+        const lt_flat_rows rows =
+            lt_find_flat_rows(ctx, cohort->passes, cohort->count, r->zone, rows_of_input, i);
+        lt_keep(&cohort->inputs[i].taped,
+                lt_take_flat_rows(ctx, lt_slice(value, 1, read->first, read->width, 1), &rows));
+    }
+}
+
+static void keep_inputs(const replay *r, int site, lt_tensor value) {
+    for (int i = 0; i < r->batch->cohorts.count; i++)
+        keep_for_cohort(r, &r->batch->cohorts.items[i], site, 0, value);
+}
+
+static void apply_edits(const replay *r, int site, lt_tensor value, const lt_pattern *pattern) {
     for (int i = 0; i < r->batch->cohorts.count; i++) {
         lt_cohort *cohort = &r->batch->cohorts.items[i];
-        for (int j = 0; j < cohort->plan->inputs.count; j++) {
-            const lt_read *read = &cohort->plan->inputs.items[j].read;
-            if (!is_kept(r->batch, cohort, j) || lt_site_of(read) != site)
+        const lt_gradient_plan *plan = cohort->plan;
+        for (int j = plan->first_edit; j < plan->end_edit; j++) {
+            if (plan->replayed->edits.items[j].site != site)
                 continue;
-            const lt_flat_rows rows =
-                lt_find_flat_rows(ctx, cohort->passes, cohort->count, r->zone, rows_of_input, j);
-            lt_keep(&cohort->inputs[j].taped,
-                    lt_take_flat_rows(ctx, lt_slice(value, 1, read->first, read->width, 1), &rows));
+            keep_for_cohort(r, cohort, site, plan->replayed->edits.items[j].number, value);
+            lt_cohort_edit(r->batch, cohort, r->forward.ctx, j - plan->first_edit, value);
+            if (pattern)
+                lt_pattern_mask(r->forward.ctx, pattern);
         }
     }
 }

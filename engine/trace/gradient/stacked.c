@@ -57,7 +57,8 @@ static bool is_of_one_form(const lt_term *a, const lt_term *b) {
         return a->operand == b->operand || lt_bytes(&a->shape) <= STACKED_OPERAND_BYTES;
     case LT_TERM_READ:
         return a->read.block == b->read.block && a->read.point == b->read.point &&
-               a->read.first == b->read.first && !a->read.gradient == !b->read.gradient;
+               a->read.first == b->read.first && a->read.before_edit == b->read.before_edit &&
+               !a->read.gradient == !b->read.gradient;
     case LT_TERM_SLICE: {
         const lt_pick picks[] = {slice_of(a), slice_of(b)};
         return a->along.axis == b->along.axis && lt_pick_equal(&picks[0], &picks[1]);

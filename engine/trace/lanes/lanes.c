@@ -26,10 +26,19 @@ lt_store_id lt_entry_store_id(const lt_plan *plan, int stage) {
                          .width = lt_model_facts_of(plan->setting.model)->stream_width};
 }
 
-lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit) {
+// As lt_store_id's `before`.
+static int edit_after(const lt_run_plan *run, const lt_read *read) {
+    for (int i = 0; read->before_edit && i < run->edits.count; i++)
+        if (run->edits.items[i].number == read->before_edit &&
+            run->edits.items[i].site == lt_site(read->block, read->point))
+            return 1 + i;
+    return 0;
+}
+
+lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read) {
     lt_store_id id = {lt_stage(read->block, lt_point_stage(read->point)),
                       lt_site(read->block, read->point),
-                      read->before_edit ? edit : 0,
+                      edit_after(&plan->runs[run], read),
                       read->first,
                       read->width,
                       read->keys};

@@ -85,8 +85,8 @@ bool lt_row_writes_keys(const lt_row *row, int blocks);
 // Whether the lane applies an edit of its run to a row that the edit selects.
 bool lt_lane_applies(const lt_lane *lane, const lt_edit *edit, int position);
 
-// Where a run's read is stored. `edit` is as in lt_capture.
-lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read, int edit);
+// Where a run's read is stored.
+lt_store_id lt_read_store_id(const lt_plan *plan, int run, const lt_read *read);
 lt_store_id lt_entry_store_id(const lt_plan *plan, int stage);
 // The last stage that a row must run to be stored under an id.
 static inline int lt_store_stage(const lt_store_id *id) {

@@ -120,7 +120,6 @@ static lt_code link_lane(needs *n, lt_lane_list *list, lt_lane *lane) {
 typedef struct {
     lt_lane *lane; // the lane through which the reader's own rows are found
     lt_store_list *claims;
-    int edit;   // as in lt_capture
     bool waits; // the lane cannot start until the rows are there
 } reader;
 
@@ -134,7 +133,7 @@ static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_
                    ? link_lane(n, &by->lane->sources, through)
                    : LT_OK;
     LT_TRY(lt_plan_may_go_on(n->plan, n->err));
-    lt_store_id id = lt_read_store_id(n->plan, run, read, by->edit);
+    lt_store_id id = lt_read_store_id(n->plan, run, read);
     const lt_lane *previous = NULL;
     lt_store *store = NULL;
     for (int64_t i = begin; i < end; i++) {
@@ -176,7 +175,7 @@ static int64_t rows_of_captures(const lt_run_plan *run) {
 static lt_code need_captures(needs *n, const lt_run_plan *run) {
     for (int i = 0; i < run->captures.count; i++) {
         const lt_capture *capture = &run->captures.items[i];
-        reader by = {run->lane, &run->lane->capture_claims, capture->edit};
+        reader by = {run->lane, &run->lane->capture_claims};
         for (int j = 0; j < capture->formula->terms.count; j++) {
             const lt_term *term = capture->formula->terms.items[j];
             if (term->kind == LT_TERM_READ && !term->read.gradient)
@@ -213,7 +212,7 @@ static void need_mixed_rows(const needs *n, lt_lane *lane, const lt_edit *edit) 
             lt_read_is_free(&term->read) ||
             (!formula->mixes_rows && lt_pick_equal(&term->read.rows, rows)))
             continue;
-        lt_store_id id = lt_read_store_id(n->plan, lane->run, &term->read, 0);
+        lt_store_id id = lt_read_store_id(n->plan, lane->run, &term->read);
         for (int64_t i = 0; i < term->read.rows.count; i++) {
             int position = (int)lt_pick_at(&term->read.rows, i), stage = lt_store_stage(&id);
             need_stage(lt_lane_owner(lane, position, stage), position, stage);

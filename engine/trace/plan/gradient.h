@@ -98,8 +98,8 @@ static inline bool lt_pass_is_nested(const lt_gradient_plan *pass) {
 }
 
 static inline int lt_part_of(const lt_read *read) {
-    return read->block +
-           (read->point == LT_AT_LAYER_OUTPUT || lt_point_section(read->point) == LT_AFTER_BLOCKS);
+    return read->block + ((read->point == LT_AT_LAYER_OUTPUT && !read->before_edit) ||
+                          lt_point_section(read->point) == LT_AFTER_BLOCKS);
 }
 
 static inline int lt_part_of_edit(const lt_edit *edit) {

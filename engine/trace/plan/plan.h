@@ -14,7 +14,8 @@ typedef struct {
     const char *label; // for messages
     int site, stage;
     int fork;   // the latest stage, up to `stage`, at which a row can join the step
-    int listed; // 1 + its index among the run's edits, in the order that the request gives them
+    int listed; // its place in the order in which the edits were compiled
+    int number; // 1 + its tap's place among those of its run, the request's first
     // The edit's rows before this position would be replaced with what they hold already.
     int first_changed;
 } lt_edit;
@@ -25,7 +26,6 @@ typedef struct {
     lt_dtype dtype;   // of floats on the wire
     lt_format format; // a scaled type in place of `dtype`, for results that have rows
     bool batch_axis;
-    int edit; // 1 + the index of the edit whose other results these are, or 0
     const lt_reduction_spec *reduction;
     const struct lt_contribution *contributions; // if it is reduced: one for each result
 } lt_capture;

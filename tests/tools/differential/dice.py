@@ -4,7 +4,7 @@ import torch
 
 FEATURES = [
     "nested", "gradients", "generation", "modules", "heads", "routing", "cross", "reductions",
-    "formulas", "projections", "sweeps", "refusals", "texts",
+    "formulas", "projections", "sweeps", "refusals", "texts", "vocabulary",
 ]  # fmt: skip
 
 
@@ -19,10 +19,11 @@ class Dice:
     def chance(self, odds, feature=None):
         return self.rng.random() < odds and feature not in self.without
 
+    def generator(self):
+        return torch.Generator().manual_seed(self.rng.getrandbits(32))
+
     def noise(self, shape, scale=1.0):
-        return scale * torch.randn(
-            tuple(shape), generator=torch.Generator().manual_seed(self.rng.getrandbits(32))
-        )
+        return scale * torch.randn(tuple(shape), generator=self.generator())
 
     def operand(self, shape, scale=1.0, value=None):
         name = f"v{len(self.operands)}"

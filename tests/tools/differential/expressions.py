@@ -8,7 +8,7 @@ import re
 
 import torch
 from checkpoints import LAYERS
-from functions import FUNCTIONS, ON_TENSORS, OPERATORS, select
+from functions import FUNCTIONS, ON_TENSORS, OPERATORS, noise_of, select
 from paths import block_of
 from texts import FINDERS
 
@@ -55,10 +55,15 @@ class Expression:
             {},
         )
 
-    def evaluate(self, text):
+    def evaluate(self, text, edit=None):
+        """An edit's variable `c` gets a probe, since gradients are taken at it."""
         for statement in parse(text or "x", self.block):
             if isinstance(statement, ast.Assign):
-                self.names[statement.targets[0].id] = self.value(statement.value)
+                name, value = statement.targets[0].id, self.value(statement.value)
+                if edit and name == "c":
+                    probe = torch.zeros_like(value, requires_grad=True)
+                    value = value + self.run.probes.setdefault(f"{edit}.c@{self.block}", probe)
+                self.names[name] = value
             elif isinstance(statement, ast.Return):
                 return {name.id: self.tensor(self.value(name)) for name in statement.value.elts}
             else:
@@ -92,7 +97,7 @@ class Expression:
             case ast.Slice():
                 return slice(*map(self.value, (node.lower, node.upper, node.step)))
             case ast.UnaryOp():
-                return -self.value(node.operand)
+                return OPERATORS[type(node.op)](self.value(node.operand))
             case ast.BinOp():
                 return OPERATORS[type(node.op)](self.value(node.left), self.value(node.right))
             case ast.Compare():
@@ -100,6 +105,9 @@ class Expression:
                     self.value(node.left), self.value(node.comparators[0])
                 )
                 return torch.as_tensor(test).to(self.run.model.dtype)
+            case ast.Call(func=ast.Attribute() as method):
+                arguments = [method.value, *node.args]
+                return self.call(method.attr, ast.Call(method, arguments, node.keywords))
             case ast.Call():
                 return self.call(node.func.id, node)
             case ast.Subscript():
@@ -123,6 +131,9 @@ class Expression:
         """A path's value or another run's capture, or else None."""
         head, _, rest = (name or "").partition(".")
         run = self.run.source(head)
+        for (result, _), value in self.run.results.items():
+            if result == name and rest == "c":
+                return select(value, self.items(index))
         if not run:
             return self.run.read(name, self.items(index)) if self.run.has(name) else None
         if run.has(rest):
@@ -151,6 +162,11 @@ class Expression:
     def call(self, name, node):
         if name == "grad":
             return self.gradient(self.value(node.args[0]), node.args[1] if node.args[1:] else None)
+        if name == "randn_like":  # of x
+            noise = noise_of(self.path, self.run.values[self.path], self.value(node.args[1]))
+            return self.run.index(self.path, noise, self.items(self.index))
+        if name == "stack" and not isinstance(node.args[0], ast.List):
+            return self.blocks(ast.unparse(node.args[0]))
         args = [self.value(arg) for arg in node.args]
         if name in FINDERS:
             run = self.indexed or self.run
@@ -164,6 +180,12 @@ class Expression:
             *args, **{keyword.arg: self.value(keyword.value) for keyword in node.keywords}
         )
 
+    def blocks(self, text):
+        """The stack of a range of blocks, which may be empty."""
+        before, start, stop, after = re.match(r"(.*layers)\[(\d):(\d)\](.*)", text).groups()
+        values = [self.evaluate(f"{before}.{block}{after}") for block in range(LAYERS)]
+        return torch.stack(values)[int(start) : int(stop)]
+
     def gradient(self, scalar, at):
         name, index = self.path, self.index
         if at:
@@ -173,7 +195,8 @@ class Expression:
                 else (dotted(at), None)
             )
         run = self.run
-        leaf = {**run.probes, **run.model.weights, **run.operands}[name]
+        probes = {key.partition("@")[0]: probe for key, probe in run.probes.items()}
+        leaf = {**probes, **run.model.weights, **run.operands}[name]
         found = None
         if scalar.requires_grad:
             (found,) = torch.autograd.grad(scalar, leaf, create_graph=True, allow_unused=True)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from dice import Dice
 
 
@@ -18,6 +19,9 @@ class Formulas(Dice):
             sizes = [self.pick([1, 2, 3, 4, 9, 33]) for _ in range(self.rng.randint(0, 4))]
             first = self.operand(sizes)
             terms = [("x", [count, width]), (first, sizes)]
+            if self.chance(0.1, "vocabulary"):
+                statements.append(f"noisy = x + randn_like(x, {self.rng.randrange(99)})")
+                terms.append(("noisy", [count, width]))
             for step in range(self.rng.randint(1, 7)):
                 text, shape = self.operation(
                     *self.pick([terms[-1], terms[-1], self.pick(terms)]), terms
@@ -157,4 +161,87 @@ class Formulas(Dice):
                     [wide, last],
                 )
             ]
+        if self.chance(0.5, "vocabulary"):
+            found = self.elementwise(a, b, shape) + (self.along_axes(a, shape) if rank else [])
         return self.pick(found)
+
+    def elementwise(self, a, b, shape):
+        """Each keeps its jumps away from 0, and from where tanh saturates."""
+        small = f"tanh({a})"
+        texts = [
+            f"softplus({a}) + softplus({a}, beta=3, threshold=2)",
+            f"log1p({a} * {a}) * sin({small} * 9) + cos({small} + {b})",
+            f"floor(2.5 * {small} + 0.2) * {a} + round(2.3 * {small}) + sign({a} - 0.1)",
+            f"({small} + 0.15) % -0.7 + ({small} + 0.15) // 0.7 * {a}",
+            f"{a}.clamp(-0.3, 0.8) + gelu({a}, approximate='tanh') + zeros_like({a})",
+            f"{a} * (({a} > 0.1) & ~({a} > 0.9) | ({a} < -0.4))",
+        ]
+        return [(text, shape) for text in texts] + [(f"stack([{a}, {small}], dim=-1)", [*shape, 2])]
+
+    def along_axes(self, a, shape):
+        rng, rank, last = self.rng, len(shape), shape[-1]
+        axis, other = rng.randrange(rank), rng.randrange(rank)
+        size, left = shape[axis], shape[:axis] + shape[axis + 1 :]
+        # Rounding must not decide an order, nor be all that a spread measures.
+        spread, v = f"(tanh({a}) + {self.operand(shape)})", self.operand([last])
+        k, flag = rng.randint(1, size), self.chance(0.5)
+        classes = self.integers(torch.randint(last, shape[:-1], generator=self.generator()))
+        swapped = [shape[{axis: other, other: axis}.get(i, i)] for i in range(rank)]
+        same = [
+            f"cumsum({a}, dim={axis})",
+            f"cummax({spread}, dim={axis})",
+            f"sort({spread}, dim={axis}, descending={flag}).values",
+            f"{a} + argsort({spread}, dim={axis}) % 3 + argmin({spread}, dim={axis}, keepdim=True)",
+            f"normalize({spread} + 4, p={self.pick([1, 2, 3])}, dim={axis})",
+            f"layer_norm({spread}, [{last}], {v}, {v}, eps=0.1)",
+            f"{a}.roll({rng.randint(-5, 5)}, {axis})",
+            f"{a} + one_hot({classes}, {last}) + (arange({last}) & 5 | ~arange({last}) // 2)",
+            f"{a} * isin(arange({last}), [0, 2, 7])",
+            f"{a} + any({a} > 0.5, dim={axis}, keepdim=True) - all({a} > -0.5)",
+        ]
+        reduced = [
+            f"{a}.logsumexp({axis})",
+            f"{spread}.{self.pick(['std', 'var'])}({axis}, correction={int(size > 2)})"
+            if size > 1
+            else f"{a}.sum({axis})",
+            f"median({spread}, dim={axis}) + median({spread})",
+            f"norm({spread} + 4, p={self.pick([1, 3, 'inf', -1])}, dim={axis})",
+            f"cosine_similarity({spread} + 1, {self.operand(shape)}, dim={axis})"
+            if size > 1
+            else f"{a}.mean({axis})",
+        ]
+        found = [(text, shape) for text in same] + [(text, left) for text in reduced]
+        found += [(f"entropy({spread}) + kl({spread}, {v})", shape[:-1])]
+        found += [
+            (f"cross_entropy({spread}, {classes}, label_smoothing={self.pick([0, 0.1])})", [])
+        ]
+        found += [(f"transpose({a}, {axis}, {other})", swapped)]
+        found += [
+            (
+                f"topk({spread}, {k}, dim={axis}, largest={flag}).values",
+                [*shape[:axis], k, *shape[axis + 1 :]],
+            )
+        ]
+        found += [self.einsum(a, shape), self.einsum(a, shape)]
+        if rank == 1:
+            return [*found, (f"outer({a}, {v})", [last, last])]
+        lists = [[rng.randrange(-length, length) for _ in range(3)] for length in (shape[0], last)]
+        found += [(f"{a}[{lists[0]}, ..., {self.integers(lists[1])}]", [3, *shape[1:-1]])]
+        return [*found, (f"tril({a}, {rng.randint(-2, 2)})", shape)]
+
+    def einsum(self, a, shape):
+        rng = self.rng
+        lengths = dict(zip("abcd", shape, strict=False)) | {"y": 2, "z": 3}
+        factors = ["abcd"[: len(shape)]]
+        factors += [
+            "".join(rng.sample(list(lengths), rng.randint(1, 3))) for _ in range(rng.randint(0, 2))
+        ]
+        used = sorted(set("".join(factors)))
+        result = rng.sample(used, rng.randint(0, min(len(used), 3)))
+        others = [
+            self.operand([lengths[letter] for letter in factor], 0.5) for factor in factors[1:]
+        ]
+        equation = f"{','.join(factors)}->{''.join(result)}"
+        return f"einsum('{equation}', {', '.join([a, *others])})", [
+            lengths[letter] for letter in result
+        ]

@@ -101,7 +101,7 @@ class Run:
         if not places.numel():
             return rows
         expression.x = rows.flatten()[places]
-        new = expression.evaluate(edit["expr"])
+        new = expression.evaluate(edit["expr"], edit.get("name"))
         if isinstance(new, dict):
             self.results.update(
                 {(f"{edit['name']}.{k}", expression.block): v for k, v in new.items() if k != "D"}

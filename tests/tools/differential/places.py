@@ -87,6 +87,12 @@ class Places(Dice):
         """
         rows, kept = self.rows(run, prompt_only, written)
         items, shape, listed = [rows], [], "[" in rows
+        has_two_axes = len(self.shapes[path]) == 2 and not is_pattern(path)
+        if has_two_axes and not listed and self.chance(0.1, "vocabulary"):
+            heads, width = self.shapes[path]
+            places = self.rng.sample(range(heads * width), 3)
+            lists = [place // width for place in places], [place % width for place in places]
+            return f"[{rows}, {lists[0]}, {lists[1]}]", kept, [3]
         for axis, size in enumerate(self.shapes[path]):
             one, kind = self.rng.randrange(size), self.pick(["all"] * 7 + ["one", "slice", "list"])
             if is_pattern(path) and axis == 1:

@@ -38,11 +38,36 @@ class Taps(Places):
             found += [f"rms_norm({x} + {v})", f"softmax({x}) + {v}", f"{x} + {x} @ {down} @ {up}"]
             if self.chance(0.25, "projections"):
                 found = self.projections(x, size)
+            elif self.chance(0.25, "vocabulary"):
+                found = self.rowwise_vocabulary(x, size)
         if shape[-1:] == [self.hidden] and self.chance(0.3):
             head = self.bench.head
             found = [f"{x} + {head}[7]", f"{x} + tanh({x} @ {head}.T)[..., :{self.hidden}]"]
             found += [f"{x} + softmax(unembed({x})) @ {head}"] * 2
         return self.pick(found)
+
+    def rowwise_vocabulary(self, x, size):
+        v, spread = self.operand([size]), f"({x} + {self.operand([size])})"
+        return [
+            f"softplus({x}) - sin({x} * {v}) + clamp({x}, -0.5, 0.5)",
+            f"{x} + cumsum({x}, dim=-1) / {size} + roll({x}, 1, -1)",
+            f"sort({spread}).values + cummax({spread}, dim=-1)",
+            f"layer_norm({spread}, [{size}], eps=0.1) + normalize({spread} + 3, dim=-1)",
+            f"{x} + (entropy({x}) + kl({x}, {v}) + median({spread}, dim=-1))[..., None] * {v} / 9",
+            f"{x} - logsumexp({x}, dim=-1, keepdim=True) / 9",
+            f"{x} + var({x}, dim=-1, keepdim=True, correction=0) / 9",
+            f"einsum('...a,ab->...b', {x}, {self.operand([size, size], size**-0.5)})",
+        ]
+
+    def edit_results(self):
+        """The results of this run's edits that later expressions can name."""
+        return [
+            f"{edit['name']}.c"
+            for edit in self.run.get("edits", [])
+            if "return" in edit["expr"]
+            and not re.match(r"layers(\.\*|\[)", edit["path"])
+            and not is_state(edit["path"].partition("[")[0])
+        ]
 
     def projections(self, x, size):
         """The ways in which people remove a direction, or clamp a row's part along it."""
@@ -77,6 +102,8 @@ class Taps(Places):
             expr = self.pick(
                 [f"x + {self.operand([size or 1 for size in shape])}", "0.5", "tanh(x)", "x + 1"]
             )
+        elif path.endswith("layer_output") and self.chance(0.1, "vocabulary"):
+            expr = f"x + 0.3 * randn_like(x, {self.rng.randrange(99)})"
         elif mixing and kept:
             expr = self.pick(
                 ["mean(x, dim=0)", "x - 0.5 * mean(x, dim=0)", "x + x[-1]", "x / (1 + norm(x))"]
@@ -148,6 +175,7 @@ class Taps(Places):
                 f"{x}[1:]",
             ]
             found += [f"concat([{x}, {x} * 2], dim=0)", f"softmax({x}, dim=0)"]
+            found += [self.pick([f"cumsum({x}, dim=0)", f"cummax({x}, dim=0)"])]
         if shape and shape[-1]:
             w = self.operand([shape[-1], 5])
             found += [
@@ -178,6 +206,12 @@ class Taps(Places):
 
     def term(self, run):
         own = run is self.run
+        if own and self.edit_results() and self.chance(0.5, "vocabulary"):
+            return f"sum(tanh({self.pick(self.edit_results())}))"
+        if self.chance(0.05, "vocabulary"):
+            blocks = f"layers[1:{self.rng.randint(1, LAYERS)}].layer_output[-1]"
+            blocks = blocks if own else f"{run['name']}.{blocks}"
+            return f"sum(tanh(sum(stack({blocks}), dim=0) + logits[-1, 0]))"
         path = self.pick([self.path(), "logits"])
         if path.endswith(("scores", "_inputs")):
             path = "layers.3.layer_output"
@@ -211,6 +245,8 @@ class Taps(Places):
 
     def variable(self):
         """Something to differentiate by, and its shape if that is fixed."""
+        if self.edit_results() and self.chance(0.5, "vocabulary"):
+            return self.pick(self.edit_results()), []
         texts = json.dumps([self.run["edits"], self.run.get("captures", [])[:1]])
         texts += json.dumps(
             [
