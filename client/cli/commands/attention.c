@@ -35,7 +35,7 @@ static lt_code attention(const cli_args *args, lt_error *err) {
     for (int key = 0; key < study.prompts[0].count; key++)
         *CLI_APPEND(&picture->axes[3].numbers) = key;
 
-    // An index may hold only one list, so the heads are chosen in the expression.
+    // Two lists in an index would be paired, so the heads are chosen in the expression.
     const layertap_run_result *run;
     LT_TRY(cli_study_capture(&study,
                              CLI_FORMAT("self_attn.attention_probabilities[%s]",

@@ -1,5 +1,6 @@
 """The language's functions against PyTorch's, which evaluates the very same text."""
 
+import json
 import math
 
 import layertap
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import STREAM
+from harness import FIXTURE, STREAM
 from layertap import Capture, Edit, Run
 
 IDS = [5, 9, 2, 7, 11, 3]
@@ -62,7 +63,7 @@ PYTORCH = {
 # Of x, and differentiable twice. None depends on how many rows x has, if that is at least three.
 SMOOTH = """
 softplus(x * 30) + softplus(x, 2, 1) + log1p(x * x) + sin(x * 50) * cos(v + x)
-gelu(x, approximate="tanh") + clamp(x, -0.5, v) + x.clamp(max=0.3) * sign(x)
+gelu(x, approximate="tanh") + clamp(x, v - 1, v) + x.clamp(max=0.3) * sign(x)
 x % 0.3 + v % (-2 - x * x) + x * floor(x) + x * round(x * 3) + x * round(x, decimals=1)
 x.where((x > 0) & ~(v > 0) | (x < -1), v * x)
 cosine_similarity(x, v) + cosine_similarity(x, v, eps=10) + cosine_similarity(x, x[:, :1] + 9)
@@ -183,9 +184,10 @@ def test_a_function_and_two_gradients(model, text):
 
 @pytest.mark.parametrize("text", SMOOTH)
 def test_a_run_that_stops_early_has_fewer_rows(model, text):
-    stop = model.decode([30])
-    generation = layertap.Generation(max_new_tokens=6, forced=[8, 20, 30], stop=[stop])
-    assert compare_with_two_gradients(model, Run(IDS[:3], generation=generation), text) == 5
+    eos = json.loads((FIXTURE / "config.json").read_text())["eos_token_id"]
+    generation = layertap.Generation(max_new_tokens=6, forced=[8, 20])
+    run = Run(IDS[:3], generation=generation, edits={f"logits[4, {eos}]": "1000"})
+    assert compare_with_two_gradients(model, run, text) == 5
 
 
 @pytest.mark.parametrize("text", TIED)
