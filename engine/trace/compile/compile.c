@@ -101,7 +101,7 @@ static bool serves(const lt_compiler *compiler, const reusable *known, int run) 
 // All that decides whether two runs' taps compile alike, apart from their names.
 typedef struct {
     uintptr_t ref, script, role, rows, prompt, edits_logits, edits_parts;
-    uintptr_t tap, edit; // 0 unless they matter
+    uintptr_t tap, edit;   // 0 unless they matter
     uintptr_t prompt_text; // for a formula that finds positions by their text; otherwise 0
 } formula_key;
 
@@ -149,7 +149,8 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
                        (uintptr_t)of->prompt,
                        of->edits_logits,
                        of->edits_parts,
-                       hides_a_name || has_nudges ? (uintptr_t)tap : 0, role == LT_AS_REPORT ? (uintptr_t)edit : 0};
+                       hides_a_name || has_nudges ? (uintptr_t)tap : 0,
+                       role == LT_AS_REPORT ? (uintptr_t)edit : 0};
     *formula = find_known(compiler, key, run);
     if (!*formula && compiler->run_texts) {
         lt_prompt_text *text;

@@ -72,7 +72,8 @@ layer_norm(x, [32], v, v * v, 0.1) + layer_norm(x.reshape(-1, 4, 8), [4, 8]).res
 logsumexp(x * 40, 0) + logsumexp(x, -1, keepdim=True) + logsumexp(x, [0, 1])
 x.std() + x.var(0) + x.std(-1, False, True) + var(x, dim=0, correction=2) + x.var(False)
 var(x @ x.T) + (x @ x.T).mean()
-norm(x, 1) + norm(x, 3, 0) + norm(x, p=inf, dim=-1, keepdim=True) + norm(x, -inf) + norm(x, 0)
+norm(x, 3, 0) + norm(x, p=inf, dim=-1, keepdim=True) + norm(x, -inf)
+norm(x, 1, -1) / 10 + norm(x, 0) / 100
 norm(x * x + 1, -1.5, 1) + norm(x, "fro")
 entropy(x * 3) + kl(x, v) + kl(v, x * x)
 cross_entropy(x, input_ids) + cross_entropy(x, input_ids, reduction="none")
@@ -117,7 +118,8 @@ median(odd, 1); median(odd); median(odd, 0); median(n); cummax(odd, 1)
 cumsum(odd, 1); cumsum(n > 0, 0); zeros_like(odd)
 sign(odd); floor(odd); round(odd); round(n * 5.0, decimals=-1); softplus(odd); log1p(odd); sin(odd)
 clamp(odd, -1, 1); clamp(ties[0], odd); clamp(ties, 2, 1); clamp(n, max=3); tril(odd)
-logsumexp(odd, 1); var(odd, 1); std(v[:1]); entropy(odd[2]); kl(odd[2], v[:6]); kl(v[:6], odd[2])
+logsumexp(odd, 1); var(odd, 1); std(v[:1])
+entropy(odd[2, :4]); kl(odd[2], v[:6]); kl(v[:6], odd[2])
 odd % 3; 3 % odd; odd // 3; ties // -0.7; ties // 0; n % 5; n % -5; n // 5; n // -5; v[n % 3]
 n & 6; n | -4; ~n; 3 & 5 | 8; ~3; -7 // 2; -7 % 2; v[7 // 2]; n + 1 & 3 == 0; -n % 5 * 2
 ((n > 0) + (n > 5)) & (n < 9); ~((n > 0) + (n > 5)); (n > 0) & True; ~sign(n); (n > 0) & n

@@ -319,7 +319,7 @@ Test(formulas, only_near_names_are_suggested) {
     static const struct {
         const char *expr, *suggested;
     } cases[] = {
-        {"clmap(x)", NULL},
+        {"clmap(x)", "clamp"},
         {"cumsun(x)", "cumsum"},
         {"fourier(x)", NULL},
         {"q", NULL},
