@@ -8,7 +8,7 @@ import re
 
 import torch
 from checkpoints import LAYERS
-from functions import FUNCTIONS, ON_TENSORS, OPERATORS, noise_of, select
+from functions import FUNCTIONS, ON_TENSORS, OPERATORS, TextPositions, noise_of, select
 from paths import block_of
 from texts import FINDERS
 
@@ -170,7 +170,8 @@ class Expression:
         args = [self.value(arg) for arg in node.args]
         if name in FINDERS:
             run = self.indexed or self.run
-            return torch.tensor(FINDERS[name](run.spec, len(run.ids), *args), dtype=torch.long)
+            found = FINDERS[name](run.spec, len(run.ids), *args)
+            return torch.tensor(found, dtype=torch.long).as_subclass(TextPositions)
         if name in ("first", "last"):
             return int(args[0][0 if name == "first" else -1])
         if name in ON_TENSORS:

@@ -9,8 +9,12 @@ import torch
 import torch.nn.functional as F
 
 
+class TextPositions(torch.Tensor):
+    """What span() and role() give. Like a slice, it is never paired with a list."""
+
+
 def is_list(item):
-    return isinstance(item, list) or (isinstance(item, torch.Tensor) and item.dim() > 0)
+    return isinstance(item, list) or (type(item) is torch.Tensor and item.dim() > 0)
 
 
 def select(tensor, index, prompt=None, position_axes=()):
@@ -34,7 +38,7 @@ def select(tensor, index, prompt=None, position_axes=()):
                 i if i is None or i >= 0 else max(int(i) + end, 0) for i in (item.start, item.stop)
             )
             item = list(range(tensor.shape[axis]))[start : stop : item.step]
-        item = torch.as_tensor(item).long()
+        item = torch.as_tensor(item).as_subclass(torch.Tensor).long()
         tensor = tensor[(slice(None),) * axis + (torch.where(item < 0, item + end, item),)]
         axis, source_axis = axis + item.dim(), source_axis + 1
     return tensor[tuple(paired.get(axis, slice(None)) for axis in range(tensor.dim()))]
