@@ -66,6 +66,7 @@ def sort(a, dim=-1, descending=False):
 
 
 def topk(a, k, dim=-1, largest=True):
+    k = min(k, a.shape[dim])  # A reduction over runs may ask for more than there are.
     return {name: part.narrow(dim, 0, k) for name, part in sort(a, dim, largest).items()}
 
 
