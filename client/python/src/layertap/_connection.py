@@ -5,6 +5,7 @@ Any thread may use a Connection.
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import queue
@@ -103,6 +104,10 @@ def _count_servers(address: str) -> int:
     return max(map(families.count, families))
 
 
+def _bearing(token: str | None) -> list[tuple[str, str]]:
+    return [("authorization", f"Bearer {token}")] if token else []
+
+
 class _Channels:
     """One process's part of a connection."""
 
@@ -110,9 +115,9 @@ class _Channels:
         _forks.before_connecting()
         security = settings.security
         credentials = security and security.credentials()
-        token = security and security.token_for(settings.addresses)
+        token = security.token_for(settings.addresses) if security else None
         tls_name = security.tls_name if security else None
-        self.metadata = [("authorization", f"Bearer {token}")] if token else []
+        self.metadata = _bearing(token)
         self.replicas = [Replica(each, credentials, tls_name) for each in settings.addresses]
         self.servers = sum(replica.servers for replica in self.replicas)
         self.lock = threading.Lock()
@@ -125,6 +130,7 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._closed = False
+        self._caller_metadata: list[tuple[str, str]] | None = None
         # A parent's channels stay here unused: they are not the child's to close.
         self._by_process: dict[int, _Channels] = {}
 
@@ -138,6 +144,12 @@ class Connection:
     @property
     def servers(self) -> int:
         return self._channels.servers
+
+    def as_caller(self, token: str | None) -> Connection:
+        """The same channels, with another's token on each call in place of ours, or with none."""
+        other = copy.copy(self)
+        other._caller_metadata = _bearing(token)
+        return other
 
     def close(self) -> None:
         self._closed = True
@@ -157,7 +169,9 @@ class Connection:
         return self.retry(attempt, scope)
 
     def _start(self, method: Any, content: Any) -> Any:
-        return method(content, self.settings.timeout, self._channels.metadata)
+        given = self._caller_metadata
+        metadata = self._channels.metadata if given is None else given
+        return method(content, self.settings.timeout, metadata)
 
     # The rest is for a task's thread.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import queue
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 import grpc
@@ -57,7 +57,7 @@ def _tokens_of(connection: Connection, answer: Answer) -> Generator[Token, None,
     inbox: queue.SimpleQueue[_wire.Message | None] = queue.SimpleQueue()
     receipts: queue.SimpleQueue[None] = queue.SimpleQueue()
     with Scope() as scope:
-        task = Task(scope, _relay_events, connection, answer.request, inbox, receipts, scope)
+        task = Task(scope, relay_events, connection, answer.request, inbox.put, receipts, scope)
         while (event := scope.take(inbox)) is not None:
             receipts.put(None)
             if token := answer.add(event):
@@ -66,21 +66,21 @@ def _tokens_of(connection: Connection, answer: Answer) -> Generator[Token, None,
     answer.check()
 
 
-def _relay_events(
+def relay_events(
     connection: Connection,
     request: Request,
-    inbox: queue.SimpleQueue[_wire.Message | None],
+    deliver: Callable[[_wire.Message | None], object],
     receipts: queue.SimpleQueue[None],
     scope: Scope,
 ) -> None:
-    """Puts each event in the inbox, and then None. The reader gives a receipt for each."""
+    """Delivers each event, and then None. The reader gives a receipt for each."""
 
     def attempt(replica: Replica) -> None:
         with closing(connection.events(replica, request, scope)) as events:
             first = list(itertools.islice(events, 1))
             try:
                 for number, event in enumerate(itertools.chain(first, events)):
-                    inbox.put(event)
+                    deliver(event)
                     if number >= _EVENTS_AHEAD:
                         scope.take(receipts)
             except grpc.RpcError as error:
@@ -90,4 +90,4 @@ def _relay_events(
     try:
         connection.retry(attempt, scope)
     finally:
-        inbox.put(None)
+        deliver(None)
