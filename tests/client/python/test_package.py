@@ -12,6 +12,7 @@ from layertap._wire import TraceRequest
 
 PROJECT = ROOT / "client/python"
 OPTIONAL = ["torch", "transformers", "pandas", "jinja2", "safetensors", "tokenizers"]
+OPTIONAL += ["pydantic", "starlette", "uvicorn"]
 
 
 def test_the_descriptor_is_that_of_the_proto(tmp_path):
@@ -57,8 +58,8 @@ def test_the_wheel_is_whole(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if name.startswith("layertap/")}
         metadata = wheel.read(f"layertap-{layertap.__version__}.dist-info/METADATA").decode()
-    sources = (PROJECT / "src/layertap").iterdir()
-    assert packed == {f"layertap/{file.name}" for file in sources if file.is_file()}
+    sources = [file.relative_to(PROJECT / "src") for file in PROJECT.glob("src/layertap/**/*.*")]
+    assert packed == {str(file) for file in sources if "__pycache__" not in file.parts}
     required = re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE)
     assert "!=1.78.1" in metadata
     assert sorted(required) == ["grpcio", "numpy", "protobuf"]
