@@ -13,6 +13,7 @@ Only the trial's callables are timed.
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,7 @@ class Bench:
         self.server_command += ["--threads", str(threads)]
         self.running: Server | None = None
         self.other: Server | None = None
+        self.companions = ExitStack()  # what a workload runs beside its server, and ends with it
         self.hooked = Hooked(folder)
 
         config = self.hooked.model.config
@@ -104,6 +106,7 @@ class Bench:
         return self.other
 
     def stop_server(self) -> None:
+        self.companions.close()
         for server in filter(None, [self.running, self.other]):
             server.close()
         self.running = self.other = None

@@ -88,7 +88,8 @@ class Server:
         line = self.process.stdout.readline()
         if not line.startswith("listening on "):
             raise ServerFailure(f"the server ended with code {self.process.wait()}")
-        self.channel = grpc.insecure_channel(line.split()[-1], [("grpc.enable_http_proxy", 0)])
+        self.address = line.split()[-1]
+        self.channel = grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
         self.call = self.channel.unary_stream(
             "/layertap.v1.TraceService/Trace",
             pb.TraceRequest.SerializeToString,

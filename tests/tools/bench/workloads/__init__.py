@@ -1,3 +1,3 @@
 """Importing this registers every workload."""
 
-from . import experts, expressions, patching, quantised, scaling, serving  # noqa: F401
+from . import experts, expressions, gateway, patching, quantised, scaling, serving  # noqa: F401
