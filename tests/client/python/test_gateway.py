@@ -166,6 +166,14 @@ def test_a_chat_has_its_template_s_variables_and_the_rest_of_the_context(api, ex
         api.chat.completions.create(model="m", messages=messages, extra_body=extra)
 
 
+def test_positions_are_found_by_role_and_by_text(api, expected):
+    said = [{"role": "system", "content": "When Mary"}, *user_says(expected.text[9:])]
+    captures = {"user": 'input_ids[role("user")]', "name": "input_ids[span(name)]"}
+    extra = {"layertap": {"captures": captures, "operands": {"name": " Mary"}}}
+    (choice,) = api.chat.completions.create(messages=said, extra_body=extra, **GREEDY).choices
+    assert choice.layertap == {"user": expected.ids[2:], "name": expected.ids[1:2]}
+
+
 def test_samples_have_the_python_client_s_seeds(api, server, expected):
     sampling = {"temperature": 2, "top_p": 0.9, "seed": 7}
     extra = {"top_k": 40, "ignore_eos": True}

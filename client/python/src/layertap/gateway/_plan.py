@@ -11,7 +11,7 @@ import numpy as np
 from .._generation import seed_of_prompt
 from .._options import Options
 from .._request import Request
-from .._runs import Capture, Edit, Generation, Run, as_captures, as_edits
+from .._runs import Capture, Chat, Edit, Generation, Run, as_captures, as_edits
 from ._bodies import Body, ChatBody, CompletionBody
 from ._caller import Caller
 from ._config import Config
@@ -61,7 +61,7 @@ def _plan(body: Body, aside: Mapping[str, Any], caller: Caller, config: Config) 
     about = caller.model.description
     settings = {**about.generation_config, **config.generation}
     generation = generation_for(body, aside, settings)
-    prompts = _prompts_of(body, caller)
+    prompts = _prompts_of(body)
     if len(prompts) * body.n > about.limits["max_runs"]:
         raise Refusal(
             f"{len(prompts)} prompts with n = {body.n} are more runs than the server's max_runs, "
@@ -87,9 +87,9 @@ def _plan(body: Body, aside: Mapping[str, Any], caller: Caller, config: Config) 
     return Plan(request, body.n, generation.stop or (), top_count, echoes)
 
 
-def _prompts_of(body: Body, caller: Caller) -> list[Run]:
+def _prompts_of(body: Body) -> list[Run]:
     if isinstance(body, ChatBody):
-        return [_chat_prompt(body, caller)]
+        return [Run(_chat_of(body))]
     assert isinstance(body, CompletionBody)
     given: Any = body.prompt
     if given == []:
@@ -99,21 +99,22 @@ def _prompts_of(body: Body, caller: Caller) -> list[Run]:
     return [Run(prompt, special_tokens=body.add_special_tokens) for prompt in prompts]
 
 
-def _chat_prompt(body: ChatBody, caller: Caller) -> Run:
+def _chat_of(body: ChatBody) -> Chat:
     for name in _RENDERING_OPTIONS:
         if name in body.chat_template_kwargs:
             raise Refusal(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-    text = caller.model.chat_text(
+    return Chat(
         [message.for_template() for message in body.messages],
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         **body.chat_template_kwargs,
     )
-    return Run(text, special_tokens=False)  # the template writes its own
 
 
 def _ids_of(run: Run, caller: Caller, *, goes_on: bool) -> list[int]:
     prompt: Any = run.prompt
+    if isinstance(prompt, Chat):  # its template writes the special tokens
+        return caller.encode(caller.model.chat_text(prompt), special_tokens=False, goes_on=goes_on)
     if isinstance(prompt, str):
         return caller.encode(prompt, special_tokens=run.special_tokens, goes_on=goes_on)
     return list(prompt)
