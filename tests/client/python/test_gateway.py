@@ -13,7 +13,17 @@ import layertap
 import numpy as np
 import openai
 import pytest
-from harness import FIXTURE, STREAM, Server, assert_close, log_softmax, scripted, stalling
+from harness import (
+    FIXTURE,
+    STREAM,
+    Server,
+    assert_close,
+    log_softmax,
+    scripted,
+    self_sign,
+    stalling,
+)
+from layertap.gateway._flags import config_of, parse_flags
 from layertap.gateway._stops import StopCutter
 from tokenizers import Tokenizer
 
@@ -168,8 +178,8 @@ def test_a_chat_has_its_template_s_variables_and_the_rest_of_the_context(api, ex
 
 def test_positions_are_found_by_role_and_by_text(api, expected):
     said = [{"role": "system", "content": "When Mary"}, *user_says(expected.text[9:])]
-    captures = {"user": 'input_ids[role("user")]', "name": "input_ids[span(name)]"}
-    extra = {"layertap": {"captures": captures, "operands": {"name": " Mary"}}}
+    captures = {"user": 'input_ids[role("user")]', "name": "input_ids[span(who)]"}
+    extra = {"layertap": {"captures": captures, "operands": {"who": " Mary"}}}
     (choice,) = api.chat.completions.create(messages=said, extra_body=extra, **GREEDY).choices
     assert choice.layertap == {"user": expected.ids[2:], "name": expected.ids[1:2]}
 
@@ -315,7 +325,10 @@ def test_the_flags_edits_and_the_checkpoint_s_settings_reach_every_request(
     folder = checkpoint(tmp_path / "model", **settings, repetition_penalty=1.1, num_beams=4)
     np.save(tmp_path / "v.npy", expected.v)
     flags = [f"--edit={STREAM}[-1:] = x + v", f"--operand=v={tmp_path / 'v.npy'}"]
-    replicas = [start(model=folder) for _ in range(2)]
+    self_sign(tmp_path, "server")
+    pem, key = tmp_path / "server.pem", tmp_path / "server.key"
+    flags += [f"--tls-ca={pem}", "--tls-name=server.test"]
+    replicas = [start(f"--tls-cert={pem}", f"--tls-key={key}", model=folder) for _ in range(2)]
     addresses = ",".join(replica.address for replica in replicas)
     with gateway(addresses, OPEN, *flags, "--generation=num_beams=null") as api:
         asked = {"model": "m", "prompt": expected.ids}
@@ -329,6 +342,26 @@ def test_the_flags_edits_and_the_checkpoint_s_settings_reach_every_request(
         asked["extra_body"] |= {"layertap": {"operands": {"v": 0}}}
         with pytest.raises(openai.BadRequestError, match="gateway's own"):
             api.completions.create(**asked)
+
+
+def test_flags_are_read_or_refused_by_name(monkeypatch):
+    def read(*flags):
+        monkeypatch.setattr(sys, "argv", ["gateway", *flags])
+        return config_of(parse_flags())
+
+    (edit,) = read('--edit=logits[span("] = ["), 1] = y = x == 1; y').edits
+    assert (edit.path, edit.expr) == ('logits[span("] = ["), 1]', "y = x == 1; y")
+    assert read("--operand=v=[1, 2.5]").operands["v"].layout.shape == (2,)
+    for flags, words in [
+        (["--edit=logits"], "PATH = EXPR"),
+        (["--operand=v=1", "--operand=v=2"], "twice"),
+        ([f"--operand=v={FIXTURE / 'model.safetensors'}"], "should have one"),
+        (["--generation=temprature=1"], "temprature"),
+        (["--generation=min_p=0.1"], "cannot honour min_p"),
+        (["--generation=top_k=0.5"], "top_k cannot be"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            read(*flags)
 
 
 def test_a_client_that_leaves_cancels_its_call():
