@@ -31,6 +31,7 @@ static inline lt_code find_sequences(lt_backend *backend, const lt_call *call, i
 
 static inline float *record_of(const lt_call *call, const lt_recurrent_row *row, int32_t position) {
     assert(row->slots);
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): rows without slots skip no position.
     return row_of(&call->outputs[1], row->slots[position]);
 }
 
