@@ -7,7 +7,9 @@
 static void check_block(const lt_block_spec *block) {
     LT_EACH_MODULE(module) {
         const lt_module_facts facts = lt_module_facts_of(block, module);
-        const int64_t in = lt_axis_size(block, facts.in), out = lt_axis_size(block, facts.out);
+        const bool is_vector = facts.kind == LT_PARAMETER && facts.in == LT_NO_AXIS;
+        const int64_t in = is_vector ? 1 : lt_axis_size(block, facts.in);
+        const int64_t out = lt_axis_size(block, facts.out);
         if (lt_has_module(block, module) &&
             (in < 1 || out < 1 || in > INT32_MAX || out > INT32_MAX))
             abort();

@@ -34,6 +34,7 @@ const lt_family lt_family_mamba2 = {
                 {
                     [LT_EMBED_TOKENS] = "embeddings",
                     [LT_ATTENTION_NORM] = "norm",
+                    // NOLINTNEXTLINE(bugprone-suspicious-missing-comma): it joins the paths.
                     LT_MAMBA_MODULES(mixer),
                     [LT_FINAL_NORM] = "norm_f",
                 },
