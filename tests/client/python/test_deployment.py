@@ -5,6 +5,8 @@ import subprocess
 
 from harness import ROOT
 
+CMAKE_OPTIONS = {"CUDA", "CUDA_ARCHITECTURES", "CUTLASS"}
+
 
 def server_help():
     return subprocess.check_output(["layertap-server", "--help"], text=True)
@@ -14,7 +16,7 @@ def test_every_variable_is_a_flag():
     """The server passes over a variable that it does not know."""
     files = [ROOT / "Dockerfile", *(file for file in ROOT.glob("deploy/**/*") if file.is_file())]
     names = {name for file in files for name in re.findall(r"LAYERTAP_(\w+)", file.read_text())}
-    flags = {f"--{name.lower().replace('_', '-')}" for name in names - {"CUDA"}}
+    flags = {f"--{name.lower().replace('_', '-')}" for name in names - CMAKE_OPTIONS}
     assert "--token-file" in flags
     assert flags <= set(re.findall(r"^  (--\S+)", server_help(), re.MULTILINE))
 

@@ -318,7 +318,7 @@ class Model:
         runs = generating(prompt, max_new_tokens, options)
         options.update(captures=captures, edits=edits, sources=sources, operands=operands)
         runs, settled = Options.of(options, is_one_request=True).for_runs(runs)
-        return Stream(self._connection, Request(self._shared(runs, settled), runs))
+        return Stream(self, self._connection, Request(self._shared(runs, settled), runs))
 
     @without_own_frames
     def score(

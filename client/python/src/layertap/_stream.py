@@ -24,7 +24,8 @@ _EVENTS_AHEAD = 8
 class Stream(Iterator[Token]):
     """The tokens of one run as they come. Closing or dropping it cancels the run."""
 
-    def __init__(self, connection: Connection, request: Request) -> None:
+    def __init__(self, model: object, connection: Connection, request: Request) -> None:
+        self._model = model  # which would close the connection if it were dropped
         self._answer = Answer(request)
         self._tokens = _tokens_of(connection, self._answer)
         self._result: Result | None = None
