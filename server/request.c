@@ -49,8 +49,11 @@ lt_operand_spec lt_operand_from_wire(const char *name, const Layertap__V1__Tenso
 static const lt_generation_spec *generation_from(const Layertap__V1__Generation *from,
                                                  lt_arena *arena) {
     lt_generation_spec *generation = LT_NEW(arena, lt_generation_spec, 1);
-    if (!generation)
+    lt_logit_bias *biases = LT_NEW(arena, lt_logit_bias, from->n_logit_bias);
+    if (!generation || !biases)
         return NULL;
+    for (size_t i = 0; i < from->n_logit_bias; i++)
+        biases[i] = (lt_logit_bias){from->logit_bias[i]->token, from->logit_bias[i]->bias};
     bool seeded = from->seeding_case == LAYERTAP__V1__GENERATION__SEEDING_SEED;
     *generation = (lt_generation_spec){.max_new_tokens = from->max_new_tokens,
                                        .temperature = from->temperature,
@@ -61,7 +64,16 @@ static const lt_generation_spec *generation_from(const Layertap__V1__Generation 
                                        .ignore_eos = from->ignore_eos,
                                        .stop = (const char *const *)from->stop,
                                        .stop_count = from->n_stop,
-                                       .forced_text = ""};
+                                       .forced_text = "",
+                                       .stop_tokens = from->stop_tokens,
+                                       .stop_token_count = from->n_stop_tokens,
+                                       .stop_when = from->stop_when[0] ? from->stop_when : NULL,
+                                       .min_p = from->min_p,
+                                       .repetition_penalty = from->repetition_penalty,
+                                       .frequency_penalty = from->frequency_penalty,
+                                       .presence_penalty = from->presence_penalty,
+                                       .biases = biases,
+                                       .bias_count = from->n_logit_bias};
     if (from->forced_case == LAYERTAP__V1__GENERATION__FORCED_FORCED_TEXT)
         generation->forced_text = from->forced_text;
     if (from->forced_case == LAYERTAP__V1__GENERATION__FORCED_FORCED_TOKENS) {
@@ -113,6 +125,7 @@ static bool run_from(const Layertap__V1__Run *from, lt_arena *arena, lt_run_spec
         .text_operand_count = from->n_text_operands,
         .messages = messages_from(from, arena),
         .message_count = from->n_messages,
+        .follows = from->follows[0] ? from->follows : NULL,
     };
     if (from->prompt_case == LAYERTAP__V1__RUN__PROMPT_TEXT)
         run->text = from->text;

@@ -12,7 +12,7 @@ enum {
 };
 
 _Static_assert((int)LT_FINISH_PROMPT == (int)LAYERTAP__V1__FINISH__REASON__REASON_PROMPT &&
-                   (int)LT_FINISH_ERROR == (int)LAYERTAP__V1__FINISH__REASON__REASON_ERROR,
+                   (int)LT_FINISH_CONDITION == (int)LAYERTAP__V1__FINISH__REASON__REASON_CONDITION,
                "finish reasons are numbered as on the wire");
 
 // What adding `*event` appends to the response.
@@ -84,11 +84,22 @@ static lt_code add_value(lt_response *response, Layertap__V1__Event event,
     value.count = from->count;
     event.value = &value; // which is also where `reduced` is
 
-    size_t room = room_in(response, &event), left = from->bytes - response->progress;
-    size_t bytes = left <= room ? left : room - room % (size_t)lt_dtype_bytes(from->dtype);
+    // The event's items are its token numbers, and then its bytes.
+    const size_t numbers = from->token_number_count;
+    if (response->progress < numbers) {
+        const size_t fit = room_in(response, &event) / NUMBER_BYTES;
+        value.token_numbers = (uint32_t *)from->token_numbers + response->progress;
+        value.n_token_numbers =
+            (size_t)lt_min((int64_t)(numbers - response->progress), (int64_t)fit);
+    }
+    const size_t reached = response->progress + value.n_token_numbers;
+    const size_t room = room_in(response, &event);
+    const size_t left = reached < numbers ? 0 : numbers + from->bytes - reached;
+    const size_t bytes = left <= room ? left : room - room % (size_t)lt_dtype_bytes(from->dtype);
     if (bytes)
-        tensor.data = (ProtobufCBinaryData){bytes, (uint8_t *)from->data + response->progress};
-    return append_part(response, &event, bytes, from->bytes, done, err);
+        tensor.data = (ProtobufCBinaryData){bytes, (uint8_t *)from->data + (reached - numbers)};
+    return append_part(response, &event, value.n_token_numbers + bytes, numbers + from->bytes, done,
+                       err);
 }
 
 static char *piece_of(const lt_response *response, int32_t id) {

@@ -157,9 +157,15 @@ static int64_t planning_weight(const lt_rpc *call, const Layertap__V1__TraceRequ
     for (size_t i = 0; i < request->n_captures; i++)
         shared += layertap__v1__capture__get_packed_size(request->captures[i]);
     int64_t weight = call->received_bytes + (int64_t)(shared * request->n_runs);
-    for (size_t i = 0; i < request->n_runs; i++)
-        weight += request->runs[i]->generation ? request->runs[i]->generation->max_new_tokens : 0;
-    return weight;
+    int64_t longest = 0, followers = 0;
+    for (size_t i = 0; i < request->n_runs; i++) {
+        const Layertap__V1__Run *run = request->runs[i];
+        const int64_t new_tokens = run->generation ? run->generation->max_new_tokens : 0;
+        weight += new_tokens;
+        longest = lt_max(longest, new_tokens);
+        followers += run->follows[0] != 0;
+    }
+    return weight + followers * longest;
 }
 
 static void on_request(lt_rpc *call) {

@@ -140,6 +140,23 @@ static void check_samples(lt_trial *trial, lt_tensor logits, const lt_sampling *
                     (lt_tolerance){1e-5, 1e-6});
 }
 
+enum { ADJUSTED = 3 };
+
+// Of a row's likeliest token and the two after it, which a bias makes its rivals.
+static lt_adjustment *adjustments_for(lt_trial *trial, const double *logits, int64_t vocab) {
+    int64_t top = 0;
+    for (int64_t i = 1; i < vocab; i++)
+        top = logits[i] > logits[top] ? i : top;
+    lt_adjustment entries[ADJUSTED];
+    for (int i = 0; i < ADJUSTED; i++) {
+        const int64_t token = (top + i) % vocab;
+        entries[i] =
+            (lt_adjustment){(int32_t)token, (float)(logits[top] - logits[token] + 0.37 * i),
+                            .generated = i == 0 ? 3 : 0, .in_prompt = i == 2};
+    }
+    return table_address(trial, entries, sizeof entries);
+}
+
 // A few logits stand far above the rest, so that no draw falls within a rounding of a boundary.
 static void sample(lt_trial *trial, const void *setup) {
     static const lt_sampling kinds[] = {
@@ -154,6 +171,11 @@ static void sample(lt_trial *trial, const void *setup) {
         {1, 1, .top_k = 1 << 30, .forced = -1},
         {1, .top_k = 2, .forced = 0},
         {1, .forced = -1, .skip = 1},
+        {1.2F, .forced = -1, .min_p = 0.31F},
+        {1, 0.93F, .top_k = 9, .forced = -1, .min_p = 0.13F},
+        {1, .forced = -1, .min_p = 1},
+        {0, .forced = -1, .repetition_penalty = 1.3F, .adjustment_count = ADJUSTED},
+        {0.8F, 0.9F, .forced = -1, .repetition_penalty = 1.05F, 0.21F, 0.4F, ADJUSTED},
     };
     enum { ROWS = 2 * LT_COUNT(kinds) };
     const sample_setup *s = setup;
@@ -166,6 +188,9 @@ static void sample(lt_trial *trial, const void *setup) {
             *raised = 16 + (s->ties ? i % 2 : fmod(*raised, 2));
         }
         settings[row] = kinds[row % LT_COUNT(kinds)];
+        settings[row].adjustment_count = (int32_t)lt_min(settings[row].adjustment_count, s->vocab);
+        if (settings[row].adjustment_count > 0)
+            settings[row].adjustments = adjustments_for(trial, logits, s->vocab);
         settings[row].draw = (float)(lt_trial_pick(trial, 1000) + 1) / 1009;
     }
     check_samples(trial,

@@ -394,13 +394,26 @@ typedef struct {
     const lt_row_input *inputs; // the program's inputs after its first
 } lt_row_op;
 
+// A token whose logit is changed before a choice: its bias is added; if it is in the prompt or has
+// been generated, a positive sum is divided by the repetition penalty and any other multiplied by
+// it; and if it has been generated, it loses the frequency penalty for each time, and the presence
+// penalty once.
+typedef struct {
+    int32_t token;
+    float bias;
+    int32_t generated, in_prompt;
+    float original; // for the kernel's use
+} lt_adjustment;
+
 // sample: logits [rows, vocab], a byte tensor of lt_sampling [rows] -> int32 tokens [rows], their
 // log-probabilities [rows] under the plain softmax. The token is -1 where a row has NaN or +inf, or
 // only -inf. No attributes.
 //
-// After the temperature, top_k keeps the k likeliest, and top_p the fewest likeliest of those whose
-// share of them reaches p; ties go to the lower id. The token is the first, in the order of ids, at
-// which the running share of what is kept passes `draw`.
+// After the adjustments and the temperature, top_k keeps the k likeliest, top_p the fewest
+// likeliest of those whose share of them reaches p, and min_p those at least that many times as
+// likely as the likeliest; ties go to the lower id. The token is the first, in the order of ids, at
+// which the running share of what is kept passes `draw`. A kernel may change a row's adjusted
+// logits while it runs, so that row must be no other's.
 typedef struct {
     float temperature; // 0: greedy
     float top_p;       // 0: off
@@ -408,6 +421,10 @@ typedef struct {
     int32_t top_k;     // 0: off
     int32_t forced;    // the token to take, or -1
     int32_t skip;      // non-zero: this row's outputs are 0
+    float min_p;       // 0: off
+    float repetition_penalty, frequency_penalty, presence_penalty;
+    int32_t adjustment_count;
+    lt_adjustment *adjustments; // in the back end's memory, each of a different token
 } lt_sampling;
 
 #endif

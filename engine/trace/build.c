@@ -106,12 +106,42 @@ static lt_code in_tap(planner *p, bool edit, const lt_tap_spec *tap) {
                             strlen(label) > 100 ? "..." : "");
 }
 
+static lt_code join_leader(planner *p, int index) {
+    lt_compiler *c = &p->compiler;
+    lt_run_plan *run = &c->plan->runs[index];
+    const lt_name *name = lt_names_find(&c->names, run->spec->follows);
+    if (!name || name->kind != LT_NAME_RUN)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT,
+                       "it follows \"%.80s\", and no run has that name", run->spec->follows);
+    lt_run_plan *leader = &c->plan->runs[name->index];
+    if (leader->spec->follows)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT,
+                       "it follows \"%.80s\", which is itself a follower; follow the run that "
+                       "generates",
+                       run->spec->follows);
+    if (run->spec->generation)
+        return lt_fail(
+            c->err, LT_INVALID_ARGUMENT,
+            "it follows another run's tokens, so it cannot have a generation of its own");
+    if (leader->new_tokens == 0)
+        return LT_OK;
+    int *listed = LT_PUSH(&c->plan->arena, &leader->followers);
+    if (!listed)
+        return lt_fail_memory(c->err);
+    *listed = index;
+    run->leader = leader;
+    leader->is_read = true;
+    return LT_OK;
+}
+
 // What every run's expressions may need to know of this one.
 static lt_code introduce_run(planner *p, int index) {
     lt_compiler *c = &p->compiler;
     lt_run_plan *run = &c->plan->runs[index];
     const lt_run_spec *spec = run->spec;
     LT_TRY(lt_plan_may_go_on(c->plan, c->err));
+    if (spec->follows)
+        LT_TRY(join_leader(p, index));
     LT_TRY(lt_take_tokens(c->plan, run, c->err));
     LT_TRY(name_operands(p, &c->run_names[index], spec->operands, spec->operand_count));
     LT_TRY(
@@ -250,6 +280,30 @@ static int compare_edits(const void *left, const void *right) {
     return a->site != b->site ? a->site - b->site : a->listed - b->listed;
 }
 
+static lt_code compile_condition(planner *p, int index, const char *expr) {
+    lt_compiler *c = &p->compiler;
+    lt_run_plan *run = &c->plan->runs[index];
+    const lt_tap_spec tap = {"generated_ids", expr, ""};
+    const lt_path_refs *refs;
+    LT_TRY(lt_compile_path(c, tap.path, &refs));
+    LT_TRY(lt_compile_tap(c, index, &tap, &refs->list.items[0], LT_AS_CAPTURE, &run->stop_when));
+    const lt_formula_result *result = run->stop_when->results.items;
+    const lt_tensor *shape = &result->term->shape;
+    if (run->stop_when->results.count > 1)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT, "it has several results, and needs one");
+    if (shape->rank != 1 || shape->shape[0] != run->new_tokens)
+        return lt_fail(c->err, LT_INVALID_ARGUMENT,
+                       "it gives %s, and needs one number for each of the %d rows that predict a "
+                       "token; index its paths with [-1:]",
+                       lt_shape_text(shape).text, run->new_tokens);
+    const lt_pick predicting = {result->first_predicting, 1, run->new_tokens};
+    if (!result->positions || !lt_pick_equal(result->positions, &predicting))
+        return lt_fail(c->err, LT_INVALID_ARGUMENT,
+                       "each of its numbers must follow from a row of [-1:] and from earlier rows, "
+                       "and not from later rows or a gradient");
+    return LT_OK;
+}
+
 static lt_code compile_run(planner *p, int index) {
     lt_run_plan *run = &p->compiler.plan->runs[index];
     LT_TRY(add_taps(p, index, true));
@@ -261,6 +315,9 @@ static lt_code compile_run(planner *p, int index) {
         if (i == 0 || edit->site != edit[-1].site)
             LT_TRY(lt_check_head_inputs(run, node->block, node->point, p->compiler.err));
     }
+    const char *condition = run->spec->generation ? run->spec->generation->stop_when : NULL;
+    if (condition && compile_condition(p, index, condition) != LT_OK)
+        return lt_error_context(p->compiler.err, "stop_when");
     return add_taps(p, index, false);
 }
 
@@ -289,6 +346,24 @@ static lt_code name_request(planner *p) {
     return LT_OK;
 }
 
+// Adds those runs' tokens to `tokens`.
+static lt_code introduce_runs(planner *p, bool followers, int64_t *tokens) {
+    const lt_plan *plan = p->compiler.plan;
+    const int64_t limit = plan->setting.limits->max_request_tokens;
+    for (int i = 0; i < plan->run_count; i++) {
+        if ((plan->runs[i].spec->follows != NULL) != followers)
+            continue;
+        if (introduce_run(p, i) != LT_OK)
+            return lt_error_context(p->compiler.err, "%s", lt_label_run(plan, i).text);
+        *tokens += plan->runs[i].prompt + plan->runs[i].new_tokens;
+        if (*tokens > limit)
+            return lt_fail(p->compiler.err, LT_RESOURCE_EXHAUSTED,
+                           "the request has more tokens than max_request_tokens, which is %" PRId64,
+                           limit);
+    }
+    return LT_OK;
+}
+
 static lt_code compile_request(planner *p) {
     lt_compiler *c = &p->compiler;
     lt_plan *plan = c->plan;
@@ -308,15 +383,8 @@ static lt_code compile_request(planner *p) {
     LT_TRY(list_preloaded(plan, c->err));
     LT_TRY(name_request(p));
     int64_t tokens = 0;
-    for (int i = 0; i < plan->run_count; i++) {
-        if (introduce_run(p, i) != LT_OK)
-            return lt_error_context(c->err, "%s", lt_label_run(plan, i).text);
-        tokens += plan->runs[i].prompt + plan->runs[i].new_tokens;
-        if (tokens > limits->max_request_tokens)
-            return lt_fail(c->err, LT_RESOURCE_EXHAUSTED,
-                           "the request has more tokens than max_request_tokens, which is %" PRId64,
-                           limits->max_request_tokens);
-    }
+    LT_TRY(introduce_runs(p, false, &tokens));
+    LT_TRY(introduce_runs(p, true, &tokens));
     for (int i = 0; i < plan->run_count; i++)
         if (compile_run(p, i) != LT_OK)
             return lt_error_context(c->err, "%s", lt_label_run(plan, i).text);

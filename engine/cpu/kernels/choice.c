@@ -163,7 +163,37 @@ static int64_t draw_token(const candidates *tokens, const float *row, int64_t vo
         keep_likeliest(tokens, largest, how->top_k, false);
     if (how->top_p > 0 && how->top_p < 1)
         keep_likeliest(tokens, largest, how->top_p * row_sum(tokens->weights, vocab), true);
+    for (int64_t at = 0; how->min_p > 0 && at < tokens->count; at += LANES) {
+        const vec weights = load(tokens->weights + at);
+        store(tokens->weights + at, choose(weights >= how->min_p, weights, splat(0)));
+    }
     return token_at(tokens, how->draw * row_sum(tokens->weights, vocab));
+}
+
+static void adjust(float *row, const lt_sampling *how) {
+    for (int i = 0; i < how->adjustment_count; i++) {
+        const lt_adjustment *entry = &how->adjustments[i];
+        float logit = row[entry->token] + entry->bias;
+        if (entry->in_prompt || entry->generated)
+            logit = logit > 0 ? logit / how->repetition_penalty : logit * how->repetition_penalty;
+        if (entry->generated)
+            logit =
+                logit - (float)entry->generated * how->frequency_penalty - how->presence_penalty;
+        row[entry->token] = logit;
+    }
+}
+
+static int64_t choose_token(const candidates *tokens, const float *row, int64_t vocab,
+                            float largest, const lt_sampling *how) {
+    if (how->adjustment_count > 0) {
+        row = memcpy(tokens->logits, row, (size_t)vocab * sizeof *row);
+        adjust(tokens->logits, how);
+        largest = row_max(row, vocab);
+    }
+    if (!isfinite(largest))
+        return -1;
+    return how->temperature > 0 ? draw_token(tokens, row, vocab, largest, how)
+                                : row_argmax(row, vocab);
 }
 
 static void sample_range(void *argument, int64_t begin, int64_t end, int worker) {
@@ -186,13 +216,10 @@ static void sample_range(void *argument, int64_t begin, int64_t end, int worker)
             *token = -1;
             continue;
         }
-        if (how->forced >= 0)
-            *token = how->forced;
-        else if (how->temperature > 0)
-            *token = (int32_t)draw_token(&tokens, row, vocab, largest, how);
-        else
-            *token = (int32_t)row_argmax(row, vocab);
-        *logprob = row[*token] - largest - (float)log(row_exp(NULL, row, vocab, largest));
+        *token = how->forced >= 0 ? how->forced
+                                  : (int32_t)choose_token(&tokens, row, vocab, largest, how);
+        if (*token >= 0)
+            *logprob = row[*token] - largest - (float)log(row_exp(NULL, row, vocab, largest));
     }
 }
 

@@ -1,6 +1,7 @@
 #include "cpu/reference/reference.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 // The program's first output, which a dot product multiplies by its second.
 static double computed(const lt_row_op *op, float value, int64_t i, int64_t j) {
@@ -60,13 +61,15 @@ static double total_weight(const ranked_row *row, int64_t count, double temperat
 }
 
 static int64_t count_kept(const ranked_row *row, const lt_sampling *how) {
-    int64_t kept = how->top_k > 0 ? lt_min(how->top_k, row->vocab) : row->vocab;
-    double wanted = how->top_p * total_weight(row, kept, how->temperature), running = 0;
-    for (int64_t rank = 0; how->top_p > 0 && how->top_p < 1 && rank < kept; rank++) {
-        running += weight(row, rank, how->temperature);
-        if (running >= wanted)
-            return rank + 1;
-    }
+    const int64_t most = how->top_k > 0 ? lt_min(how->top_k, row->vocab) : row->vocab;
+    const double wanted = how->top_p * total_weight(row, most, how->temperature);
+    const bool by_share = how->top_p > 0 && how->top_p < 1;
+    int64_t kept = 1;
+    for (double running = weight(row, 0, how->temperature);
+         kept < most && !(by_share && running >= wanted) &&
+         weight(row, kept, how->temperature) >= how->min_p;
+         kept++)
+        running += weight(row, kept, how->temperature);
     return kept;
 }
 
@@ -83,10 +86,35 @@ static int32_t draw(const ranked_row *row, const lt_sampling *how) {
     return token;
 }
 
-static int32_t choose(const ranked_row *row, const lt_sampling *how) {
-    if (!isfinite(row->logits[row->order[0]]) || how->forced >= row->vocab)
-        return -1;
-    return how->forced >= 0 ? how->forced : how->temperature > 0 ? draw(row, how) : row->order[0];
+static float adjusted(float logit, const lt_adjustment *entry, const lt_sampling *how) {
+    logit += entry->bias;
+    if (entry->in_prompt || entry->generated > 0)
+        logit = logit > 0 ? logit / how->repetition_penalty : logit * how->repetition_penalty;
+    if (entry->generated > 0)
+        logit = logit - (float)entry->generated * how->frequency_penalty - how->presence_penalty;
+    return logit;
+}
+
+// Returns false if memory runs out.
+static bool choose(const ranked_row *plain, const lt_sampling *how, int32_t *token) {
+    *token =
+        how->forced < plain->vocab && isfinite(plain->logits[plain->order[0]]) ? how->forced : -1;
+    if (how->forced >= 0 || !isfinite(plain->logits[plain->order[0]]))
+        return true;
+    float *logits = malloc((size_t)plain->vocab * sizeof *logits);
+    if (!logits)
+        return false;
+    memcpy(logits, plain->logits, (size_t)plain->vocab * sizeof *logits);
+    for (const lt_adjustment *entry = how->adjustments;
+         how->adjustment_count > 0 && entry < how->adjustments + how->adjustment_count; entry++)
+        logits[entry->token] = adjusted(logits[entry->token], entry, how);
+    const ranked_row row = {logits, lt_reference_ranking(logits, plain->vocab), plain->vocab};
+    const bool ranked = row.order != NULL;
+    if (ranked && isfinite(logits[row.order[0]]))
+        *token = how->temperature > 0 ? draw(&row, how) : row.order[0];
+    free(row.order);
+    free(logits);
+    return ranked;
 }
 
 LT_REFERENCE_KERNEL(SAMPLE) {
@@ -95,9 +123,11 @@ LT_REFERENCE_KERNEL(SAMPLE) {
     for (int64_t i = 0; i < logits->shape[0]; i++) {
         ranked_row row = {lt_reference_row(logits, i), .vocab = logits->shape[1]};
         row.order = lt_reference_ranking(row.logits, row.vocab);
-        if (!row.order)
+        int32_t token = 0;
+        if (!row.order || !(settings[i].skip || choose(&row, &settings[i], &token))) {
+            free(row.order);
             return lt_fail_memory(err);
-        int32_t token = settings[i].skip ? 0 : choose(&row, &settings[i]);
+        }
         double logprob = 0;
         if (!settings[i].skip && token >= 0)
             logprob = (double)row.logits[token] - row.logits[row.order[0]] -

@@ -224,11 +224,41 @@ DEVICE int32_t sample_token(const float *logits, int64_t vocab, float top, const
         weight total = total_weight(row), wanted = (weight)ceil((double)how.top_p * (double)total);
         row.floor = find_floor(row, smaller(larger(wanted, (weight)1), total));
     }
+    if (how.min_p > 0) // The greatest index has the lowest key.
+        row.floor = larger(row.floor, key_of(top + row.temperature * logf(how.min_p), UINT32_MAX));
     return draw_token(row, how.draw);
 }
 
+// No scratch holds a copy of every row, so the logits are changed in place and then put back.
+DEVICE int32_t choose_adjusted(float *logits, int64_t vocab, const lt_sampling &how) {
+    __syncthreads();
+    FOR_BLOCK_ITEM(i, how.adjustment_count) {
+        lt_adjustment &entry = how.adjustments[i];
+        entry.original = logits[entry.token];
+        float logit = entry.original + entry.bias;
+        if (entry.in_prompt || entry.generated)
+            logit = logit > 0 ? logit / how.repetition_penalty : logit * how.repetition_penalty;
+        if (entry.generated)
+            logit = logit - (float)entry.generated * how.frequency_penalty - how.presence_penalty;
+        logits[entry.token] = logit;
+    }
+    __syncthreads();
+    int32_t token = block_argmax(logits, vocab, 1);
+    const float top = logits[token];
+    if (!is_finite(top))
+        token = -1;
+    else if (how.temperature > 0)
+        token = sample_token(logits, vocab, top, how);
+    __syncthreads();
+    FOR_BLOCK_ITEM(i, how.adjustment_count) {
+        logits[how.adjustments[i].token] = how.adjustments[i].original;
+    }
+    __syncthreads();
+    return token;
+}
+
 struct sample_task {
-    rows_of<const float> logits;
+    rows_of<float> logits;
     const lt_sampling *settings;
     rows_of<int32_t> tokens;
     rows_of<float> logprobs;
@@ -238,7 +268,7 @@ struct sample_task {
 // A block for each row. Every branch around a barrier depends on the row alone.
 __global__ void __launch_bounds__(MAX_THREADS) sample_kernel(const sample_task task) {
     const lt_sampling how = task.settings[blockIdx.x];
-    const float *logits = row_at(task.logits, blockIdx.x);
+    float *logits = row_at(task.logits, blockIdx.x);
     int32_t token = 0;
     float logprob = 0;
     if (!how.skip) {
@@ -253,6 +283,8 @@ __global__ void __launch_bounds__(MAX_THREADS) sample_kernel(const sample_task t
             sum = fold_block(LT_SUM, sum);
             if (how.forced >= 0)
                 token = how.forced;
+            else if (how.adjustment_count > 0)
+                token = choose_adjusted(logits, task.vocab, how);
             else if (how.temperature > 0)
                 token = sample_token(logits, task.vocab, top, how);
         }
@@ -290,9 +322,9 @@ lt_code lt_cuda_run_TOPK(lt_cuda_device *device, const lt_call *call, lt_error *
 
 lt_code lt_cuda_run_SAMPLE(lt_cuda_device *device, const lt_call *call, lt_error *err) {
     const lt_tensor *logits = &call->inputs[0];
-    sample_task task = {
-        as_rows<const float>(logits), (const lt_sampling *)address(&call->inputs[1]),
-        as_rows<int32_t>(&call->outputs[0]), as_rows<float>(&call->outputs[1]), logits->shape[1]};
+    sample_task task = {as_rows<float>(logits), (const lt_sampling *)address(&call->inputs[1]),
+                        as_rows<int32_t>(&call->outputs[0]), as_rows<float>(&call->outputs[1]),
+                        logits->shape[1]};
     return launch(device, err, {logits->shape[0], threads_for(task.vocab, 8), 0}, sample_kernel,
                   task);
 }

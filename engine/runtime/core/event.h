@@ -22,6 +22,7 @@ typedef enum {
     LT_FINISH_EOS,
     LT_FINISH_STOP,
     LT_FINISH_ERROR,
+    LT_FINISH_CONDITION,
 } lt_finish_reason;
 
 typedef struct {
@@ -40,6 +41,9 @@ typedef struct {
     int token_axis; // counted from 1; 0 when there is none
     uint64_t count; // if it is reduced: the rows that went into it; for a mean over runs, the runs
     lt_format format; // if it is scaled: `dtype` is bytes, and its scales are in its rows
+    // For each of these rows, the number of the generated token that it comes with, if it does.
+    const uint32_t *token_numbers;
+    size_t token_number_count;
 } lt_value_event;
 
 typedef struct {

@@ -50,6 +50,12 @@ void lt_lane_note_failure(lt_lane_state *lane, const lt_error *failure) {
         lane->failure = keep_failure(lane->job, failure);
 }
 
+void lt_lane_note_source_failure(lt_lane_state *lane, const lt_lane_state *source) {
+    lt_error why;
+    lt_error_set(&why, LT_OUT_OF_RANGE, "a run that it reads stopped short: %s", source->failure);
+    lt_lane_note_failure(lane, &why);
+}
+
 void lt_run_note_fault(lt_job *job, lt_run_state *run, const lt_error *fault) {
     run->faulted = true;
     run->error = keep_failure(job, fault);
@@ -64,6 +70,10 @@ void lt_run_take_lane_failure(const lt_job *job, lt_run_state *run) {
 void lt_lane_take_lender_failure(lt_lane_state *lane) {
     for (int i = 0; !lane->failure && i < lane->plan->lenders.count; i++)
         lane->failure = lt_state_of(lane->job, lane->plan->lenders.items[i])->failure;
+    for (int i = 0; !lane->failure && i < lane->plan->followers.count; i++)
+        if (lt_state_of(lane->job, lane->plan->followers.items[i])->failure)
+            lt_lane_note_source_failure(lane,
+                                        lt_state_of(lane->job, lane->plan->followers.items[i]));
 }
 
 void lt_lane_ask_to_stop(lt_lane_state *lane, char *failure) {

@@ -18,9 +18,11 @@ bool lt_job_check(lt_job *job);
 // whole job instead.
 void lt_run_note_failure(lt_job *job, lt_run_state *run, const lt_error *failure);
 void lt_lane_note_failure(lt_lane_state *lane, const lt_error *failure);
+void lt_lane_note_source_failure(lt_lane_state *lane, const lt_lane_state *source);
 // A kernel found fault with a result of the run. That replaces any failure that was noted since.
 void lt_run_note_fault(lt_job *job, lt_run_state *run, const lt_error *fault);
-// These two pass on the failure of the run's own lane, and those of the lane's lenders, if any.
+// These two pass on the failure of the run's own lane, and those of the lanes that it reads in
+// the same step: its lenders and followers.
 void lt_run_take_lane_failure(const lt_job *job, lt_run_state *run);
 void lt_lane_take_lender_failure(lt_lane_state *lane);
 // The lane will end once it has no rows in a step; as failed, if `failure` is a run's and not NULL.

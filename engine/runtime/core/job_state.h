@@ -54,6 +54,9 @@ typedef struct lt_lane_state {
 
     // step/edits.c
     struct lt_edit_state **edits; // one for each edit of its run, made when it is first applied
+
+    // results/conditions.c
+    struct lt_condition_state *condition; // made when it is first judged
 } lt_lane_state;
 
 typedef struct lt_run_state {
@@ -61,7 +64,14 @@ typedef struct lt_run_state {
 
     // results/generation.c
     int32_t *tokens;
-    int known; // how many positions have a token and are to have a row
+    int known;                  // how many positions have a token and are to have a row
+    int chosen;                 // how many tokens after the prompt are settled: forced or sampled
+    bool ended;                 // it has had its last token
+    lt_adjustment *adjustments; // by token
+    int adjustment_count;
+    // Tokens that wait for the captured rows which come with them. NULL if there are no such rows.
+    lt_token_event *held;
+    int taken, sent; // how many tokens the steps have given, and how many have left
     lt_finish_reason reason;
     uint64_t seed;
     lt_text_stream decoder;
@@ -184,6 +194,10 @@ struct lt_job {
         enum { LT_SERVE_AFTER_COMMIT, LT_SERVE_AFTER_LAUNCH, LT_SERVED_THIS_TURN } serving;
     } loop;
 };
+
+static inline lt_run_state *lt_state_of_run(const lt_job *job, const lt_run_plan *run) {
+    return &job->runs[run - job->plan.runs];
+}
 
 static inline lt_lane_state *lt_state_of(const lt_job *job, const lt_lane *lane) {
     return &job->lanes[lane->index];

@@ -3,11 +3,13 @@
 #include "base/util.h"
 #include "runtime/core/failure.h"
 #include "runtime/core/outbox.h"
+#include "runtime/results/generation.h"
 #include "runtime/results/gradients.h"
 #include "runtime/results/readers.h"
 #include "runtime/results/reductions.h"
 #include "runtime/results/stores.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 typedef struct lt_capture_state {
@@ -17,6 +19,11 @@ typedef struct lt_capture_state {
     bool open;
 } lt_capture_state;
 
+// For a result that has `positions`: the generated token that a row comes with.
+static int token_of_row(const lt_formula_result *result, int64_t row) {
+    return (int)lt_max(0, lt_pick_at(result->positions, row) - result->first_predicting);
+}
+
 // A scaled type's blocks run along the last axis. A block across tokens would depend on how the
 // steps cut the rows, so such a result is not scaled.
 static lt_format format_of(const lt_capture *capture, const lt_term *result) {
@@ -24,16 +31,25 @@ static lt_format format_of(const lt_capture *capture, const lt_term *result) {
     return has_rows && result->shape.dtype != LT_I32 ? capture->format : LT_UNSCALED;
 }
 
-// `value` gives the shape and the type; `bytes` of room come with the event.
+// `value` gives the shape so far and the type, and its rows from `begin` on are new. `bytes` of
+// room come with the event.
 static lt_event *add_value(lt_job *job, const lt_run_state *run, const lt_capture *capture,
-                           const lt_formula_result *result, const lt_tensor *value, size_t bytes,
-                           void **data) {
-    size_t name_bytes = strlen(capture->name), suffix_bytes = strlen(result->suffix) + 1;
+                           const lt_formula_result *result, const lt_tensor *value, int64_t begin,
+                           size_t bytes, void **data) {
+    const size_t name_bytes = strlen(capture->name), suffix_bytes = strlen(result->suffix) + 1;
+    const size_t numbers_at = (size_t)lt_round_up((int64_t)bytes, sizeof(uint32_t));
+    const size_t count = result->positions && run->held && !job->request->dry_run
+                             ? (size_t)(value->shape[0] - begin)
+                             : 0;
+    const size_t name_at = numbers_at + count * sizeof(uint32_t);
     lt_event *event =
-        lt_outbox_add(job, LT_EVENT_VALUE, run, bytes + name_bytes + suffix_bytes, data);
+        lt_outbox_add(job, LT_EVENT_VALUE, run, name_at + name_bytes + suffix_bytes, data);
     if (!event)
         return NULL;
-    char *name = (char *)*data + bytes;
+    uint32_t *numbers = (uint32_t *)(void *)((char *)*data + numbers_at);
+    for (size_t i = 0; i < count; i++)
+        numbers[i] = (uint32_t)token_of_row(result, begin + (int64_t)i);
+    char *name = (char *)*data + name_at;
     memcpy(name, capture->name, name_bytes);
     memcpy(name + name_bytes, result->suffix, suffix_bytes);
     int rows = result->term->token_axis;
@@ -49,7 +65,9 @@ static lt_event *add_value(lt_job *job, const lt_run_state *run, const lt_captur
                          .token_axis = rows == LT_ABSENT_AXIS ? 0 : 1 + capture->batch_axis + rows,
                          .data = *data,
                          .bytes = bytes,
-                         .format = format};
+                         .format = format,
+                         .token_numbers = numbers,
+                         .token_number_count = count};
     memcpy(event->value.shape + capture->batch_axis, value->shape,
            (size_t)value->rank * sizeof *value->shape);
     return event;
@@ -82,7 +100,7 @@ static void send_result(lt_evaluation *evaluation, lt_context *ctx, int result, 
     void *data;
     lt_event *event =
         add_value(job, capture->run, capture->plan, &evaluation->formula->results.items[result],
-                  &value, (size_t)bytes, &data);
+                  &value, begin, (size_t)bytes, &data);
     lt_error err;
     if (event && bytes > 0 &&
         ctx->backend->download(ctx->backend, data, lt_data(&sent), bytes, &err) != LT_OK)
@@ -115,7 +133,27 @@ static void send_prompt(lt_job *job, const lt_run_state *run) {
         event->prompt = (lt_prompt_event){run->plan->tokens, (size_t)run->plan->prompt};
 }
 
+// How many of the run's tokens have had all the rows that come with them.
+static int tokens_served(const lt_run_state *run) {
+    int served = INT_MAX;
+    for (int i = 0; i < run->plan->captures.count; i++) {
+        const lt_capture_state *capture = &run->captures[i];
+        const lt_formula *formula = capture->plan->formula;
+        for (int j = 0; capture->open && !capture->plan->reduction && j < formula->results.count;
+             j++) {
+            const lt_formula_result *result = &formula->results.items[j];
+            if (!result->positions)
+                continue;
+            const int64_t rows = lt_rows_given(&capture->reader.evaluation, result->term->group);
+            if (rows < result->positions->count)
+                served = (int)lt_min(served, token_of_row(result, rows));
+        }
+    }
+    return served;
+}
+
 static void send_finish(lt_job *job, lt_run_state *run) {
+    lt_run_release_tokens(job, run, INT_MAX);
     lt_event *event = lt_outbox_add(job, LT_EVENT_FINISH, run, 0, NULL);
     if (event)
         event->finish = (lt_finish_event){run->error ? LT_FINISH_ERROR : run->reason,
@@ -212,6 +250,8 @@ bool lt_job_serve(lt_job *job) {
     for (job->captures.open_end = &job->captures.open; *job->captures.open_end;) {
         lt_run_state *run = *job->captures.open_end;
         if (!review_run(job, run)) {
+            if (run->held)
+                lt_run_release_tokens(job, run, tokens_served(run));
             job->captures.open_end = &run->next_open;
             continue;
         }
@@ -251,7 +291,7 @@ void lt_job_describe(lt_job *job) {
             for (int j = 0; !capture->reduction && j < capture->formula->results.count; j++) {
                 const lt_formula_result *result = &capture->formula->results.items[j];
                 void *data;
-                add_value(job, run, capture, result, &result->term->shape, 0, &data);
+                add_value(job, run, capture, result, &result->term->shape, 0, 0, &data);
             }
         }
         send_finish(job, run);

@@ -3,9 +3,31 @@
 #include "base/util.h"
 #include "runtime/core/failure.h"
 #include "runtime/core/outbox.h"
+#include "runtime/results/adjustments.h"
 
 #include <stdlib.h>
 #include <sys/random.h>
+
+static bool streams_rows(const lt_run_plan *run) {
+    for (int i = 0; i < run->captures.count; i++) {
+        const lt_capture *capture = &run->captures.items[i];
+        for (int j = 0; !capture->reduction && j < capture->formula->results.count; j++)
+            if (capture->formula->results.items[j].positions)
+                return true;
+    }
+    return false;
+}
+
+static lt_code prepare_sampling(lt_job *job, lt_run_state *run, uint64_t fresh_seed,
+                                lt_error *err) {
+    const lt_generation_spec *generation = run->plan->spec->generation;
+    // A fresh seed stays below 2^53, so that it survives a trip through JSON.
+    run->seed = generation->seeded ? generation->seed : lt_mix(fresh_seed) >> 11;
+    if (streams_rows(run->plan) &&
+        !(run->held = LT_NEW(&job->arena, lt_token_event, run->plan->new_tokens)))
+        return lt_fail_memory(err);
+    return lt_adjustments_prepare(job, run, err);
+}
 
 lt_code lt_generation_prepare(lt_job *job, lt_error *err) {
     uint64_t fresh_seed;
@@ -17,15 +39,15 @@ lt_code lt_generation_prepare(lt_job *job, lt_error *err) {
         *run = (lt_run_state){.plan = plan,
                               .tokens = plan->tokens,
                               .known = (int)lt_min(plan->rows, plan->prompt + plan->forced),
+                              .chosen = plan->forced,
                               .reason = LT_FINISH_PROMPT};
         if (plan->new_tokens == 0)
             continue;
-        const lt_generation_spec *generation = plan->spec->generation;
-        // A fresh seed stays below 2^53, so that it survives a trip through JSON.
-        run->seed = generation->seeded ? generation->seed : lt_mix(fresh_seed + (uint64_t)i) >> 11;
         if (!(run->tokens = LT_NEW(&job->arena, int32_t, plan->prompt + plan->new_tokens)))
             return lt_fail_memory(err);
         memcpy(run->tokens, plan->tokens, (size_t)(plan->prompt + plan->forced) * sizeof(int32_t));
+        if (lt_run_samples(plan))
+            LT_TRY(prepare_sampling(job, run, fresh_seed + (uint64_t)i, err));
     }
     return LT_OK;
 }
@@ -33,7 +55,7 @@ lt_code lt_generation_prepare(lt_job *job, lt_error *err) {
 lt_sampling lt_run_sampling(const lt_run_state *run, int position) {
     const lt_run_plan *plan = run->plan;
     int index = position - (plan->prompt - 1);
-    if (plan->new_tokens == 0 || index < 0)
+    if (!lt_run_samples(plan) || index < 0)
         return (lt_sampling){.forced = -1, .skip = 1};
     const lt_generation_spec *generation = plan->spec->generation;
     // Each draw depends on the seed and its own number alone.
@@ -44,12 +66,19 @@ lt_sampling lt_run_sampling(const lt_run_state *run, int position) {
         .draw = (float)(random >> 40) * 0x1p-24F,
         .top_k = (int32_t)lt_min(generation->top_k, INT32_MAX),
         .forced = index < plan->forced ? plan->tokens[position + 1] : -1,
+        .min_p = generation->min_p,
+        .repetition_penalty =
+            generation->repetition_penalty > 0 ? generation->repetition_penalty : 1,
+        .frequency_penalty = generation->frequency_penalty,
+        .presence_penalty = generation->presence_penalty,
+        .adjustment_count = index < plan->forced ? 0 : run->adjustment_count,
+        .adjustments = run->adjustments,
     };
 }
 
-static bool is_eos(const lt_model_facts *model, int32_t token) {
-    for (int i = 0; i < model->eos_count; i++)
-        if (model->eos_tokens[i] == token)
+static bool is_among(int32_t token, const int32_t *tokens, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] == token)
             return true;
     return false;
 }
@@ -75,7 +104,9 @@ static bool completes_a_stop(lt_job *job, lt_run_state *run, const char *text) {
     return false;
 }
 
+// The token's text may be NULL.
 static void send_token(lt_job *job, const lt_run_state *run, lt_token_event token) {
+    token.text = token.text ? token.text : "";
     size_t bytes = strlen(token.text) + 1;
     void *room;
     lt_event *event = run->finished ? NULL : lt_outbox_add(job, LT_EVENT_TOKEN, run, bytes, &room);
@@ -85,10 +116,18 @@ static void send_token(lt_job *job, const lt_run_state *run, lt_token_event toke
     }
 }
 
-bool lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float logprob) {
+void lt_run_release_tokens(lt_job *job, lt_run_state *run, int count) {
+    for (; run->held && run->sent < lt_min(count, run->taken); run->sent++) {
+        send_token(job, run, run->held[run->sent]);
+        free((void *)run->held[run->sent].text);
+    }
+}
+
+void lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float logprob) {
     lt_job *job = lane->job;
     lt_run_state *run = &job->runs[lane->plan->run];
     const lt_generation_spec *generation = run->plan->spec->generation;
+    const lt_model_facts *model = job->engine->info.model;
     lt_error err;
     if (token < 0) {
         lt_error_set(
@@ -96,28 +135,57 @@ bool lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float l
             "no token can be sampled at position %d: its logits have NaN or +inf, or only -inf",
             position);
         lt_lane_note_failure(lane, &err);
-        return false;
+        return;
     }
-    bool chosen = position + 1 >= run->plan->prompt + run->plan->forced;
-    bool eos = chosen && !generation->ignore_eos && is_eos(job->engine->info.model, token);
-    bool last = eos || position + 1 == run->plan->rows;
+    const bool sampled = run->taken >= run->plan->forced;
+    const bool eos = sampled && !generation->ignore_eos &&
+                     is_among(token, model->eos_tokens, (size_t)model->eos_count);
+    bool stop = sampled && is_among(token, generation->stop_tokens, generation->stop_token_count);
+    const bool last = eos || stop || position + 1 == run->plan->rows;
     lt_text text = {0};
     if (job->engine->tokenizer && lt_text_stream_push(&run->decoder, job->engine->tokenizer, token,
                                                       last, &text, &err) != LT_OK)
         lt_job_fail(job, &err);
-    send_token(job, run, (lt_token_event){token, logprob, text.text ? text.text : ""});
-    bool stop =
-        chosen && generation->stop_count && text.text && completes_a_stop(job, run, text.text);
-    free(text.text);
+    stop |= sampled && generation->stop_count && text.text && completes_a_stop(job, run, text.text);
+    if (run->held) {
+        run->held[run->taken] = (lt_token_event){token, logprob, text.text};
+    } else {
+        send_token(job, run, (lt_token_event){token, logprob, text.text});
+        free(text.text);
+    }
 
     run->tokens[position + 1] = token;
+    run->taken++;
+    run->chosen += sampled;
     run->reason = eos ? LT_FINISH_EOS : stop ? LT_FINISH_STOP : LT_FINISH_LENGTH;
-    if (!last && !stop)
-        run->known = (int)lt_max(run->known, position + 2);
-    return !last && !stop;
+    run->ended = last || stop;
+    if (sampled)
+        lt_adjustments_count_sampled(run, token);
+}
+
+void lt_run_meet_condition(lt_run_state *run) {
+    run->ended = true;
+    if (run->reason == LT_FINISH_LENGTH)
+        run->reason = LT_FINISH_CONDITION;
+}
+
+void lt_run_feed_back(lt_job *job, lt_run_state *run) {
+    const lt_run_plan *plan = run->plan;
+    if (run->chosen == plan->forced)
+        return;
+    const int latest = run->chosen - 1;
+    run->known = plan->prompt + latest + !run->ended;
+    for (int i = 0; i < plan->followers.count; i++) {
+        lt_run_state *follower = &job->runs[plan->followers.items[i]];
+        follower->tokens[follower->plan->prompt + latest] = run->tokens[plan->prompt + latest];
+        follower->known = follower->plan->prompt + latest + !run->ended;
+    }
 }
 
 void lt_generation_close(lt_job *job) {
-    for (int i = 0; i < job->plan.run_count; i++)
-        free(job->runs[i].text);
+    for (lt_run_state *run = job->runs; run < job->runs + job->plan.run_count; run++) {
+        free(run->text);
+        for (int i = run->sent; run->held && i < run->taken; i++)
+            free((void *)run->held[i].text);
+    }
 }

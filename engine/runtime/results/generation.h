@@ -6,10 +6,17 @@
 
 // Gives each run its tokens and its seed. For the thread that prepares the job.
 lt_code lt_generation_prepare(lt_job *job, lt_error *err);
-// How the token after a position is chosen.
+// How the token after a position is chosen. Its `adjustments` are in host memory.
 lt_sampling lt_run_sampling(const lt_run_state *run, int position);
-// Takes the token that follows a position. Returns whether the run goes on.
-bool lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float logprob);
+// Takes the token that follows a position, which may end the run or fail its lane.
+void lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float logprob);
+// The run's stop_when holds for its latest token.
+void lt_run_meet_condition(lt_run_state *run);
+// Gives the latest token to the run's followers, and lets all of them run it unless it was the
+// last.
+void lt_run_feed_back(lt_job *job, lt_run_state *run);
+// Sends the tokens that have waited for their captured rows, up to that many from the first.
+void lt_run_release_tokens(lt_job *job, lt_run_state *run, int count);
 void lt_generation_close(lt_job *job);
 
 #endif

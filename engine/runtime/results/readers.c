@@ -16,6 +16,8 @@ bool lt_reader_open(lt_reader *reader, const lt_formula *formula, const lt_evalu
 // Where a read's rows are found.
 typedef struct {
     const lt_run_state *run;
+    const lt_run_state
+        *giver; // of a free read's numbers: a follower's generated ids are its leader's
     const lt_lane *through;
     lt_store_id id;
 } origin;
@@ -24,8 +26,15 @@ static origin find_origin(const lt_reader *reader, const lt_read *read) {
     bool own = read->run == LT_OWN_RUN;
     int run = own ? reader->lane->run : read->run;
     const lt_job *job = reader->job;
-    return (origin){&job->runs[run], own ? reader->lane : job->plan.runs[run].lane,
-                    lt_read_store_id(&job->plan, run, read)};
+    const lt_run_plan *plan = &job->plan.runs[run];
+    return (origin){
+        &job->runs[run], lt_state_of_run(job, read->predicted ? lt_chooser_of(plan) : plan),
+        own ? reader->lane : job->plan.runs[run].lane, lt_read_store_id(&job->plan, run, read)};
+}
+
+// The position before which a free read's rows are there.
+static int end_of_numbers(const origin *from, const lt_read *read) {
+    return read->predicted ? from->run->plan->prompt - 1 + from->giver->chosen : from->run->known;
 }
 
 lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const lt_read *read,
@@ -34,14 +43,15 @@ lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const 
     if (read->gradient)
         return lt_reader_gradient_ready(reader, read, begin, end);
     const origin from = find_origin(reader, read);
+    const bool in_step = reader->in_step && lt_read_precedes(read, reader->site);
     for (int64_t i = begin; i < end; i++) {
         int position = (int)lt_pick_at(&read->rows, i);
         const lt_lane_state *owner = lt_state_of(
             reader->job, lt_read_is_free(read)
-                             ? from.run->plan->lane
+                             ? from.giver->plan->lane
                              : lt_lane_owner(from.through, position, lt_store_stage(&from.id)));
-        const int computed = reader->in_step ? owner->planned : owner->next;
-        if (position < (lt_read_is_free(read) ? from.run->known : computed))
+        const int computed = in_step ? owner->planned : owner->next;
+        if (position < (lt_read_is_free(read) ? end_of_numbers(&from, read) : computed))
             continue;
         if (owner->status == LT_LANE_FAILED && i == begin)
             lt_context_fail(ctx, LT_OUT_OF_RANGE, "%s%s",
@@ -52,14 +62,16 @@ lt_rows_ready lt_reader_ready(lt_evaluation *evaluation, lt_context *ctx, const 
     return (lt_rows_ready){end, false};
 }
 
-static lt_tensor read_numbers(lt_context *ctx, const lt_run_state *run, const lt_read *read,
+static lt_tensor read_numbers(lt_context *ctx, const origin *from, const lt_read *read,
                               int64_t begin, int64_t end) {
     int32_t *numbers = malloc((size_t)(end - begin) * sizeof *numbers);
     if (!numbers)
         return lt_context_fail_memory(ctx);
+    const int shift = from->giver->plan->prompt - from->run->plan->prompt + read->predicted;
     for (int64_t i = begin; i < end; i++) {
         int32_t position = (int32_t)lt_pick_at(&read->rows, i);
-        numbers[i - begin] = read->point == LT_AT_INPUT_IDS ? run->tokens[position] : position;
+        numbers[i - begin] =
+            read->point == LT_AT_INPUT_IDS ? from->giver->tokens[position + shift] : position;
     }
     lt_tensor uploaded = lt_upload(ctx, numbers, LT_I32, LT_SHAPE(end - begin, 1));
     free(numbers);
@@ -73,7 +85,7 @@ lt_tensor lt_reader_read(lt_evaluation *evaluation, lt_context *ctx, const lt_re
         return lt_reader_gradient(reader, ctx, read, begin, end);
     const origin from = find_origin(reader, read);
     if (lt_read_is_free(read))
-        return read_numbers(ctx, from.run, read, begin, end);
+        return read_numbers(ctx, &from, read, begin, end);
     lt_tensor all = LT_NO_TENSOR;
     for (int64_t i = begin; i < end && !lt_failed(ctx);) {
         int position = (int)lt_pick_at(&read->rows, i), stage = lt_store_stage(&from.id);

@@ -10,6 +10,7 @@ typedef struct {
     lt_job *job;
     const lt_lane *lane; // through which its own run's rows are found
     bool in_step; // it is an edit's, and may read rows of the step at hand, which can still fail
+    int site;     // that edit's
 } lt_reader;
 
 // As lt_evaluation_open, once the reader's other fields are set.

@@ -53,14 +53,46 @@ static bool inherits_failure(lt_lane_state *lane) {
         first_with_status(lane->job, &lane->plan->lenders, LT_LANE_FAILED);
     const lt_lane_state *source =
         first_with_status(lane->job, &lane->plan->sources, LT_LANE_FAILED);
+    if (!source)
+        source = first_with_status(lane->job, &lane->plan->followers, LT_LANE_FAILED);
     if (!lender && !source)
         return false;
-    lt_error why;
-    lt_error_set(&why, LT_OUT_OF_RANGE, "%s%s", lender ? "" : "a run that it reads stopped short: ",
-                 (lender ? lender : source)->failure);
-    lt_lane_note_failure(lane, &why);
+    if (lender)
+        lt_lane_take_lender_failure(lane);
+    else
+        lt_lane_note_source_failure(lane, source);
     lt_lane_end(lane);
     return true;
+}
+
+// If the lane is a follower's own, its leader's. Otherwise NULL.
+static const lt_lane_state *leader_of(const lt_lane_state *lane) {
+    const lt_run_plan *leader = lane->job->plan.runs[lane->plan->run].leader;
+    return leader && lane->plan->users == 1 ? lt_state_of(lane->job, leader->lane) : NULL;
+}
+
+// Ends a follower's lane once it has run all the tokens that its leader will give it.
+static bool ends_with_its_leader(lt_lane_state *lane) {
+    const lt_lane_state *leader = leader_of(lane);
+    if (!leader || leader->status < LT_LANE_FINISHED ||
+        lane->next < lane->job->runs[lane->plan->run].known)
+        return false;
+    if (leader->failure)
+        lt_lane_note_source_failure(lane, leader);
+    lt_lane_end(lane);
+    return true;
+}
+
+// A row needs each follower's prompt, and as many generated rows as it has come to itself.
+static int reach_beside_followers(const lt_lane_state *lane, int end) {
+    const lt_run_plan *runs = lane->job->plan.runs;
+    for (int i = 0; i < lane->plan->followers.count; i++) {
+        const lt_lane_state *follower = lt_state_of(lane->job, lane->plan->followers.items[i]);
+        const int generated = (lane->plan->trails ? follower->next : follower->planned) -
+                              runs[follower->plan->run].prompt;
+        end = (int)lt_min(end, generated < 0 ? 0 : runs[lane->plan->run].prompt + generated);
+    }
+    return (int)lt_max(end, lane->planned);
 }
 
 // No row may read a snapshot in the step that writes it.
@@ -80,6 +112,7 @@ static int reach(const lt_lane_state *lane, int end) {
         (plan->users == 1 && lt_run_awaits_gradients(&job->runs[plan->run])) ||
         (plan->parent && lt_state_of(job, plan->parent)->planned < plan->first))
         return lane->planned;
+    end = reach_beside_followers(lane, end);
     for (int p = lane->planned; p < end; p++) {
         const lt_row *row = lt_lane_row(plan, p);
         if (row->join > 0 && lt_state_of(job, row->twin)->planned <= p)
@@ -128,6 +161,8 @@ static void extend(turn *t, lt_lane_state *lane) {
     // Edits of generated rows may read the whole prompt, so the two never share a step.
     bool in_prompt = lane->next < run->plan->prompt;
     int end = (int)lt_min(lane->plan->end, in_prompt ? run->plan->prompt : run->known);
+    if (!in_prompt && lane->plan->row_by_row)
+        end = (int)lt_min(end, lane->next + 1);
     int allowed = reach(lane, end), most_rows = t->step->engine->info.max_step_rows;
     t->blocked += end - allowed;
     if (!in_prompt || !lane->plan->single_step) {
@@ -141,6 +176,14 @@ static void extend(turn *t, lt_lane_state *lane) {
     }
 }
 
+// Whether any running lane can finish before another starts.
+static bool any_can_finish(const lt_job *job) {
+    for (const lt_lane_state *lane = job->running.first; lane; lane = lane->next_running)
+        if (!leader_of(lane) || leader_of(lane)->status != LT_LANE_WAITING)
+            return true;
+    return false;
+}
+
 static bool may_start_a_lane(const turn *t, const lt_job *job, int started) {
     int most_rows = job->engine->info.max_step_rows;
     if (job->running.started == job->plan.lanes.count || job->failure.code != LT_OK ||
@@ -148,7 +191,7 @@ static bool may_start_a_lane(const turn *t, const lt_job *job, int started) {
         started >= 2 * most_rows)
         return false;
     // Runs that wait to read later ones must not keep those from starting.
-    if (job->captures.runs_open >= 4 * most_rows && job->running.first)
+    if (job->captures.runs_open >= 4 * most_rows && any_can_finish(job))
         return false;
     return lt_job_has_pages_for(job, job->plan.lanes.items[job->running.started]);
 }
@@ -171,7 +214,8 @@ static void take_turn(turn *t, lt_job *job) {
         }
         if (job->failure.code != LT_OK)
             return;
-        if (lane->status == LT_LANE_RUNNING && inherits_failure(lane))
+        if (lane->status == LT_LANE_RUNNING &&
+            (inherits_failure(lane) || ends_with_its_leader(lane)))
             t->step->changed = true;
         else if (lane->status == LT_LANE_RUNNING)
             extend(t, lane);

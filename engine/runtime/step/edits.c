@@ -130,7 +130,7 @@ lt_edit_state *lt_edit_state_of(lt_lane_state *lane, int index) {
         return lane->edits[index];
     lt_edit_state *edit = lane->edits ? malloc(sizeof *edit) : NULL;
     if (edit) {
-        *edit = (lt_edit_state){{.job = job, lane->plan, .in_step = true}, plan, lane};
+        *edit = (lt_edit_state){{.job = job, lane->plan, .in_step = true, plan->site}, plan, lane};
         lane->edits[index] = edit;
         if (lt_reader_open(&edit->reader, plan->formula, &as_task))
             return edit;

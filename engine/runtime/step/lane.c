@@ -2,6 +2,7 @@
 
 #include "runtime/core/failure.h"
 #include "runtime/results/captures.h"
+#include "runtime/results/conditions.h"
 #include "runtime/results/stores.h"
 #include "runtime/step/edits.h"
 #include "runtime/step/lane_pages.h"
@@ -56,6 +57,7 @@ void lt_lane_advance(lt_lane_state *lane) {
 
 static void stop_running(lt_lane_state *lane) {
     lt_edits_close(lane);
+    lt_condition_close(lane);
     lt_slot_tables_free(&lane->key_slots);
     lt_slot_tables_free(&lane->record_slots);
 }

@@ -77,9 +77,12 @@ static void list_sampling(lt_step *step, int rows) {
         const lt_step_row *row = &step->rows.items[i];
         const lt_lane_state *lane = step->segments.items[row->segment].lane;
         if (row->row_index >= 0 && lane->plan->users == 1) {
-            listed[row->row_index] =
-                lt_run_sampling(&lane->job->runs[lane->plan->run], row->position);
-            any |= !listed[row->row_index].skip;
+            lt_sampling *how = &listed[row->row_index];
+            *how = lt_run_sampling(&lane->job->runs[lane->plan->run], row->position);
+            any |= !how->skip;
+            if (how->adjustment_count > 0)
+                lt_table_attach(&step->table, (void *)&how->adjustments, how->adjustments,
+                                (size_t)how->adjustment_count * sizeof *how->adjustments);
         }
     }
     step->sampling = any ? step->sampling : LT_NOWHERE;

@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 #include "runtime/core/failure.h"
+#include "runtime/results/conditions.h"
 #include "runtime/results/generation.h"
 #include "runtime/step/edits.h"
 #include "runtime/step/graphs.h"
@@ -198,34 +199,60 @@ bool lt_step_launch(lt_step *step) {
     return true;
 }
 
-// Takes the segment's sampled tokens. Returns whether its lane goes on.
-static bool take_tokens(const lt_step *step, const lt_segment *segment) {
+// The run whose tokens the lane chooses, or NULL.
+static lt_run_state *sampling_run(const lt_lane_state *lane) {
+    lt_run_state *run = &lane->job->runs[lane->plan->run];
+    return lane->plan->users == 1 && lt_run_samples(run->plan) ? run : NULL;
+}
+
+static bool is_sound(const lt_lane_state *lane) {
+    return lane->job->failure.code == LT_OK && !lane->failure && !lane->stops;
+}
+
+static void take_tokens(const lt_step *step, const lt_segment *segment) {
     lt_lane_state *lane = segment->lane;
-    const lt_run_plan *run = &lane->job->plan.runs[lane->plan->run];
-    if (lane->plan->users > 1 || run->new_tokens == 0)
-        return true;
-    for (int i = 0; i < segment->row_count; i++) {
+    const lt_run_state *run = sampling_run(lane);
+    for (int i = 0; run && i < segment->row_count && is_sound(lane); i++) {
         const lt_step_row *row = &step->rows.items[segment->first_row + i];
-        if (row->position < run->prompt - 1)
+        if (row->position < run->plan->prompt - 1)
             continue;
         float logprob;
         memcpy(&logprob, &step->tokens[step->stages[step->stage_count - 1].rows + row->row_index],
                sizeof logprob);
-        if (!lt_run_take_token(lane, row->position, step->tokens[row->row_index], logprob))
-            return false;
+        lt_run_take_token(lane, row->position, step->tokens[row->row_index], logprob);
     }
-    return true;
 }
 
-// The step's rows count only if neither this lane nor one that it borrows from has failed in it.
-static void commit_segment(const lt_step *step, const lt_segment *segment) {
+// The step's rows count only if neither this lane nor one that it reads has failed in it.
+static void commit_rows(const lt_step *step, const lt_segment *segment) {
     lt_lane_state *lane = segment->lane;
     lt_edits_check_faults(lane);
     lt_lane_take_lender_failure(lane);
     if (!lane->failure)
         lt_lane_advance(lane);
-    if (lane->failure || lane->stops || !take_tokens(step, segment) ||
-        lane->next == lane->plan->end)
+    take_tokens(step, segment);
+}
+
+static void judge_conditions(lt_step *step) {
+    LT_LIST(lt_lane_state *) lanes = {0};
+    for (int i = 0; i < step->segments.count; i++) {
+        lt_lane_state *lane = step->segments.items[i].lane, **listed;
+        if (!is_sound(lane) || !lt_lane_has_condition(lane))
+            continue;
+        if ((listed = LT_PUSH(&step->arena, &lanes)))
+            *listed = lane;
+        else
+            lt_job_fail_memory(lane->job);
+    }
+    if (lanes.count > 0)
+        lt_conditions_judge(step->engine, lanes.items, lanes.count);
+}
+
+static void go_on_or_end(lt_lane_state *lane) {
+    lt_run_state *run = sampling_run(lane);
+    if (run && is_sound(lane))
+        lt_run_feed_back(lane->job, run);
+    if (!is_sound(lane) || (run && run->ended) || lane->next == lane->plan->end)
         lt_lane_end(lane);
 }
 
@@ -236,14 +263,20 @@ void lt_step_commit(lt_step *step) {
         step->ctx.error = lost;
     if (!lt_failed(&step->ctx))
         lt_step_check_overflows(step);
+    for (int i = 0; i < step->segments.count; i++) {
+        const lt_segment *segment = &step->segments.items[i];
+        if (lt_failed(&step->ctx))
+            lt_job_fail(segment->lane->job, &step->ctx.error);
+        if (segment->lane->job->failure.code == LT_OK)
+            commit_rows(step, segment);
+    }
+    judge_conditions(step);
     double seconds = lt_now() - step->began;
     for (int i = 0; i < step->segments.count; i++) {
         const lt_segment *segment = &step->segments.items[i];
         lt_job *job = segment->lane->job;
-        if (lt_failed(&step->ctx))
-            lt_job_fail(job, &step->ctx.error);
         if (job->failure.code == LT_OK)
-            commit_segment(step, segment);
+            go_on_or_end(segment->lane);
         lt_lane_end_offers(segment->lane, job->failure.code == LT_OK && !segment->lane->failure);
         if (i == 0 || segment[-1].lane->job != job)
             job->usage.compute_seconds += seconds;

@@ -5,6 +5,10 @@
 
 #include <stdlib.h>
 
+typedef struct {
+    int64_t pointer, extra; // their offsets in their parts
+} extra_link;
+
 // Adds zeroed room to a part, and gives its offset in `at`. NULL if memory runs out.
 static void *extend(lt_step_table *table, lt_table_part *part, int64_t bytes, int64_t *at) {
     int64_t start = lt_round_up(part->used, 8);
@@ -26,6 +30,7 @@ static void *extend(lt_step_table *table, lt_table_part *part, int64_t bytes, in
 
 void lt_table_clear(lt_step_table *table) {
     table->arrays.used = table->ops.used = table->extras.used = table->pending.used = 0;
+    table->links.used = 0;
     table->out_of_memory = false;
 }
 
@@ -35,6 +40,7 @@ void lt_table_free(lt_step_table *table) {
     free(table->ops.bytes);
     free(table->extras.bytes);
     free(table->pending.bytes);
+    free(table->links.bytes);
 }
 
 void *lt_table_add_array(lt_step_table *table, int64_t bytes, int64_t *at) {
@@ -47,6 +53,13 @@ const void *lt_table_add_extra(lt_step_table *table, const void *data, size_t by
     if (room && bytes)
         memcpy(room, data, bytes);
     return (const void *)(uintptr_t)at; // NOLINT(performance-no-int-to-ptr): see `relocate`.
+}
+
+void lt_table_attach(lt_step_table *table, void *pointer, const void *data, size_t bytes) {
+    extra_link *link = extend(table, &table->links, sizeof *link, NULL);
+    if (link)
+        *link = (extra_link){(char *)pointer - table->arrays.bytes,
+                             (int64_t)(uintptr_t)lt_table_add_extra(table, data, bytes)};
 }
 
 void lt_table_add_op(lt_step_table *table, int row_index, lt_tap_turn turn, lt_row_op op) {
@@ -99,8 +112,13 @@ int64_t lt_table_file_ops(lt_step_table *table, const lt_pending_op *pending, in
     return at;
 }
 
-// Turns the offsets that edits' ops hold into the addresses that they have on the device.
+// Turns the offsets of extras into the addresses that they have on the device.
 static void relocate(lt_step_table *table, const char *extras) {
+    const extra_link *links = (const extra_link *)(void *)table->links.bytes;
+    for (int64_t i = 0; i < table->links.used / (int64_t)sizeof *links; i++) {
+        const char *address = extras + links[i].extra;
+        memcpy(table->arrays.bytes + links[i].pointer, (const void *)&address, sizeof address);
+    }
     lt_row_op *ops = (lt_row_op *)(void *)table->ops.bytes;
     for (int64_t i = 0; i < table->ops.used / (int64_t)sizeof *ops; i++) {
         if (ops[i].kind == LT_ROW_SAVE || ops[i].kind == LT_ROW_LOAD)

@@ -32,6 +32,7 @@ typedef struct {
 typedef struct {
     lt_table_part arrays, ops, extras;
     lt_table_part pending; // of lt_pending_op
+    lt_table_part links;   // which pointers in the arrays are to which extras
     int64_t ops_at;
     bool out_of_memory;
     lt_tensor uploaded;
@@ -54,6 +55,8 @@ static inline void *lt_table_on_host(const lt_step_table *table, int64_t at) {
 
 // Copies the program or the inputs of a row op. What it gives stands in for their address.
 const void *lt_table_add_extra(lt_step_table *table, const void *data, size_t bytes);
+// Copies what a pointer within an array is to point to, and sets it when the table is uploaded.
+void lt_table_attach(lt_step_table *table, void *pointer, const void *data, size_t bytes);
 // Has `op` run on one row of the site at hand.
 void lt_table_add_op(lt_step_table *table, int row_index, lt_tap_turn turn, lt_row_op op);
 // Likewise, for an op that saves `width` elements of the row from `first` on, or loads them.

@@ -115,12 +115,13 @@ static void edit_rows(tapping *t, int index) {
     }
 }
 
-static void tap_segment(lt_step *step, lt_segment *segment, int stage, int site) {
+// Gives the last round that the segment's taps are in.
+static int tap_segment(lt_step *step, lt_segment *segment, int stage, int site, int first_round) {
     const lt_store_list *stores = &segment->lane->plan->stores;
     const lt_run_plan *run = lt_segment_run(segment);
     const lt_store_id here = {stage, site}, beyond = {stage, site, INT32_MAX};
     if (segment->lane->job->failure.code != LT_OK)
-        return;
+        return 0;
     while (segment->next_store < stores->count &&
            lt_compare_store_ids(&stores->items[segment->next_store]->id, &here) < 0)
         segment->next_store++;
@@ -131,7 +132,7 @@ static void tap_segment(lt_step *step, lt_segment *segment, int stage, int site)
     while (segment->next_edit < run->edits.count &&
            run->edits.items[segment->next_edit].site < site)
         segment->next_edit++;
-    tapping t = {step, segment};
+    tapping t = {step, segment, {first_round}};
     for (int edit = segment->next_edit;
          edit < run->edits.count && run->edits.items[edit].site == site; edit++) {
         for (int i = segment->next_store; i < stores_end; i++)
@@ -142,6 +143,20 @@ static void tap_segment(lt_step *step, lt_segment *segment, int stage, int site)
     for (int i = segment->next_store; i < stores_end; i++)
         if (stores->items[i]->id.before == 0)
             save_rows(&t, stores->items[i]);
+    return t.turn.round;
+}
+
+// A leader's edit may read what its followers save at this very site, so it waits for their rounds.
+static void tap_segments(lt_step *step, int stage, int site) {
+    int followers_round = 0;
+    for (int i = 0; i < step->segments.count; i++) {
+        lt_segment *segment = &step->segments.items[i];
+        const bool leads = segment->lane->plan->followers.count > 0;
+        const int round = tap_segment(step, segment, stage, site, leads ? followers_round : 0);
+        if (lt_segment_run(segment)->leader && round > followers_round &&
+            !lt_site_is_inside_mixer(step, site))
+            followers_round = round;
+    }
 }
 
 static int compare_rounds(const void *left, const void *right) {
@@ -151,8 +166,7 @@ static int compare_rounds(const void *left, const void *right) {
 
 lt_site_layout lt_taps_lay_out(lt_step *step, int stage, int site, int rows) {
     lt_site_layout layout = {.first_task = step->tasks.count};
-    for (int i = 0; i < step->segments.count; i++)
-        tap_segment(step, &step->segments.items[i], stage, site);
+    tap_segments(step, stage, site);
     follow_recipes(step);
     layout.task_count = step->tasks.count - layout.first_task;
     // Inside a mixer each segment has a tensor of its own, so there the tasks stay by segment.

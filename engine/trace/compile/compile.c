@@ -1,6 +1,7 @@
 #include "trace/compile/compile.h"
 
 #include "trace/compile/bind.h"
+#include "trace/compile/causality.h"
 #include "trace/compile/constants.h"
 #include "trace/compile/edit.h"
 #include "trace/compile/edit_results.h"
@@ -80,7 +81,7 @@ static lt_code build_formula(lt_binder *b) {
     LT_TRY(lt_formula_fuse(b->formula, edit, !plan->setting.no_fusing, &plan->arena, b->err));
     LT_TRY(lt_formula_measure(b->formula, plan->setting.model, plan->setting.limits, b->err));
     LT_TRY(lt_number_constants(b->compiler, b->formula));
-    return edit ? lt_review_edit(b) : LT_OK;
+    return edit ? lt_review_edit(b) : lt_find_streaming_results(b);
 }
 
 static bool serves(const lt_compiler *compiler, const reusable *known, int run) {
@@ -100,7 +101,7 @@ static bool serves(const lt_compiler *compiler, const reusable *known, int run) 
 
 // All that decides whether two runs' taps compile alike, apart from their names.
 typedef struct {
-    uintptr_t ref, script, role, rows, prompt, edits_logits, edits_parts;
+    uintptr_t ref, script, role, rows, prompt, new_tokens, forced, edits_logits, edits_parts;
     uintptr_t tap, edit;   // 0 unless they matter
     uintptr_t prompt_text; // for a formula that finds positions by their text; otherwise 0
 } formula_key;
@@ -147,6 +148,8 @@ lt_code lt_compile_tap(lt_compiler *compiler, int run, const lt_tap_spec *tap,
                        role,
                        (uintptr_t)of->rows,
                        (uintptr_t)of->prompt,
+                       (uintptr_t)of->new_tokens,
+                       (uintptr_t)of->forced,
                        of->edits_logits,
                        of->edits_parts,
                        hides_a_name || has_nudges ? (uintptr_t)tap : 0,

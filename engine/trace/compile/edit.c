@@ -1,6 +1,7 @@
 #include "trace/compile/edit.h"
 
 #include "base/util.h"
+#include "trace/compile/causality.h"
 #include "trace/compile/emit.h"
 #include "trace/compile/index.h"
 #include "trace/compile/pairs.h"
@@ -46,7 +47,7 @@ static lt_code raise_term(lt_binder *b, const lt_term *term, const risen *raised
     for (int i = 0; i < term->input_count && axis == LT_ABSENT_AXIS; i++)
         if (raised[term->inputs[i]->index].term)
             axis = lt_term_follow_axis(term, i, raised[term->inputs[i]->index].axis);
-    if (axis == LT_ABSENT_AXIS)
+    if (axis == LT_ABSENT_AXIS || lt_term_carries(term))
         return LT_OK;
     lt_term draft = *term;
     for (int i = 0; i < term->input_count; i++) {
@@ -207,25 +208,30 @@ static bool is_aligned(const lt_formula *edit, const lt_term *read) {
            (lt_follows_edited_rows(edit, read) || edit->target.rows.count == 1);
 }
 
+// For a read of the edit's own run, or of a run that follows it.
 static lt_code review_read(lt_binder *b, const lt_term *term) {
     lt_formula *edit = b->formula;
     const lt_read *read = &term->read;
     const lt_node *node = edit->target.node;
-    int prompt = b->compiler->plan->runs[b->run].prompt;
-    bool aligned = is_aligned(edit, term), generated = reaches_generated_rows(&read->rows, prompt);
-    bool prompt_is_done = lt_pick_below(&edit->target.rows, prompt) == 0 && !generated;
-    if (lt_site(read->block, read->point) >= lt_site(node->block, node->point) &&
-        !lt_read_is_free(read) && !prompt_is_done)
+    const int prompt = b->compiler->plan->runs[b->run].prompt;
+    const lt_rows_needed needed = lt_rows_needed_by_edit(b, term);
+    const bool is_stored = read->run == LT_OWN_RUN && !lt_read_is_free(read);
+    const bool edits_prompt = lt_pick_below(&edit->target.rows, prompt) > 0;
+    const bool is_late = is_stored && !lt_read_precedes(read, lt_site(node->block, node->point));
+    if (is_late && (edits_prompt || needed >= LT_NEEDS_OWN_ROW))
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "it reads its own run's %s, which does not come earlier in the forward pass "
-                       "(a cycle); read it from another run",
+                       "(a cycle); read it from another run, or edit [prompt:] and read it at "
+                       "[positions - 1]",
                        read->path);
-    if (generated && !aligned)
+    if (needed == LT_NEEDS_LATER_ROWS)
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
-                       "it reads generated rows of %s other than the one that it edits; read "
-                       "[:prompt] instead",
+                       "it reads generated rows of %s that come after the one that it edits; read "
+                       "[:prompt], or earlier rows as in [positions - 1]",
                        read->path);
-    edit->mixes_rows |= !aligned && !lt_read_is_free(read) && !prompt_is_done;
+    edit->feeds_back |= is_late && needed == LT_NEEDS_EARLIER_ROWS;
+    edit->mixes_rows |=
+        is_stored && !is_aligned(edit, term) && (edits_prompt || needed != LT_NEEDS_PROMPT);
     return LT_OK;
 }
 
@@ -234,14 +240,16 @@ static bool is_own_read(const lt_term *term) {
 }
 
 // Whether a row op can select its x, and all else that it reads is there before the step.
-static bool suits_row_ops(const lt_formula *edit) {
+static bool suits_row_ops(const lt_binder *b) {
+    const lt_formula *edit = b->formula;
     const lt_target *target = &edit->target;
     bool plain = !edit->mixes_rows && !lt_point_is_pattern(target->node->point) &&
                  !lt_point_is_state(target->node->point) && !target->inner[0].list &&
                  !target->inner[1].list;
     for (int i = 0; i < edit->terms.count; i++) {
         const lt_term *term = edit->terms.items[i];
-        plain &= !is_own_read(term) || lt_read_is_free(&term->read);
+        plain &= term->kind != LT_TERM_READ || !lt_moves_with_reader(b, &term->read) ||
+                 lt_read_is_free(&term->read);
     }
     return plain;
 }
@@ -258,13 +266,13 @@ static lt_code identify(lt_binder *b) {
                    !target->inner[1].list && !lt_point_is_pattern(target->node->point);
     for (int i = 0; i < edit->terms.count; i++) {
         const lt_term *term = edit->terms.items[i];
-        if (is_own_read(term) && !is_aligned(edit, term))
+        if (is_own_read(term) && (term->read.predicted || !is_aligned(edit, term)))
             return LT_OK;
         uniform &= term->kind != LT_TERM_READ || (is_own_read(term) && !term->read.keys);
         for (int j = 0; j < term->input_count; j++)
             uniform &= term->sliced[j] == LT_ABSENT_AXIS;
     }
-    if (edit->mixes_rows || edit->reports || b->personal)
+    if (edit->mixes_rows || edit->carries || edit->reports || b->personal)
         return LT_OK;
     const lt_pick *inner = target->inner;
     const char *key =
@@ -320,7 +328,7 @@ static int copied_run(const lt_binder *b) {
 static lt_code check_state_edit(const lt_binder *b) {
     const lt_formula *edit = b->formula;
     const lt_node *node = edit->target.node;
-    if (edit->mixes_rows)
+    if (edit->mixes_rows || edit->carries)
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "it mixes or reorders the rows of a state, where each row follows from the "
                        "one before as edited; edit one position, or each row on its own");
@@ -340,17 +348,22 @@ lt_code lt_review_edit(lt_binder *b) {
     lt_formula *edit = b->formula;
     const lt_pick *rows = &edit->target.rows;
     edit->mixes_rows = edit->results.items[0].term->group == LT_WHOLE && rows->count > 1;
+    for (int i = 0; i < edit->terms.count; i++)
+        edit->carries |= lt_term_carries(edit->terms.items[i]) &&
+                         lt_follows_edited_rows(edit, edit->terms.items[i]);
     const bool of_state = lt_point_is_state(edit->target.node->point);
     if (of_state)
         LT_TRY(check_state_edit(b));
     if (edit->mixes_rows && reaches_generated_rows(rows, b->compiler->plan->runs[b->run].prompt))
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "it mixes or reorders rows, which it cannot do to generated ones; edit "
-                       "[:prompt] alone");
-    for (int i = 0; i < edit->terms.count; i++)
-        if (is_own_read(edit->terms.items[i]))
-            LT_TRY(review_read(b, edit->terms.items[i]));
-    if (suits_row_ops(edit))
+                       "[:prompt] alone, or look back with cumsum or cummax");
+    for (int i = 0; i < edit->terms.count; i++) {
+        const lt_term *term = edit->terms.items[i];
+        if (term->kind == LT_TERM_READ && lt_moves_with_reader(b, &term->read))
+            LT_TRY(review_read(b, term));
+    }
+    if (suits_row_ops(b))
         LT_TRY(lt_find_row_recipe(edit, &b->compiler->plan->arena, b->scratch, b->err));
     edit->elementwise = edit->recipe && edit->recipe->op_count == 1;
     // An edited state is in no record, so its run shares no row from there on.

@@ -36,8 +36,8 @@ static void describe(description *d, const lt_term *term);
 
 static void describe_read(description *d, const lt_read *read) {
     const lt_pick *rows = &read->rows;
-    NOTE(d, read->run, read->before_edit, read->block, read->point, read->first, read->width,
-         read->keys, rows->start, rows->step, rows->count,
+    NOTE(d, read->run, read->before_edit, read->predicted, read->block, read->point, read->first,
+         read->width, read->keys, rows->start, rows->step, rows->count,
          (intptr_t)(read->gradient ? read->gradient->scalar : NULL));
     note_items(d, rows->list, rows->list ? rows->count : 0);
     if (read->gradient)

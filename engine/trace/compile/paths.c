@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "trace/compile/builder.h"
 #include "trace/compile/index.h"
+#include "trace/compile/look_back.h"
 #include "trace/compile/pairs.h"
 
 #include <inttypes.h>
@@ -11,6 +12,10 @@
 #include <stdlib.h>
 
 enum { PATH_BYTES = 200 };
+
+// It is a run's and not the model's, so it is not in the tree. Its index is an ordinary one.
+static const lt_node generated_ids = {"generated_ids", .rank = 1,       .axes = {"tokens"},
+                                      .shape = {-1},   .dtype = LT_I32, .point = LT_AT_INPUT_IDS};
 
 static lt_code fail_unknown(lt_binder *b, const lt_syntax *head, const char *name) {
     const lt_tree *tree = lt_model_tree(b->compiler->plan->setting.model);
@@ -78,7 +83,8 @@ static lt_code look_up_path(lt_binder *b, lt_path_syntax path, int block, lt_fou
     for (int *used = &found->suffixes_used;; ++*used) {
         const lt_syntax *next = *used < path.count ? path.suffixes[*used] : NULL;
         size_t length = strlen(name);
-        found->ref.node = lt_tree_find(tree, name, length);
+        found->ref.node = strcmp(name, generated_ids.path) == 0 ? &generated_ids
+                                                                : lt_tree_find(tree, name, length);
         if (!next ||
             (found->ref.node && (next->kind == LT_SYNTAX_INDEX || strcmp(next->text, "T") == 0)))
             break;
@@ -163,7 +169,7 @@ static lt_code resolve_axes(lt_binder *b, const lt_path_ref *ref, const lt_run_p
         s->sizes[axis] = size;
         s->picks[axis] = (lt_pick){.step = 1, .count = size};
         LT_TRY(by_position ? lt_check_is_position(b, item) : lt_check_is_not_from_text(b, item));
-        if (item->kind == LT_ITEM_TENSOR && (by_position || reordered))
+        if (item->kind == LT_ITEM_TENSOR && ((by_position && axis > 0) || reordered))
             return lt_bind_fail(b, item->at,
                                 "an index on this path's %s axis must be known before the run",
                                 node->axes[axis]);
@@ -241,6 +247,7 @@ static lt_code order_as_given(lt_binder *b, const lt_pick *given, const lt_pick 
 static lt_code add_read(lt_binder *b, lt_read read, int run, const lt_pick *rows, lt_tensor row,
                         lt_term **term) {
     read.run = run == b->run ? LT_OWN_RUN : run;
+    b->personal |= run != b->run && b->compiler->plan->runs[run].leader;
     LT_TRY(sort_pick(b, rows, &read.rows));
     if (!rows->dropped) {
         row = lt_unsqueeze(row, 0);
@@ -251,6 +258,50 @@ static lt_code add_read(lt_binder *b, lt_read read, int run, const lt_pick *rows
                      .position_axes = read.keys ? (1U << row.rank) >> 1 : 0, .read = read};
     LT_TRY(lt_add_term(b, 0, "", &draft, term));
     return order_as_given(b, rows, &read.rows, term);
+}
+
+static lt_code add_positions(lt_binder *b, int run, const lt_pick *rows, lt_term **term) {
+    lt_read read = {"positions", .point = LT_AT_POSITION_IDS, .width = 1};
+    return add_read(b, read, run, rows, (lt_tensor){.dtype = LT_I32}, term);
+}
+
+// The rows that a tap's path selects. Within that path's own index, they are all the run's.
+static lt_code find_selected_rows(lt_binder *b, const lt_path_ref *ref, int run, int at,
+                                  lt_pick *rows) {
+    const lt_run_plan *of = &b->compiler->plan->runs[run];
+    selection s = {.picks = {{.step = 1, .count = of->rows}}};
+    if (ref->node && ref->node->weight)
+        return lt_bind_fail(b, at, "a weight has no positions");
+    if (ref->node == &generated_ids && ref->index)
+        return lt_bind_fail(b, at, "a part of generated_ids has no positions; index x instead");
+    if (ref->node == &generated_ids)
+        s.picks[0] = (lt_pick){of->prompt - 1, 1, of->new_tokens};
+    else if (ref->node && b->frame->source != ref->source)
+        LT_TRY(resolve_ref(b, ref, run, &s));
+    *rows = s.picks[0];
+    return LT_OK;
+}
+
+// As add_read, for the rows that a path's index selects, which may be computed.
+static lt_code add_selected_read(lt_binder *b, lt_read read, int run, const selection *s,
+                                 lt_tensor row, lt_term **term) {
+    const lt_index_item *item = s->items[0];
+    if (item->kind != LT_ITEM_TENSOR)
+        return add_read(b, read, run, &s->picks[0], row, term);
+    if (item->paired)
+        return lt_bind_fail(b, item->at,
+                            "computed positions cannot be paired with a list; take the rows, and "
+                            "then gather() from them");
+    lt_pick selected;
+    lt_term *positions;
+    LT_TRY(find_selected_rows(b, b->frame->ref, b->frame->run, item->at, &selected));
+    LT_TRY(add_positions(b, b->frame->run, &selected, &positions));
+    const lt_look_back how = lt_plan_look_back(b, run, &selected, &read);
+    const lt_pick rows = read.rows;
+    LT_TRY(add_read(b, read, run, &rows, row, term));
+    lt_builder c = {b, item->at, "indexing"};
+    return lt_build_finish(&c, lt_build_look_back(&c, &how, run, *term, positions, item->term),
+                           term);
 }
 
 // Narrows a pick's axis to the stretch that it touches, and gives where that starts.
@@ -297,8 +348,8 @@ static lt_code read_value(lt_binder *b, const lt_node *node, int run, int before
         !b->compiler->plan->runs[run].edits_logits && s->picks[1].count <= facts->vocab / 8) {
         read.point = LT_AT_HEAD_INPUT; // and indexing the head then narrows it
         read.width = facts->hidden;
-        LT_TRY(add_read(b, read, run, &s->picks[0], lt_view(NULL, LT_F32, LT_SHAPE(facts->hidden)),
-                        term));
+        LT_TRY(add_selected_read(b, read, run, s, lt_view(NULL, LT_F32, LT_SHAPE(facts->hidden)),
+                                 term));
         return lt_add_head(b, 0, false, term);
     }
     int64_t first = 0, inner = node->rank > 2 ? s->sizes[2] : 1;
@@ -311,12 +362,48 @@ static lt_code read_value(lt_binder *b, const lt_node *node, int run, int before
     read.first = (int32_t)(first * inner);
     read.width = (int32_t)lt_elements(&row);
     read.keys = lt_point_is_pattern(node->point) ? (int32_t)inner : 0;
-    return add_read(b, read, run, &s->picks[0], row, term);
+    return add_selected_read(b, read, run, s, row, term);
+}
+
+static lt_code read_generated_ids(lt_binder *b, const lt_path_ref *ref, int run, lt_term **term) {
+    const lt_run_plan *of = &b->compiler->plan->runs[run];
+    const lt_read read = {generated_ids.path, .point = LT_AT_INPUT_IDS, .width = 1,
+                          .predicted = true};
+    if (of->new_tokens == 0)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT,
+                       "there are no generated_ids, since %s neither generates nor is forced",
+                       lt_label_run(b->compiler->plan, run).text);
+    if (ref == b->frame->ref && b->frame->source == ref->source)
+        return lt_fail(b->err, LT_INVALID_ARGUMENT, "a path's index cannot use what it selects");
+    LT_TRY(add_read(b, read, run, &(lt_pick){of->prompt - 1, 1, of->new_tokens},
+                    (lt_tensor){.dtype = LT_I32}, term));
+    const char *source = b->frame->source;
+    lt_index index;
+    b->frame->source = ref->source;
+    lt_code code = lt_bind_index(b, ref->index, 1, &index);
+    code = code == LT_OK ? lt_apply_index(b, &index, term) : code;
+    b->frame->source = source;
+    return code;
+}
+
+// The read has taken its rows already, so their item gives way to the axes that they came to.
+static lt_code pass_over_rows(lt_binder *b, selection *s, int axes) {
+    lt_index_item *rows = s->items[0], *end = &s->index.items[s->index.count];
+    const lt_index_item all = {LT_ITEM_SLICE, .bounds = {.step = 1}, .paired = rows->paired};
+    if (s->index.count + axes - 1 > LT_COUNT(s->index.items))
+        return lt_bind_fail(b, rows->at, "a tensor has at most %d axes", LT_MAX_RANK);
+    memmove(rows + axes, rows + 1, (size_t)(end - rows - 1) * sizeof *rows);
+    for (int i = 0; i < axes; i++)
+        rows[i] = all;
+    s->index.count += axes - 1;
+    return LT_OK;
 }
 
 lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, int before_edit,
                      lt_term **term) {
     const lt_node *node = ref->node;
+    if (node == &generated_ids)
+        return read_generated_ids(b, ref, run, term);
     selection s;
     LT_TRY(resolve_ref(b, ref, run, &s));
     if (node->weight)
@@ -329,25 +416,15 @@ lt_code lt_read_path(lt_binder *b, const lt_path_ref *ref, int run, int before_e
             *s.items[axis] = lt_item_of_pick(&s.picks[axis], s.items[axis]->at);
         s.items[axis]->paired = paired;
     }
-    if (!node->weight) { // The read has taken its rows already.
-        lt_index_item *rows = s.items[0], *end = &s.index.items[s.index.count];
-        *rows = (lt_index_item){LT_ITEM_SLICE, .bounds = {.step = 1}, .paired = rows->paired};
-        if (s.picks[0].dropped) {
-            memmove(rows, rows + 1, (size_t)(end - rows - 1) * sizeof *rows);
-            s.index.count--;
-        }
-    }
+    if (!node->weight)
+        LT_TRY(pass_over_rows(b, &s, (*term)->shape.rank - (node->rank - 1)));
     return lt_apply_index(b, &s.index, term);
 }
 
 lt_code lt_read_positions(lt_binder *b, const lt_path_ref *ref, int run, int at, lt_term **term) {
-    selection s = {.picks = {{.step = 1, .count = b->compiler->plan->runs[run].rows}}};
-    if (ref->node && ref->node->weight)
-        return lt_bind_fail(b, at, "a weight has no positions");
-    if (ref->node)
-        LT_TRY(resolve_ref(b, ref, run, &s));
-    lt_read read = {"positions", .point = LT_AT_POSITION_IDS, .width = 1};
-    return add_read(b, read, run, &s.picks[0], (lt_tensor){.dtype = LT_I32}, term);
+    lt_pick rows;
+    LT_TRY(find_selected_rows(b, ref, run, at, &rows));
+    return add_positions(b, run, &rows, term);
 }
 
 // Widens a paired axis's pick to one that rises, and gives the list's indices within that. A target

@@ -20,10 +20,11 @@ struct lt_prompt_text {
 };
 
 static bool may_stop_early(const lt_run_plan *run) {
-    const lt_generation_spec *generation = run->spec->generation;
+    const lt_generation_spec *generation = lt_chooser_of(run)->spec->generation;
     // A stop at the last token or at a forced one costs no row.
     return run->new_tokens > run->forced + 1 &&
-           (!generation->ignore_eos || generation->stop_count > 0);
+           (!generation->ignore_eos || generation->stop_count > 0 ||
+            generation->stop_token_count > 0 || generation->stop_when);
 }
 
 // Keys
@@ -34,7 +35,7 @@ static void add_text_to_key(lt_text_buffer *key, const char *text) {
 
 static void describe_prompt(const lt_run_plan *run, lt_text_buffer *key) {
     const lt_run_spec *spec = run->spec;
-    const int facts[] = {run->prompt, run->new_tokens, may_stop_early(run), lt_text_role_of(spec),
+    const int facts[] = {run->prompt, run->new_tokens, may_stop_early(run), lt_text_role_of(run),
                          spec->text != NULL};
     lt_text_buffer_add(key, facts, sizeof facts);
     if (spec->text)
@@ -84,7 +85,8 @@ static lt_code encode_text(lt_compiler *compiler, lt_prompt_text *prompt) {
     prompt->text = spec->text;
     prompt->bytes = strlen(spec->text);
     LT_TRY(lt_tokenizer_encode_offsets(compiler->plan->setting.tokenizer, spec->text, prompt->bytes,
-                                       lt_text_role_of(spec), &ids, &offsets, compiler->err));
+                                       lt_text_role_of(prompt->run), &ids, &offsets,
+                                       compiler->err));
     prompt->offsets = lt_arena_copy(&compiler->scratch, offsets, ids.count * sizeof *offsets);
     free(ids.ids);
     free(offsets);

@@ -53,7 +53,7 @@ static bool is_small(const lt_backend *backend, int64_t bytes) {
 }
 
 static int64_t result_bytes(const lt_pending_term *pending) {
-    lt_tensor result = pending->term->shape;
+    lt_tensor result = pending->form == LT_CARRYING_ROWS ? *pending->inputs : pending->term->shape;
     if (pending->form == LT_BY_ROWS)
         result.shape[0] = pending->inputs[0].shape[0];
     return lt_bytes(&result);
@@ -66,7 +66,7 @@ static bool admit_rows(const lt_backend *backend, lt_pending_term *pending) {
     int count = stacked_inputs(pending), core = core_axes(term->kind), rank = 0;
     for (int i = 0; i < count; i++)
         rank = (int)lt_max(rank, ready.inputs[i].rank);
-    bool has_rows = term->token_axis == 0 &&
+    bool has_rows = term->token_axis == 0 && !lt_term_carries(term) &&
                     (core == NO_BROADCAST ? lt_term_follow_axis(term, 0, 0) == 0 : rank > core);
     if (!has_rows && lt_max(++rank, term->shape.rank + 1) > LT_MAX_RANK)
         return false;
@@ -98,7 +98,7 @@ bool lt_batch_admit(const lt_backend *backend, lt_pending_term *pending) {
                            (!term->reducing.mean_of || pending->folded_rows == 0);
         if (is_needless || inputs[0].rank == LT_MAX_RANK || !is_small(backend, lt_bytes(inputs)))
             return false;
-        for (int i = 0; i < (pending->form == LT_FOLDING_ROWS ? 2 : 1); i++)
+        for (int i = 0; i < (pending->form == LT_ENDING_MEAN ? 1 : 2); i++)
             inputs[i] = lt_unsqueeze(inputs[i], 0);
         return true;
     }
@@ -147,6 +147,9 @@ bool lt_batch_match(const lt_backend *backend, const lt_pending_term *a, const l
         return lt_products_match(a, b, backend && !backend->host_memory);
     if (!lt_same_operation(a->term, b->term))
         return false;
+    if (a->form == LT_CARRYING_ROWS)
+        return same_but_for_axis(a->inputs, b->inputs, 0) &&
+               lt_present(&a->inputs[1]) == lt_present(&b->inputs[1]);
     if (a->form == LT_FOLDING_ROWS)
         return folded_axis(a) == folded_axis(b) &&
                same_but_for_axis(a->inputs, b->inputs, folded_axis(a)) &&
@@ -200,6 +203,13 @@ static lt_tensor fold_all(lt_context *ctx, lt_pending_term *const *batch, int co
     return totals;
 }
 
+static lt_tensor carry_all(lt_context *ctx, lt_pending_term *const *batch, int count) {
+    const lt_term term = lt_with_new_axis(batch[0]->term);
+    const lt_tensor carries =
+        lt_present(&batch[0]->inputs[1]) ? stack_input(ctx, batch, count, 1) : LT_NO_TENSOR;
+    return lt_cumulate_onward(ctx, &term, stack_input(ctx, batch, count, 0), carries);
+}
+
 static lt_tensor divide_all(lt_context *ctx, lt_pending_term *const *batch, int count) {
     float divisors[LT_BATCH_TERMS];
     for (int i = 0; i < count; i++)
@@ -228,9 +238,10 @@ void lt_batch_evaluate(lt_context *ctx, const lt_model *model, lt_pending_term *
         lt_products_evaluate(ctx, model, batch, count);
         return;
     }
-    const lt_tensor all = form == LT_FOLDING_ROWS  ? fold_all(ctx, batch, count)
-                          : form == LT_ENDING_MEAN ? divide_all(ctx, batch, count)
-                                                   : compute_all(ctx, model, batch, count);
+    const lt_tensor all = form == LT_FOLDING_ROWS    ? fold_all(ctx, batch, count)
+                          : form == LT_CARRYING_ROWS ? carry_all(ctx, batch, count)
+                          : form == LT_ENDING_MEAN   ? divide_all(ctx, batch, count)
+                                                     : compute_all(ctx, model, batch, count);
     int64_t first = 0;
     for (int i = 0; i < count && !lt_failed(ctx); i++) {
         const int64_t rows = batch[i]->inputs[0].shape[0];

@@ -7,7 +7,8 @@
 #include "trace/eval/pending.h"
 
 // Whether a term gains from a batch, with the inputs that it has. If so they are readied for one,
-// and only lt_batch_evaluate can use them. `form` is LT_BY_ROWS on entry, unless it is a fold's.
+// and only lt_batch_evaluate can use them. `form` is LT_BY_ROWS on entry, unless the term keeps a
+// total between sweeps.
 bool lt_batch_admit(const lt_backend *backend, lt_pending_term *pending);
 // Roughly the memory that a term adds to a batch.
 int64_t lt_batch_bytes(const lt_pending_term *pending);

@@ -29,12 +29,16 @@ void lt_collect_inputs(const lt_evaluation *ev, lt_context *ctx, const lt_term *
     }
     if (lt_is_folded_by_sweeps(term))
         inputs[1] = ev->terms[term->index].whole;
+    if (lt_is_carried_by_sweeps(term))
+        inputs[1] = ev->terms[term->index].carry;
     for (int i = 0; i < term->input_count; i++) {
         const struct lt_term_state *input = &ev->terms[term->inputs[i]->index];
         bool by_rows = ev->sweeping != LT_WHOLE && term->inputs[i]->group != LT_WHOLE;
         int axis = ev->sweeping == LT_WHOLE ? LT_ABSENT_AXIS : term->sliced[i];
         inputs[i] = by_rows ? input->rows : input->whole;
-        if (axis != LT_ABSENT_AXIS && inputs[i].shape[axis] < ev->end)
+        if (by_rows && lt_term_looks_back(term, i))
+            inputs[i] = lt_slice(input->whole, 0, 0, ev->groups[term->inputs[i]->group].next, 1);
+        else if (axis != LT_ABSENT_AXIS && inputs[i].shape[axis] < ev->end)
             lt_fail_short(ctx);
         else if (axis != LT_ABSENT_AXIS)
             inputs[i] = lt_slice(inputs[i], axis, ev->begin, ev->end - ev->begin, 1);
@@ -71,8 +75,18 @@ static void gather_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *term,
         lt_copy(ctx, lt_slice(*whole, term->token_axis, ev->begin, ev->end - ev->begin, 1), rows);
 }
 
+// A copy of the last of several rows lets the others go.
+static void keep_carry(lt_context *ctx, lt_tensor *carry, lt_tensor rows, int axis) {
+    if (rows.shape[axis] > 1)
+        rows = lt_clone(ctx, lt_slice(rows, axis, rows.shape[axis] - 1, 1, 1), LT_F32);
+    lt_release(carry);
+    *carry = lt_retain(rows);
+}
+
 static void finish_rows(lt_evaluation *ev, lt_context *ctx, const lt_term *term, lt_tensor rows) {
     struct lt_term_state *state = &ev->terms[term->index];
+    if (lt_term_carries(term))
+        keep_carry(ctx, &state->carry, rows, term->token_axis);
     if (term->kind == LT_TERM_FOLD) { // `rows` is then its total so far.
         lt_tensor total = lt_retain(rows);
         lt_release(&state->whole);
@@ -157,6 +171,8 @@ static lt_tensor compute(lt_evaluation *ev, lt_context *ctx, const lt_model *mod
         return ev->sweeping == LT_WHOLE
                    ? lt_fold_finish(ctx, &term->reducing, inputs[0], lt_folded_rows(ev, term))
                    : fold_rows(ctx, term, inputs[0], inputs[1]);
+    if (lt_is_carried_by_sweeps(term))
+        return lt_cumulate_onward(ctx, term, inputs[0], inputs[1]);
     if (lt_is_lent(ev, term))
         return lend(ev, ctx, term, inputs);
     if (term->can_fault)

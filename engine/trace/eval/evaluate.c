@@ -63,7 +63,7 @@ static bool joins_batch(driver *d, lt_evaluation *ev, const lt_term *term) {
         pending->term = NULL;
         return true;
     }
-    pending->form = LT_BY_ROWS;
+    pending->form = lt_is_carried_by_sweeps(term) ? LT_CARRYING_ROWS : LT_BY_ROWS;
     if (lt_is_folded_by_sweeps(term)) {
         pending->form = ev->sweeping == LT_WHOLE ? LT_ENDING_MEAN : LT_FOLDING_ROWS;
         pending->folded_rows = lt_folded_rows(ev, term);

@@ -40,6 +40,7 @@ void lt_evaluation_release_terms(lt_evaluation *ev) {
         lt_constant *constant = lt_constant_of(ev, ev->formula->terms.items[i]);
         lt_release(&ev->terms[i].whole);
         lt_release(&ev->terms[i].rows);
+        lt_release(&ev->terms[i].carry);
         if (constant && --constant->users == 0) {
             lt_release(&constant->value);
             ev->bytes += constant->bytes;

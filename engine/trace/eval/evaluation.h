@@ -43,6 +43,7 @@ typedef struct {
 struct lt_term_state {
     lt_tensor whole; // the term's value; until `done`, what has been gathered or folded so far
     lt_tensor rows;  // its value for the rows of the current sweep
+    lt_tensor carry; // a running total's last row so far
     int uses_left;
     bool done;
 };
@@ -85,6 +86,11 @@ struct lt_evaluation {
 bool lt_evaluation_open(lt_evaluation *ev, const lt_formula *formula,
                         const lt_evaluation_host *host, lt_constant *constants);
 void lt_evaluation_close(lt_evaluation *ev);
+
+// How many of a group's rows have been through all of its terms.
+static inline int64_t lt_rows_given(const lt_evaluation *ev, int group) {
+    return ev->sweeping == group ? ev->begin : ev->groups[group].next;
+}
 
 // Makes kernels report faults to this evaluation, until its host's call returns.
 void lt_evaluation_watch_faults(lt_evaluation *ev, lt_context *ctx);

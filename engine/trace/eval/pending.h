@@ -7,11 +7,12 @@
 enum { LT_BATCH_TERMS = 1024 }; // the most that wait at once
 
 typedef enum {
-    LT_AS_PRODUCT,   // see product_batch.h
-    LT_BY_ROWS,      // the result's first axis is rows, and so is every stacked input's
-    LT_BY_NEW_AXIS,  // the same, once the inputs have been given a first axis of one
-    LT_FOLDING_ROWS, // inputs: a sweep's rows, and the total so far if there is one
-    LT_ENDING_MEAN,  // input: a fold's total
+    LT_AS_PRODUCT,    // see product_batch.h
+    LT_BY_ROWS,       // the result's first axis is rows, and so is every stacked input's
+    LT_BY_NEW_AXIS,   // the same, once the inputs have been given a first axis of one
+    LT_FOLDING_ROWS,  // inputs: a sweep's rows, and the total so far if there is one
+    LT_CARRYING_ROWS, // inputs: a sweep's rows, and a running total's carry if there is one
+    LT_ENDING_MEAN,   // input: a fold's total
 } lt_batch_form;
 
 typedef struct {

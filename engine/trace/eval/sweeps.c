@@ -48,6 +48,16 @@ static void survey_rows(survey *s, lt_rows_ready ready, bool own, int64_t next) 
     s->all_stopped &= stopped;
 }
 
+// Holds a take's rows back until its source has all that they may look back at.
+static void survey_look_back(survey *s, const lt_evaluation *ev, const lt_term *take) {
+    const struct lt_group_state *source = &ev->groups[take->inputs[0]->group];
+    const lt_look_back *how = take->look_back;
+    if (source->done)
+        return;
+    s->waits |= source->next < how->always;
+    s->end = lt_min(s->end, lt_pick_below(&how->positions, source->next + how->strictly));
+}
+
 static survey survey_group(lt_evaluation *ev, lt_context *ctx, int group) {
     const lt_group *plan = &ev->formula->groups.items[group];
     int64_t next = ev->groups[group].next;
@@ -67,6 +77,8 @@ static survey survey_group(lt_evaluation *ev, lt_context *ctx, int group) {
             if (input->done && axis != LT_ABSENT_AXIS && axis == term->inputs[j]->token_axis)
                 survey_rows(&s, (lt_rows_ready){input->whole.shape[axis], true}, false, next);
         }
+        if (term->look_back)
+            survey_look_back(&s, ev, term);
         if (term->kind == LT_TERM_SELECTED)
             survey_rows(&s, (lt_rows_ready){ev->selected_begin + ev->selected.shape[0]}, true,
                         next);

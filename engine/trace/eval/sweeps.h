@@ -16,6 +16,11 @@ static inline bool lt_is_folded_by_sweeps(const lt_term *term) {
     return term->kind == LT_TERM_FOLD && term->inputs[0]->group != LT_WHOLE;
 }
 
+// Likewise for a running total.
+static inline bool lt_is_carried_by_sweeps(const lt_term *term) {
+    return lt_term_carries(term) && term->group != LT_WHOLE;
+}
+
 static inline int64_t lt_folded_rows(const lt_evaluation *ev, const lt_term *fold) {
     return ev->groups[fold->inputs[0]->group].next;
 }

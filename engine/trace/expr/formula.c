@@ -55,7 +55,7 @@ static bool works_row_by_row(const lt_term *term) {
     bool has_rows = false;
     for (int i = 0; i < term->input_count; i++) {
         const lt_term *input = term->inputs[i];
-        if (input->group == LT_WHOLE)
+        if (input->group == LT_WHOLE || lt_term_looks_back(term, i))
             continue;
         has_rows = true;
         if (term->token_axis == LT_ABSENT_AXIS ||
@@ -94,6 +94,8 @@ static void draft_term(lt_term *term, draft_group *drafts) {
         draft_group *theirs = &drafts[find_group(drafts, input->index)];
         term->constant &= input->constant;
         own->waits |= theirs->waits;
+        if (grouped && lt_term_looks_back(term, i))
+            continue;
         if (input->group != LT_WHOLE && grouped) {
             own->needed_whole |= theirs->needed_whole;
             theirs->joined_to = term->index;
@@ -139,10 +141,11 @@ static void note_uses(lt_formula *formula, lt_term *term) {
         lt_term *input = term->inputs[i];
         if (term->group == LT_WHOLE)
             note_leaving(formula, input);
-        else if (input->group != LT_WHOLE)
+        else if (input->group == term->group)
             term->has_own_rows |= input->has_own_rows;
         term->sliced[i] = LT_ABSENT_AXIS;
-        if (input->group != LT_WHOLE && term->group == LT_WHOLE && term->kind != LT_TERM_FOLD)
+        if (input->group != LT_WHOLE && term->kind != LT_TERM_FOLD &&
+            (term->group == LT_WHOLE || lt_term_looks_back(term, i)))
             input->gathered = true;
         else if (input->group != LT_WHOLE)
             input->last_use = term->index;

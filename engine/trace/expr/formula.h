@@ -14,6 +14,10 @@
 typedef struct {
     const char *suffix; // of its name: "", or as in ".values"
     lt_term *term;
+    // Set if each row of a capture's result is there as soon as its run has come that far. A row at
+    // position p then comes with generated token p - `first_predicting`, or else with the first.
+    const lt_pick *positions;
+    int first_predicting;
 } lt_formula_result;
 
 typedef struct {
@@ -46,8 +50,10 @@ typedef struct {
 
     // The rest is an edit's. Its one result is a map whose first input is x.
     lt_target target;
-    double row_effort, other_effort;    // for each edited row; and once for a run, constants aside
-    bool mixes_rows;                    // the prompt must pass in one step
+    double row_effort, other_effort; // for each edited row; and once for a run, constants aside
+    bool mixes_rows;                 // the prompt must pass in one step
+    bool carries;    // it has a running total, so it must see each of its rows, in order
+    bool feeds_back; // it reads a later site of earlier generated rows, which then go one a step
     const struct lt_row_recipe *recipe; // if row ops can run it
     bool elementwise;                   // row ops can run it, and they sum nothing
     bool reports;                       // its expression returns more than the new value

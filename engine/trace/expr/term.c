@@ -106,6 +106,16 @@ lt_tensor lt_fold_finish(lt_context *ctx, const lt_reducing *reducing, lt_tensor
                           LT_NO_TENSOR);
 }
 
+lt_tensor lt_cumulate_onward(lt_context *ctx, const lt_term *term, lt_tensor rows,
+                             lt_tensor carry) {
+    const int axis = term->cumulating.axis;
+    if (!lt_present(&carry))
+        return lt_cumulate(ctx, rows, axis, term->cumulating.how);
+    const lt_tensor joined = lt_concat(ctx, (lt_tensor[]){carry, rows}, 2, axis);
+    return lt_slice(lt_cumulate(ctx, joined, axis, term->cumulating.how), axis, 1, rows.shape[axis],
+                    1);
+}
+
 static lt_tensor reduce(lt_context *ctx, const lt_term *term, lt_tensor source) {
     const lt_reducing *how = &term->reducing;
     int64_t count = 1;
@@ -269,7 +279,7 @@ int lt_term_follow_axis(const lt_term *term, int input, int axis) {
     case LT_TERM_FINAL_NORM:
         return last ? LT_ABSENT_AXIS : broadcast;
     case LT_TERM_CUMULATE:
-        return axis == term->cumulating.axis ? LT_ABSENT_AXIS : axis;
+        return axis == term->cumulating.axis && !lt_term_carries(term) ? LT_ABSENT_AXIS : axis;
     case LT_TERM_RMS_NORM:
         return axis >= from->rank - term->norm.axes ? LT_ABSENT_AXIS : axis;
     case LT_TERM_TOPK:

@@ -24,6 +24,7 @@ typedef struct {
     int32_t first, width; // the elements that it takes of each of the site's rows
     int32_t keys;         // the length of the pattern's keys axis; 0 elsewhere
     int before_edit;      // if not 0, as the edit of that number found it; see lt_edit
+    bool predicted;       // of token ids: each row gives the one that follows it
     // If set, what is read is this gradient at those rows; one at an operand or a weight is one
     // row.
     const struct lt_gradient *gradient;
@@ -33,6 +34,22 @@ typedef struct {
 static inline bool lt_read_is_free(const lt_read *read) {
     return read->point == LT_AT_INPUT_IDS || read->point == LT_AT_POSITION_IDS;
 }
+
+// Whether an edit at a site finds the read's rows of its own step made already. Another run's are
+// made first even at that very site, unless a mixer takes the runs one by one there.
+static inline bool lt_read_precedes(const lt_read *read, int site) {
+    const int own = lt_site(read->block, read->point);
+    return own < site || (own == site && read->run != LT_OWN_RUN &&
+                          !lt_point_is_pattern(read->point) && !lt_point_is_state(read->point));
+}
+
+// Of a take whose source is a read from position 0 on, and whose indices have a row for each of
+// `positions`. Each of those rows takes only what came before it, so the take goes row by row.
+typedef struct {
+    lt_pick positions; // rising
+    int64_t always;    // how many of the source's first rows every row may take
+    bool strictly;     // beyond those, a row may not take its own position
+} lt_look_back;
 
 typedef enum {
     // Leaves
@@ -101,6 +118,7 @@ typedef struct lt_term {
     unsigned position_axes, others_row_axes;
     // Set if it puts a read's rising rows in the order that a path lists them: their positions.
     const lt_pick *reordered_rows;
+    const lt_look_back *look_back;
 
     // How it is evaluated; formula.h says more.
     int index;                  // in its formula
@@ -160,18 +178,30 @@ static inline bool lt_term_multiplies(lt_term_kind kind) {
     return kind == LT_TERM_MATMUL || kind == LT_TERM_GROUPED_MATMUL || kind == LT_TERM_HEAD;
 }
 
+// Whether it is a running sum or maximum along the tokens, which can go on from step to step.
+static inline bool lt_term_carries(const lt_term *term) {
+    return term->kind == LT_TERM_CUMULATE && term->cumulating.axis == term->inputs[0]->token_axis;
+}
+
+// Whether the term goes row by row, but may take any of this input's rows so far.
+static inline bool lt_term_looks_back(const lt_term *term, int input) {
+    return term->look_back && input == 0;
+}
+
 // Evaluates any term but an operand, a read or an edit's x. Its inputs may have fewer rows than
 // their terms' shapes say.
 lt_tensor lt_term_evaluate(lt_context *ctx, const lt_model *model, const lt_term *term,
                            const lt_tensor *inputs);
 
 // The axis of the term that an axis of one of its inputs becomes, index for index. LT_ABSENT_AXIS
-// where the term mixes that axis's elements.
+// where the term mixes that axis's elements, other than by carrying a total along the tokens.
 int lt_term_follow_axis(const lt_term *term, int input, int axis);
 
 // A reduction that goes piece by piece: the total to start from, and what it comes to.
 lt_tensor lt_fold_start(lt_context *ctx, const lt_reducing *reducing, lt_tensor piece);
 lt_tensor lt_fold_finish(lt_context *ctx, const lt_reducing *reducing, lt_tensor total,
                          int64_t count);
+// A running total of further rows. `carry` is its last row so far, and is absent at first.
+lt_tensor lt_cumulate_onward(lt_context *ctx, const lt_term *term, lt_tensor rows, lt_tensor carry);
 
 #endif

@@ -336,6 +336,11 @@ static lt_code add_reads(planner *p, const lt_formula *formula, int scalar_run,
             lt_find_pass_input(pass, read) >= 0)
             continue;
         lt_pass_input input = {read, *read, lt_part_of(read), .late = is_late(pass, edit, read)};
+        if (input.late && lt_pick_below(&read->rows, pass->replayed->prompt) < read->rows.count)
+            return lt_fail(p->err, LT_INVALID_ARGUMENT,
+                           "the edit of %.100s feeds %s back from earlier generated rows, and no "
+                           "gradient goes through such a loop",
+                           edit->label, read->path);
         input.read.run = read->run == LT_OWN_RUN ? own : read->run;
         input.varies = input.read.run == p->replayed && !read->gradient && !lt_read_is_free(read) &&
                        input.part >= pass->first_part;

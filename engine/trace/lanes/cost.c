@@ -80,6 +80,8 @@ lt_code lt_count_held(lt_plan *plan, lt_error *err) {
             add_formula(&kept, run->edits.items[j].formula);
         for (int j = 0; j < run->captures.count; j++)
             add_formula(&kept, run->captures.items[j].formula);
+        if (run->stop_when)
+            add_formula(&kept, run->stop_when);
         run->kept_bytes = kept.added_by_run;
         most_of_a_run = lt_max(most_of_a_run, kept.all_of_run);
         for (int j = 0; j < run->passes.count; j++) // One pass runs at a time.
@@ -111,6 +113,12 @@ lt_code lt_check_lane_cost(const lt_plan *plan, lt_error *err) {
                        "the request would hold %.3g bytes between steps, and max_held_memory is "
                        "%" PRId64 ": send it in parts",
                        (double)plan->least_held, limits->max_held_memory);
+    for (int kind = 0; kind < LT_PAGE_KINDS; kind++)
+        if (plan->least_pages[kind] > plan->setting.pages[kind])
+            return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                           "a run and its followers need %" PRId64 " pages of the cache at once, "
+                           "and cache_bytes has room for %" PRId64,
+                           plan->least_pages[kind], plan->setting.pages[kind]);
     for (int i = 0; i < plan->lanes.count; i++) {
         const lt_lane *lane = plan->lanes.items[i];
         double burst = least_burst(plan, lane);

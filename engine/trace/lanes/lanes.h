@@ -63,16 +63,19 @@ struct lt_lane {
     lt_lane *jump; // a further ancestor, to find one in logarithmic time
     int depth;
 
-    lt_lane_list lenders;                 // its parent and its twins
-    lt_lane_list sources;                 // the lanes that its edits read, which must finish first
-    int borrowers;                        // how many lanes have it as a lender
-    lt_store_list stores;                 // by id
+    lt_lane_list lenders;   // its parent and its twins
+    lt_lane_list sources;   // the lanes that its edits read, which must finish first
+    lt_lane_list followers; // the own lanes of those followers that it must not overtake
+    int borrowers;          // how many lanes have it as a lender
+    lt_store_list stores;   // by id
     lt_store_list claims, capture_claims; // the stores that it and its run's captures read
 
     int pages[LT_PAGE_KINDS];
     lt_state_plan states;
     uint64_t new_table; // bit (block % 64) is set if that block's keys may be in other slots
     bool single_step;   // its prompt rows must pass together
+    bool row_by_row;    // each generated row needs the whole of the one before, even a forced one
+    bool trails;        // it needs its followers' rows a step before its own, and not beside them
 };
 
 static inline lt_row *lt_lane_row(const lt_lane *lane, int position) {

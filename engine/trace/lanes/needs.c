@@ -7,6 +7,7 @@
 #include "trace/plan/history.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -120,8 +121,17 @@ static lt_code link_lane(needs *n, lt_lane_list *list, lt_lane *lane) {
 typedef struct {
     lt_lane *lane; // the lane through which the reader's own rows are found
     lt_store_list *claims;
-    bool waits; // the lane cannot start until the rows are there
+    bool waits; // the lane cannot go on until the rows are there
+    int site;   // if it waits: where in a step it needs them
 } reader;
+
+// A follower cannot finish before its leader starts, so those two go step by step.
+static lt_code wait_for(needs *n, const reader *by, const lt_read *read, lt_lane *owner) {
+    if (owner->users > 1 || !n->plan->runs[owner->run].leader)
+        return link_lane(n, &by->lane->sources, owner);
+    by->lane->trails |= !lt_read_is_free(read) && !lt_read_precedes(read, by->site);
+    return link_lane(n, &by->lane->followers, owner);
+}
 
 // Needs the read's rows from index `begin` up to `end`.
 static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_t begin,
@@ -129,8 +139,8 @@ static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_
     int run = read->run == LT_OWN_RUN ? by->lane->run : read->run;
     lt_lane *through = read->run == LT_OWN_RUN ? by->lane : n->plan->runs[run].lane;
     if (lt_read_is_free(read))
-        return by->waits && through != by->lane && n->plan->runs[run].new_tokens > 1
-                   ? link_lane(n, &by->lane->sources, through)
+        return by->waits && through != by->lane && n->plan->runs[run].new_tokens > !read->predicted
+                   ? wait_for(n, by, read, through)
                    : LT_OK;
     LT_TRY(lt_plan_may_go_on(n->plan, n->err));
     lt_store_id id = lt_read_store_id(n->plan, run, read);
@@ -142,7 +152,7 @@ static lt_code need_read(needs *n, const reader *by, const lt_read *read, int64_
         if (!store || owner != previous) {
             LT_TRY(claim_store(n, owner, &id, by->claims, &store));
             if (by->waits && owner != by->lane)
-                LT_TRY(link_lane(n, &by->lane->sources, owner));
+                LT_TRY(wait_for(n, by, read, owner));
         }
         LT_TRY(need_stored(n, owner, store, position));
         previous = owner;
@@ -172,6 +182,23 @@ static int64_t rows_of_captures(const lt_run_plan *run) {
     return rows;
 }
 
+// A condition is judged between steps, so of its own run it needs only what the steps make anyway.
+static lt_code need_condition(needs *n, const lt_run_plan *run) {
+    const lt_formula *formula = run->stop_when;
+    for (int i = 0; i < formula->terms.count; i++) {
+        const lt_read *read = &formula->terms.items[i]->read;
+        if (formula->terms.items[i]->kind != LT_TERM_READ)
+            continue;
+        const reader by = {run->lane, &run->lane->claims, read->run != LT_OWN_RUN, INT_MAX};
+        LT_TRY(count_rows(n, stored_rows(read)));
+        LT_TRY(need_read(n, &by, read, 0, read->rows.count));
+    }
+    lt_lane_row(run->lane, run->prompt - 1)->effort += (float)formula->other_effort;
+    for (int p = run->prompt - 1; p < run->rows; p++)
+        lt_lane_row(run->lane, p)->effort += (float)(formula->row_effort / run->new_tokens);
+    return LT_OK;
+}
+
 static lt_code need_captures(needs *n, const lt_run_plan *run) {
     for (int i = 0; i < run->captures.count; i++) {
         const lt_capture *capture = &run->captures.items[i];
@@ -190,11 +217,11 @@ static lt_code need_captures(needs *n, const lt_run_plan *run) {
                 LT_TRY(need_read(n, &by, &input->read, 0, input->read.rows.count));
         }
     }
-    for (int p = run->prompt - 1; run->new_tokens > 0 && p < run->rows; p++) {
+    for (int p = run->prompt - 1; lt_run_samples(run) && p < run->rows; p++) {
         need_stage(run->lane, p, lt_stage(n->facts->blocks - 1, LT_STAGE_HEAD));
         lt_lane_row(run->lane, p)->read = true;
     }
-    return LT_OK;
+    return run->stop_when ? need_condition(n, run) : LT_OK;
 }
 
 // An edit that reads other rows of its lane adds to what they must run, so this comes first.
@@ -203,8 +230,10 @@ static void need_mixed_rows(const needs *n, lt_lane *lane, const lt_edit *edit) 
     const lt_pick *rows = &formula->target.rows;
     if (lane->users > 1 || formula->identity || rows->count == 0)
         return;
-    lane->single_step |= formula->mixes_rows;
-    for (int64_t i = 0; formula->mixes_rows && i < rows->count; i++)
+    lane->single_step |=
+        formula->mixes_rows && lt_pick_at(rows, 0) < n->plan->runs[lane->run].prompt;
+    lane->row_by_row |= formula->feeds_back;
+    for (int64_t i = 0; (formula->mixes_rows || formula->carries) && i < rows->count; i++)
         need_stage(lane, (int)lt_pick_at(rows, i), edit->stage);
     for (int j = 0; j < formula->terms.count; j++) {
         const lt_term *term = formula->terms.items[j];
@@ -273,7 +302,7 @@ static lt_code need_edit(needs *n, lt_lane *lane, const lt_edit *edit) {
         const lt_term *term = formula->terms.items[j];
         if (term->kind != LT_TERM_READ || term->read.gradient)
             continue;
-        reader by = {lane, &lane->claims, .waits = true};
+        reader by = {lane, &lane->claims, .waits = true, edit->site};
         const bool follows = lt_follows_edited_rows(formula, term);
         LT_TRY(count_rows(n, lt_min(stored_rows(&term->read), follows ? applied : INT64_MAX)));
         if (!follows) {
@@ -311,7 +340,8 @@ static void finish_lane(const needs *n, lt_lane *lane) {
     }
 }
 
-// A lane keeps its pages until it and all that borrow from it, however indirectly, have run.
+// A lane keeps its pages until it and all that borrow from it, however indirectly, have run. A
+// follower's cannot have run before its leader's has.
 static lt_code count_least_pages(needs *n, lt_page_kind kind) {
     const lt_plan *plan = n->plan;
     int *last_needed = LT_NEW(&n->scratch, int, plan->lanes.count);
@@ -320,7 +350,8 @@ static lt_code count_least_pages(needs *n, lt_page_kind kind) {
         return lt_fail_memory(n->err);
     for (int i = plan->lanes.count - 1; i >= 0; i--) {
         const lt_lane *lane = plan->lanes.items[i];
-        int last = (int)lt_max(last_needed[i], i);
+        const lt_run_plan *leader = lane->users == 1 ? plan->runs[lane->run].leader : NULL;
+        int last = (int)lt_max(last_needed[i], lt_max(i, leader ? leader->lane->index : 0));
         freed[last] += lane->pages[kind];
         for (int j = 0; j < lane->lenders.count; j++) {
             int *theirs = &last_needed[lane->lenders.items[j]->index];

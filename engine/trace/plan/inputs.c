@@ -1,6 +1,7 @@
 #include "trace/plan/inputs.h"
 
 #include "base/util.h"
+#include "trace/plan/sampling.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -9,14 +10,6 @@
 
 // No token is longer, so a longer text has too many and need not be tokenised to show it.
 enum { LONGEST_TOKEN_BYTES = 1024 };
-
-lt_code lt_check_name(const char *name, const char *what, const lt_limits *limits, lt_error *err) {
-    if ((int64_t)strlen(name) > limits->max_name_bytes)
-        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
-                       "%s is longer than max_name_bytes, which is %" PRId64, what,
-                       limits->max_name_bytes);
-    return LT_OK;
-}
 
 // The index of the first NaN, or -1.
 static int64_t find_nan(const lt_operand_spec *operand, int64_t count) {
@@ -158,36 +151,6 @@ static lt_code check_messages(const lt_run_spec *run, const lt_limits *limits, l
     return LT_OK;
 }
 
-static lt_code check_generation(const lt_generation_spec *generation,
-                                const lt_plan_setting *setting, lt_error *err) {
-    if (!(generation->temperature >= 0) || isinf(generation->temperature))
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "temperature is %g; it must be 0 or more, and finite",
-                       generation->temperature);
-    if (!(generation->top_p >= 0 && generation->top_p <= 1))
-        return lt_fail(err, LT_INVALID_ARGUMENT, "top_p is %g; it must be from 0 to 1",
-                       generation->top_p);
-    const bool filters_by_p = generation->top_p > 0 && generation->top_p < 1;
-    if (generation->temperature == 0 && (filters_by_p || generation->top_k > 1))
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "%s would do nothing, since a temperature of 0 takes the likeliest token; "
-                       "give a temperature, such as 1, or leave it out",
-                       filters_by_p ? "top_p" : "top_k");
-    if ((int64_t)generation->stop_count > setting->limits->max_stop_strings)
-        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
-                       "it has more stop strings than max_stop_strings, which is %" PRId64,
-                       setting->limits->max_stop_strings);
-    for (size_t i = 0; i < generation->stop_count; i++) {
-        if (!generation->stop[i][0])
-            return lt_fail(err, LT_INVALID_ARGUMENT, "a stop string is empty");
-        if (!setting->tokenizer)
-            return lt_fail(err, LT_INVALID_ARGUMENT,
-                           "this model has no tokenizer, so it cannot watch for a stop string");
-        LT_TRY(lt_check_name(generation->stop[i], "a stop string", setting->limits, err));
-    }
-    return LT_OK;
-}
-
 static lt_code fail_too_long(const lt_plan_setting *setting, const char *how_many, lt_error *err) {
     return lt_fail(err, LT_RESOURCE_EXHAUSTED,
                    "it has %s tokens, prompt and generated together, and max_tokens is %d",
@@ -225,18 +188,18 @@ static lt_code find_ids(const lt_plan_setting *setting, token_source *source, lt
     return LT_OK;
 }
 
-lt_text_role lt_text_role_of(const lt_run_spec *run) {
-    const lt_generation_spec *generation = run->generation;
+lt_text_role lt_text_role_of(const lt_run_plan *run) {
+    const lt_generation_spec *generation = lt_chooser_of(run)->spec->generation;
     const bool goes_on =
         generation && (generation->max_new_tokens > 0 || generation->forced_count > 0 ||
                        (generation->forced_text && generation->forced_text[0]));
-    return run->no_special_tokens ? LT_TEXT_BARE : goes_on ? LT_TEXT_OPENING : LT_TEXT_WHOLE;
+    return run->spec->no_special_tokens ? LT_TEXT_BARE : goes_on ? LT_TEXT_OPENING : LT_TEXT_WHOLE;
 }
 
 static lt_code join_tokens(lt_plan *plan, lt_run_plan *run, token_source *prompt,
                            token_source *forced, lt_error *err) {
-    const lt_generation_spec *generation = run->spec->generation;
-    LT_TRY(find_ids(&plan->setting, prompt, lt_text_role_of(run->spec), err));
+    const lt_generation_spec *generation = lt_chooser_of(run)->spec->generation;
+    LT_TRY(find_ids(&plan->setting, prompt, lt_text_role_of(run), err));
     if (prompt->count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "its prompt is empty");
     if (find_ids(&plan->setting, forced, LT_TEXT_CONTINUATION, err) != LT_OK)
@@ -271,11 +234,14 @@ lt_code lt_take_tokens(lt_plan *plan, lt_run_plan *run, lt_error *err) {
     token_source prompt = {spec->text, spec->tokens, spec->token_count}, forced = {0};
     LT_TRY(check_messages(spec, plan->setting.limits, err));
     if (generation) {
-        LT_TRY(check_generation(generation, &plan->setting, err));
+        LT_TRY(lt_check_generation(generation, &plan->setting, err));
         bool as_text = generation->forced_text && generation->forced_text[0];
         forced = (token_source){as_text ? generation->forced_text : NULL, generation->forced_tokens,
                                 generation->forced_count};
     }
+    if (run->leader)
+        forced = (token_source){NULL, run->leader->tokens + run->leader->prompt,
+                                (size_t)run->leader->forced};
     lt_code code = join_tokens(plan, run, &prompt, &forced, err);
     free(prompt.encoded);
     free(forced.encoded);

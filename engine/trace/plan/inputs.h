@@ -4,8 +4,6 @@
 
 #include "trace/plan/plan.h"
 
-// `what` is as in "a run's name".
-lt_code lt_check_name(const char *name, const char *what, const lt_limits *limits, lt_error *err);
 lt_code lt_check_operand(const lt_operand_spec *operand, const lt_limits *limits, lt_error *err);
 // Parts of lt_check_operand, whose messages do not name the operand. The first checks its dtype and
 // shape, and the second its data as well.
@@ -23,8 +21,8 @@ const lt_operand_spec *lt_widen_operand(const lt_operand_spec *operand, lt_arena
 lt_code lt_check_text_operand(const lt_text_operand_spec *operand, const lt_limits *limits,
                               lt_error *err);
 // Decides which special tokens a run's text gets.
-lt_text_role lt_text_role_of(const lt_run_spec *run);
-// Sets the run's tokens and lengths from its `spec`.
+lt_text_role lt_text_role_of(const lt_run_plan *run);
+// Sets the run's tokens and lengths from its `spec`, and from its leader, which has its own.
 lt_code lt_take_tokens(lt_plan *plan, lt_run_plan *run, lt_error *err);
 
 #endif

@@ -1,5 +1,15 @@
 #include "trace/plan/names.h"
 
+#include <inttypes.h>
+
+lt_code lt_check_name(const char *name, const char *what, const lt_limits *limits, lt_error *err) {
+    if ((int64_t)strlen(name) > limits->max_name_bytes)
+        return lt_fail(err, LT_RESOURCE_EXHAUSTED,
+                       "%s is longer than max_name_bytes, which is %" PRId64, what,
+                       limits->max_name_bytes);
+    return LT_OK;
+}
+
 const char *lt_name_kind_text(lt_name_kind kind) {
     return kind == LT_NAME_CAPTURE ? "a capture" : kind == LT_NAME_RUN ? "a run" : "an operand";
 }
@@ -26,8 +36,8 @@ lt_code lt_names_add(lt_name_table *names, const lt_name_table *outer, lt_name n
     return LT_OK;
 }
 
-const char *const lt_built_in_names[] = {"x",   "accum", "layer", "positions", "prompt",
-                                         "inf", "True",  "False", "None",      NULL};
+const char *const lt_built_in_names[] = {"x",    "accum", "layer", "positions",     "prompt", "inf",
+                                         "True", "False", "None",  "generated_ids", NULL};
 
 bool lt_name_is_built_in(const lt_model *model, const char *name) {
     const lt_tree *tree = lt_model_tree(model);

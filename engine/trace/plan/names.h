@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "model/model.h"
+#include "trace/expr/limits.h"
 #include "trace/plan/request.h"
 
 typedef enum { LT_NAME_OPERAND, LT_NAME_RUN, LT_NAME_CAPTURE, LT_NAME_TEXT_OPERAND } lt_name_kind;
@@ -22,6 +23,8 @@ typedef struct {
     LT_LIST(const lt_name *) all;
 } lt_name_table;
 
+// `what` is as in "a run's name".
+lt_code lt_check_name(const char *name, const char *what, const lt_limits *limits, lt_error *err);
 // Refuses a name that `names` or `outer` has. `outer` may be NULL.
 lt_code lt_names_add(lt_name_table *names, const lt_name_table *outer, lt_name name,
                      lt_arena *arena, lt_error *err);

@@ -30,13 +30,18 @@ typedef struct {
     const struct lt_contribution *contributions; // if it is reduced: one for each result
 } lt_capture;
 
-typedef struct {
+typedef struct lt_run_plan {
     const lt_run_spec *spec;
+    // A *follower* chooses no tokens, and is fed its leader's. Its `forced` and `new_tokens` are
+    // the leader's too.
+    const struct lt_run_plan *leader;
+    LT_LIST(int) followers;
     int32_t *tokens; // the prompt, then the forced continuation
     int prompt, forced, new_tokens;
     int rows;                                // prompt and generated, if it does not stop early
     LT_LIST(lt_edit) edits;                  // by site, and at one site as they were listed
     LT_LIST(lt_capture) captures;            // and the edits' other results
+    const lt_formula *stop_when;             // NULL if it has no such condition
     LT_LIST(struct lt_gradient_plan) passes; // one for each scalar that its captures differentiate
     lt_map pass_of_scalar;                   // see lt_find_pass
     int64_t kept_bytes; // what its expressions keep, but for earlier runs' constants
@@ -96,6 +101,15 @@ static inline lt_code lt_plan_may_go_on(const lt_plan *plan, lt_error *err) {
     if (plan->setting.abandoned && *plan->setting.abandoned)
         return lt_fail(err, LT_CANCELLED, "the request was cancelled");
     return LT_OK;
+}
+
+static inline bool lt_run_samples(const lt_run_plan *run) {
+    return run->new_tokens > 0 && !run->leader;
+}
+
+// The run that chooses this one's tokens: itself, unless it follows another.
+static inline const lt_run_plan *lt_chooser_of(const lt_run_plan *run) {
+    return run->leader ? run->leader : run;
 }
 
 bool lt_run_edits_site(const lt_run_plan *run, int site);

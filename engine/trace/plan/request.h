@@ -63,6 +63,11 @@ typedef struct {
 } lt_source_spec;
 
 typedef struct {
+    int32_t token;
+    float bias;
+} lt_logit_bias;
+
+typedef struct {
     uint32_t max_new_tokens;
     float temperature, top_p;
     uint32_t top_k;
@@ -74,6 +79,14 @@ typedef struct {
     const char *forced_text;
     const int32_t *forced_tokens;
     size_t forced_count;
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+    const char *stop_when; // NULL if there is no such condition
+    float min_p;
+    float repetition_penalty; // 0: off, as 1 is
+    float frequency_penalty, presence_penalty;
+    const lt_logit_bias *biases;
+    size_t bias_count;
 } lt_generation_spec;
 
 typedef struct {
@@ -93,6 +106,7 @@ typedef struct {
     size_t text_operand_count;
     const lt_message_spec *messages;
     size_t message_count;
+    const char *follows; // the name of the run whose generated tokens it is fed, or NULL
 } lt_run_spec;
 
 typedef struct {

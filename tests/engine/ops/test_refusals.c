@@ -155,5 +155,5 @@ Test(refusals, attention_and_rows) {
     EXPECT_REFUSED(lt_attention(ctx, &at, queries, none),
                    "[pages, kv_heads, 16, key_dim + value_dim]");
     EXPECT_REFUSED(lt_row_ops(ctx, X(2, 4), INTS(0, 0), table), "shape [3], not [2]");
-    EXPECT_REFUSED(lt_sample(ctx, X(2, 4), table, none, none), "24-byte entries");
+    EXPECT_REFUSED(lt_sample(ctx, X(2, 4), table, none, none), "56-byte entries");
 }

@@ -105,11 +105,20 @@ static lt_tap_spec any_projection(maker *m, int run) {
                format("d = 0.3 * %s; %s", ONE_OF(m, "u", "v"), expression));
 }
 
+static lt_tap_spec any_memory(maker *m) {
+    return TAP(format("%s%s", stream_wide_value(m), any_index(m, false)),
+               ONE_OF(m, "x + 0.1 * cumsum(x, dim=0)", "x + cummax(x @ u, dim=0)[:, None] * v",
+                      "x + (input_ids[positions - 1] % 2)[:, None] * v",
+                      format("x + 0.5 * %s[positions - 1]", stream_wide_value(m))));
+}
+
 static lt_tap_spec any_edit(maker *m, int run) {
     if (m->pool.count && chance(m, 2))
         return m->pool.items[random_below(&m->seed, m->pool.count)];
     lt_tap_spec edit;
-    if (chance(m, 3)) {
+    if (chance(m, 6)) {
+        edit = any_memory(m);
+    } else if (chance(m, 3)) {
         edit = any_projection(m, run);
     } else if (chance(m, 2)) {
         edit.path = format("%s%s", any_value(m), any_index(m, true));
@@ -131,6 +140,8 @@ static lt_tap_spec any_edit(maker *m, int run) {
 }
 
 static lt_tap_spec new_capture(maker *m, int run) {
+    if (chance(m, 8))
+        return any_memory(m);
     if (chance(m, 8))
         return TAP("", format("logits[-1, %d] - logits[-1, %d]", random_below(&m->seed, 9),
                               random_below(&m->seed, 9)));
@@ -184,8 +195,14 @@ static void make_run(maker *m, int index) {
     // Sampling would turn another back end's rounding into other tokens.
     lt_generation_spec generation = {1 + (uint32_t)random_below(&m->seed, 5), is_exact() ? 1 : 0,
                                      .seeded = true, .seed = (uint64_t)index};
+    generation.repetition_penalty = chance(m, 2) ? 1.5F : 0;
+    if (chance(m, 2))
+        generation.stop_when =
+            ONE_OF(m, "x % 3 == 0", "cumsum(layers.0.layer_output[-1:] @ u, dim=0) > 0.2");
     if (chance(m, 4))
         run->generation = lt_arena_copy(arena, &generation, sizeof generation);
+    if (chance(m, 4))
+        run->follows = format("r%d", random_below(&m->seed, m->run_count));
 }
 
 static bool is_accepted(lt_engine *engine, lt_request request) {
@@ -218,8 +235,9 @@ static lt_request make_request(maker *m, lt_engine *engine) {
 static void describe(const lt_request *request) {
     for (size_t i = 0; i < request->run_count; i++) {
         const lt_run_spec *run = &request->runs[i];
-        fprintf(stderr, "%s: %zu + %u\n", run->name, run->token_count,
-                run->generation ? run->generation->max_new_tokens : 0);
+        fprintf(stderr, "%s: %zu + %u, following %s\n", run->name, run->token_count,
+                run->generation ? run->generation->max_new_tokens : 0,
+                run->follows ? run->follows : "none");
         for (size_t j = 0; j < run->edit_count; j++)
             fprintf(stderr, "  %s = %s\n", run->edits[j].path, run->edits[j].expr);
         for (size_t j = 0; j < run->capture_count; j++)
@@ -260,7 +278,9 @@ static void check_random_requests(const char *family, uint64_t seed) {
         lt_engine *engine = engines[i % LT_COUNT(engines)];
         outcome *twice[] = {start(engine, &request), start(engine, &request)};
         for (int j = 0; j < 2; j++) {
-            cr_assert_eq(finish(twice[j])->error.code, LT_OK, "%s", twice[j]->error.message);
+            if (strstr(finish(twice[j])->error.message, "its followers need"))
+                continue; // The smallest cache holds only two runs at once.
+            cr_assert_eq(twice[j]->error.code, LT_OK, "%s", twice[j]->error.message);
             for (int run = 0; run < m.run_count; run++)
                 if (want->runs[run].finish.reason != LT_FINISH_ERROR)
                     assert_same_run(twice[j], run, want, run);
