@@ -46,6 +46,9 @@ static lt_code check_value(const cli_flag_info *flag, const char *value, lt_erro
         double number = strtod(value, &end);
         if (end == value || *end || !isfinite(number) || number < 0)
             wanted = "a number that is 0 or more, like 0.8";
+    } else if (flag->kind == CLI_TAKES_SIGNED) {
+        if (!isfinite(strtod(value, &end)) || end == value || *end)
+            wanted = "a number, like 0.5 or -0.5";
     } else if (flag->kind == CLI_TAKES_FILE && !*value) {
         wanted = "a path";
     }
@@ -145,6 +148,20 @@ lt_code cli_refuse_flags(const cli_args *args, const cli_flag *list, const char 
         if (cli_flag_is_among(flag, list) && cli_given(args, flag))
             return lt_fail(err, LT_INVALID_ARGUMENT, "--%s %s", cli_flag_table[flag].name, why);
     return LT_OK;
+}
+
+bool cli_parse_ids(const char *list, cli_integers *ids) {
+    static const char BETWEEN[] = "[], \t\n";
+    const char *cursor = list + strspn(list, BETWEEN);
+    do {
+        char *end;
+        long id = strtol(cursor, &end, 10);
+        if (end == cursor || id < 0 || id > INT32_MAX || !strchr(BETWEEN, *end))
+            return false;
+        *CLI_APPEND(ids) = (int32_t)id;
+        cursor = end + strspn(end, BETWEEN);
+    } while (*cursor);
+    return true;
 }
 
 bool cli_parse_unsigned(const char *text, uint64_t *number) {

@@ -16,6 +16,7 @@ typedef enum {
     CLI_TAKES_WHOLE,  // an integer from 0
     CLI_TAKES_COUNT,  // an integer from 1
     CLI_TAKES_NUMBER, // 0 or more
+    CLI_TAKES_SIGNED, // any finite number
 } cli_flag_kind;
 
 // X(constant, name, letter, kind, value, help)
@@ -25,6 +26,7 @@ typedef enum {
     X(EDIT, "edit", 'e', TEXTS, "SPEC", "Change a value: '[NAME:] PATH = EXPR'; @FILE reads EXPR from a file") \
     X(OPERAND, "operand", 0, TEXTS, "NAME=FILE", "A tensor for expressions: v=v.npy, v=v.pt, v=f.safetensors:KEY, v=[1,2], W:mxfp8=W.npy to quantise it, or every tensor of f.safetensors") \
     X(SOURCE, "source", 0, TEXTS, "NAME=TEXT", "Another prompt, run unedited, whose values expressions read by that name") \
+    X(FOLLOW, "follow", 0, TEXTS, "NAME=TEXT", "A source that is fed the generated tokens too, in the same steps") \
     X(DTYPE, "dtype", 0, CHOICE, "float32|float16|bfloat16|" CLI_SCALED_TYPES, "The type that captures come in (default float32)") \
     X(REQUEST, "request", 0, FILE, "FILE", "Read the request from a JSON file; - is standard input") \
     X(IDS, "ids", 0, TEXTS, "ID,ID,...", "A prompt as token ids") \
@@ -37,8 +39,16 @@ typedef enum {
     X(TEMPERATURE, "temperature", 't', NUMBER, "T", "Sample at this temperature (default 0: greedy)") \
     X(TOP_K, "top-k", 0, WHOLE, "K", "Sample from the K likeliest tokens") \
     X(TOP_P, "top-p", 0, NUMBER, "P", "Sample from the likeliest tokens that add up to P") \
+    X(MIN_P, "min-p", 0, NUMBER, "P", "Sample from the tokens at least P times as likely as the likeliest") \
+    X(REPETITION_PENALTY, "repetition-penalty", 0, NUMBER, "R", "Shrink by R the logits of the prompt's tokens and the generated ones (default 1)") \
+    X(FREQUENCY_PENALTY, "frequency-penalty", 0, SIGNED, "X", "Take X from a token's logit for each time that it was generated") \
+    X(PRESENCE_PENALTY, "presence-penalty", 0, SIGNED, "X", "Take X from the logit of each token that was generated") \
+    X(LOGIT_BIAS, "logit-bias", 0, TEXTS, "ID=X", "Add X to a token's logit; -inf bans the token") \
+    X(SAMPLES, "samples", 0, COUNT, "N", "Samples of each prompt, which share its rows (default 1)") \
     X(SEED, "seed", 0, TEXT, "N", "The seed of sampling (default: a fresh one)") \
     X(STOP, "stop", 0, TEXTS, "TEXT", "Stop at this text") \
+    X(STOP_TOKENS, "stop-tokens", 0, TEXT, "ID,ID,...", "Stop at any of these tokens") \
+    X(STOP_WHEN, "stop-when", 0, TEXT, "EXPR", "Stop at the first row of [-1:] where this is not 0") \
     X(IGNORE_EOS, "ignore-eos", 0, NOTHING, "", "Go on past the end-of-text token") \
     X(COMPARE, "compare", 0, NOTHING, "", "Show plain and edited text side by side, from one seed") \
     X(REDUCE, "reduce", 0, TEXT, "HOW", "Combine each capture over the runs: sum, mean (of all tokens), mean-over-runs, or top-K as in top-5") \
@@ -136,6 +146,8 @@ bool cli_parse_selection(const char *list, int count, cli_integers *chosen);
 lt_code cli_flag_selection(const cli_args *args, cli_flag flag, int count, cli_integers *chosen,
                            lt_error *err);
 
+// Whether the text is a list of token ids, like "464,412" or "[464, 412]".
+bool cli_parse_ids(const char *list, cli_integers *ids);
 // Whether the text is a whole number that fits 64 bits.
 bool cli_parse_unsigned(const char *text, uint64_t *number);
 

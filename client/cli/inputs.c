@@ -139,6 +139,7 @@ lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err) {
     const cli_strings *captures = &args->values[CLI_FLAG_CAPTURE];
     const cli_strings *operands = &args->values[CLI_FLAG_OPERAND];
     const cli_strings *sources = &args->values[CLI_FLAG_SOURCE];
+    const cli_strings *followers = &args->values[CLI_FLAG_FOLLOW];
     inputs->special_tokens = !cli_given(args, CLI_FLAG_NO_SPECIAL_TOKENS);
     inputs->dtype = cli_dtype_named(cli_flag_text(args, CLI_FLAG_DTYPE, "float32"));
     for (int i = 0; i < edits->count; i++)
@@ -150,24 +151,18 @@ lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err) {
                                    &inputs->captures.items[i], err));
     for (int i = 0; i < sources->count; i++)
         LT_TRY(parse_source(sources->items[i], CLI_APPEND(&inputs->sources), err));
+    for (int i = 0; i < followers->count; i++)
+        LT_TRY(parse_source(followers->items[i], CLI_APPEND(&inputs->followers), err));
     for (int i = 0; i < operands->count; i++)
         LT_TRY(cli_operands_add(operands->items[i], &inputs->operands, err));
     return LT_OK;
 }
 
 static lt_code parse_ids(const char *list, cli_prompt *prompt, lt_error *err) {
-    static const char BETWEEN[] = "[], \t\n";
     cli_integers ids = {0};
-    const char *cursor = list + strspn(list, BETWEEN);
-    do {
-        char *end;
-        long id = strtol(cursor, &end, 10);
-        if (end == cursor || id < 0 || id > INT32_MAX || !strchr(BETWEEN, *end))
-            return lt_fail(err, LT_INVALID_ARGUMENT,
-                           "--ids takes token ids, as in 464,412,733, not '%s'", list);
-        *CLI_APPEND(&ids) = (int32_t)id;
-        cursor = end + strspn(end, BETWEEN);
-    } while (*cursor);
+    if (!cli_parse_ids(list, &ids))
+        return lt_fail(err, LT_INVALID_ARGUMENT,
+                       "--ids takes token ids, as in 464,412,733, not '%s'", list);
     *prompt = (cli_prompt){.ids = ids.items, .id_count = (size_t)ids.count};
     return LT_OK;
 }
@@ -215,7 +210,7 @@ lt_code cli_read_prompts(const cli_args *args, cli_inputs *inputs, lt_error *err
     LT_TRY(read_prompt_file(args, inputs, err));
     if (inputs->prompts.count == 0)
         return lt_fail(err, LT_INVALID_ARGUMENT, "give a prompt, as text in quotes or with --ids");
-    bool has_text = inputs->sources.count > 0;
+    bool has_text = inputs->sources.count + inputs->followers.count > 0;
     for (int i = 0; i < inputs->prompts.count; i++)
         has_text |= inputs->prompts.items[i].text != NULL;
     return cli_refuse_flags(args, has_text ? NULL : CLI_FLAGS(CLI_FLAG_NO_SPECIAL_TOKENS),

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     LT_LIST(cli_prompt) prompts;
-    LT_LIST(cli_source) sources;
+    LT_LIST(cli_source) sources, followers;
     bool special_tokens;
     cli_taps edits, captures;
     layertap_dtype dtype;

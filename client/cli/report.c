@@ -204,7 +204,8 @@ static void put_generation(cli_json_out *out, const layertap_run_result *run) {
 
 static void put_run(cli_json_out *out, const cli_report *report, size_t index,
                     const char ***tokens) {
-    static const char *const REASONS[] = {"unknown", "prompt", "length", "eos", "stop", "error"};
+    static const char *const REASONS[] = {"unknown", "prompt", "length",   "eos",
+                                          "stop",    "error",  "condition"};
     const layertap_run_result *run = report->result->runs[index];
     unsigned reason = run->finish->reason;
     cli_put_open(out, NULL, '{');

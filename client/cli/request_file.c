@@ -303,6 +303,20 @@ static void read_message(object *at, layertap_run *run) {
     leave(at);
 }
 
+static void read_adjustments(object *at, layertap_run *run) {
+    layertap_run_set_penalties(
+        run, field(at, "repetition_penalty") ? number(at, "repetition_penalty") : 1,
+        number(at, "frequency_penalty"), number(at, "presence_penalty"));
+    json_t *biases = list(at, "logit_bias");
+    for (size_t i = 0; i < json_array_size(biases); i++) {
+        object entry = enter(at, CLI_FORMAT("logit_bias[%zu]", i), json_array_get(biases, i));
+        layertap_run_add_logit_bias(
+            run, (int32_t)as_whole(&entry, "token", field(&entry, "token"), INT32_MAX),
+            number(&entry, "bias"));
+        leave(&entry);
+    }
+}
+
 static void read_generation(object *at, layertap_run *run) {
     layertap_run_generate(run, count(at, "max_new_tokens"));
     float temperature = number(at, "temperature"), top_p = number(at, "top_p");
@@ -315,8 +329,13 @@ static void read_generation(object *at, layertap_run *run) {
     layertap_run_set_ignore_eos(run, truth(at, "ignore_eos"));
     for (size_t i = 0; i < json_array_size(stop); i++)
         layertap_run_add_stop(run, as_text(at, "stop[]", json_array_get(stop, i)));
+    layertap_run_set_min_p(run, number(at, "min_p"));
+    read_adjustments(at, run);
+    layertap_run_stop_when(run, text(at, "stop_when"));
     const char *forced = text(at, "forced_text");
-    cli_integers ids = {0};
+    cli_integers ids = {0}, stop_tokens = {0};
+    token_ids(at, "stop_tokens", &stop_tokens);
+    layertap_run_set_stop_tokens(run, stop_tokens.items, (size_t)stop_tokens.count);
     if (token_ids(at, "forced_tokens", &ids) && forced)
         complain(at, "forced_text", "and forced_tokens cannot both be given");
     if (forced)
@@ -352,6 +371,7 @@ static void read_run(object *at, const char *folder, layertap_request *request,
     json_object_foreach(sources.json, name, source) {
         layertap_run_add_source(run, name, as_text(&sources, name, source));
     }
+    layertap_run_follow(run, text(at, "follows"));
     object generation = enter(at, "generation", field(at, "generation"));
     if (generation.json)
         read_generation(&generation, run);

@@ -323,6 +323,17 @@ void layertap_run_set_sampling(layertap_run *run, float temperature, uint32_t to
 void layertap_run_set_seed(layertap_run *run, uint64_t seed);
 void layertap_run_set_ignore_eos(layertap_run *run, bool ignore_eos);
 void layertap_run_add_stop(layertap_run *run, const char *text);
+void layertap_run_set_stop_tokens(layertap_run *run, const int32_t *ids, size_t count);
+// `expr` has one number for each row of [-1:]. The first that is not 0 ends the run with its token.
+void layertap_run_stop_when(layertap_run *run, const char *expr);
+// A min_p of 0 is off, and any other needs a temperature.
+void layertap_run_set_min_p(layertap_run *run, float min_p);
+// 1, 0 and 0 change nothing.
+void layertap_run_set_penalties(layertap_run *run, float repetition, float frequency,
+                                float presence);
+void layertap_run_add_logit_bias(layertap_run *run, int32_t token, float bias);
+// Feeds this run the tokens that the run named `leader` generates, in place of a generation.
+void layertap_run_follow(layertap_run *run, const char *leader);
 // Taken in place of the first sampled tokens, and scored.
 void layertap_run_force_text(layertap_run *run, const char *text);
 void layertap_run_force_tokens(layertap_run *run, const int32_t *ids, size_t count);
@@ -340,7 +351,8 @@ typedef enum {
     LAYERTAP_FINISH_LENGTH = 2,
     LAYERTAP_FINISH_EOS = 3,
     LAYERTAP_FINISH_STOP = 4,
-    LAYERTAP_FINISH_ERROR = 5 // the run's values are incomplete
+    LAYERTAP_FINISH_ERROR = 5,    // the run's values are incomplete
+    LAYERTAP_FINISH_CONDITION = 6 // of layertap_run_stop_when
 } layertap_finish_reason;
 
 typedef struct {

@@ -388,6 +388,56 @@ void layertap_run_add_stop(layertap_run *run, const char *text) {
         APPEND(run->request, generation, stop, copy_text(run->request, text));
 }
 
+void layertap_run_set_stop_tokens(layertap_run *run, const int32_t *ids, size_t count) {
+    Layertap__V1__Generation *generation = generation_of(run);
+    if (generation) {
+        generation->stop_tokens = copy_items(run->request, ids, count, sizeof *ids);
+        generation->n_stop_tokens = count;
+    }
+}
+
+void layertap_run_stop_when(layertap_run *run, const char *expr) {
+    Layertap__V1__Generation *generation = generation_of(run);
+    if (generation)
+        generation->stop_when = copy_text(run->request, expr);
+}
+
+void layertap_run_set_min_p(layertap_run *run, float min_p) {
+    Layertap__V1__Generation *generation = generation_of(run);
+    if (generation)
+        generation->min_p = min_p;
+}
+
+void layertap_run_set_penalties(layertap_run *run, float repetition, float frequency,
+                                float presence) {
+    Layertap__V1__Generation *generation = generation_of(run);
+    if (!generation)
+        return;
+    generation->repetition_penalty = repetition;
+    generation->frequency_penalty = frequency;
+    generation->presence_penalty = presence;
+    if (repetition == 0 && run->request->fault.code == LT_OK) // which the wire takes for none
+        lt_error_set(&run->request->fault, LT_INVALID_ARGUMENT,
+                     "repetition_penalty must be above 0; 1 changes nothing");
+}
+
+void layertap_run_add_logit_bias(layertap_run *run, int32_t token, float bias) {
+    Layertap__V1__Generation *generation = generation_of(run);
+    Layertap__V1__LogitBias *entry =
+        generation ? APPEND(run->request, generation, logit_bias,
+                            new_message(run->request, &layertap__v1__logit_bias__descriptor))
+                   : NULL;
+    if (entry) {
+        entry->token = token;
+        entry->bias = bias;
+    }
+}
+
+void layertap_run_follow(layertap_run *run, const char *leader) {
+    if (run)
+        run->message->follows = copy_text(run->request, leader);
+}
+
 void layertap_run_force_text(layertap_run *run, const char *text) {
     Layertap__V1__Generation *generation = generation_of(run);
     if (generation) {

@@ -4,42 +4,47 @@
 #include "cli/dry_run.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
+#include "cli/sampling.h"
 #include "cli/show/columns.h"
 #include "cli/show/escape.h"
 #include "cli/show/terminal.h"
 
 #include <string.h>
-#include <sys/random.h>
 #include <unistd.h>
 
-enum { USUAL_NEW_TOKENS = 32, WIDEST_COLUMN = 70 };
+enum { WIDEST_COLUMN = 70, MOST_SAMPLES = 1 << 20 };
 
-static void add_generation(const cli_args *args, uint64_t seed, layertap_run *run) {
-    layertap_run_generate(
-        run, (uint32_t)cli_flag_integer(args, CLI_FLAG_MAX_NEW_TOKENS, USUAL_NEW_TOKENS));
-    layertap_run_set_sampling(run, (float)cli_flag_number(args, CLI_FLAG_TEMPERATURE, 0),
-                              (uint32_t)cli_flag_integer(args, CLI_FLAG_TOP_K, 0),
-                              (float)cli_flag_number(args, CLI_FLAG_TOP_P, 0));
-    layertap_run_set_seed(run, seed);
-    layertap_run_set_ignore_eos(run, cli_given(args, CLI_FLAG_IGNORE_EOS));
-    for (int i = 0; i < args->values[CLI_FLAG_STOP].count; i++)
-        layertap_run_add_stop(run, args->values[CLI_FLAG_STOP].items[i]);
+static void repeat_prompts(cli_inputs *inputs, int samples) {
+    const cli_inputs once = *inputs;
+    memset(&inputs->prompts, 0, sizeof inputs->prompts);
+    for (int i = 0; i < once.prompts.count; i++)
+        for (int sample = 0; sample < samples; sample++)
+            *CLI_APPEND(&inputs->prompts) = once.prompts.items[i];
 }
 
-// A prompt given twice is two samples, and nearby seeds share none. The first prompt keeps the
-// seed, so that any result's seed repeats it alone. The Python client derives the same ones.
-static uint64_t seed_of_prompt(uint64_t seed, int number) {
-    return number == 0 ? seed : lt_mix(lt_mix(seed) + (uint64_t)number * 0x9E3779B97F4A7C15);
+static void add_followers(const cli_inputs *inputs, layertap_run *leader, int number,
+                          layertap_request *request) {
+    const char *leader_name = CLI_FORMAT("leader_%d_", number);
+    for (int i = 0; i < inputs->followers.count; i++) {
+        const cli_source *source = &inputs->followers.items[i];
+        const char *name = CLI_FORMAT("follower_%d_%d_", number, i);
+        layertap_run *follower = cli_add_prompt(request, inputs, &source->prompt);
+        layertap_run_set_name(follower, name);
+        layertap_run_follow(follower, leader_name);
+        layertap_run_set_name(leader, leader_name);
+        layertap_run_add_source(leader, source->name, name);
+    }
 }
 
-static void add_runs(const cli_args *args, const cli_inputs *inputs, uint64_t seed,
+static void add_runs(const cli_sampling *sampling, const cli_inputs *inputs,
                      layertap_request *request, cli_strings *names) {
-    bool compare = cli_given(args, CLI_FLAG_COMPARE);
-
+    bool compare = cli_given(sampling->args, CLI_FLAG_COMPARE);
+    LT_LIST(layertap_run *) runs = {0};
     for (int i = 0; i < inputs->prompts.count; i++) {
         for (int edited = 0; edited <= (int)compare; edited++) {
             layertap_run *run = cli_add_prompt(request, inputs, &inputs->prompts.items[i]);
-            add_generation(args, seed_of_prompt(seed, i), run);
+            *CLI_APPEND(&runs) = run;
+            cli_add_generation(sampling, i, run);
             cli_add_captures(request, run, &inputs->captures, inputs->dtype);
             if (edited || !compare)
                 cli_add_edits(request, run, &inputs->edits);
@@ -48,6 +53,8 @@ static void add_runs(const cli_args *args, const cli_inputs *inputs, uint64_t se
                 compare ? CLI_FORMAT("%s%s", edited ? "edited" : "plain", number) : "";
         }
     }
+    for (int i = 0; i < runs.count; i++)
+        add_followers(inputs, runs.items[i], i, request);
 }
 
 static const char *prompt_text(const cli_prompt *prompt, const layertap_tokens *tokens) {
@@ -166,17 +173,7 @@ static lt_code run_and_print(cli_report *report, const cli_inputs *inputs,
     return LT_OK;
 }
 
-static bool samples(const cli_args *args) {
-    return (float)cli_flag_number(args, CLI_FLAG_TEMPERATURE, 0) > 0;
-}
-
 static lt_code check_flags(const cli_args *args, const cli_inputs *inputs, lt_error *err) {
-    if (!samples(args))
-        LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_TOP_K, CLI_FLAG_TOP_P),
-                                "does nothing while decoding is greedy; add --temperature", err));
-    if ((float)cli_flag_number(args, CLI_FLAG_TOP_P, 1) == 0)
-        return lt_fail(err, LT_INVALID_ARGUMENT,
-                       "--top-p 0 leaves no token; leave it out, or give --top-k 1");
     if (inputs->edits.count == 0)
         LT_TRY(cli_refuse_flags(args, CLI_FLAGS(CLI_FLAG_COMPARE),
                                 "needs an --edit to compare with", err));
@@ -189,39 +186,31 @@ static lt_code check_flags(const cli_args *args, const cli_inputs *inputs, lt_er
     return cli_refuse_flags(args, idle, "is for captured values; add --capture", err);
 }
 
-static lt_code choose_seed(const cli_args *args, uint64_t *seed, lt_error *err) {
-    const char *given = cli_flag_text(args, CLI_FLAG_SEED, NULL);
-    if (given && !cli_parse_unsigned(given, seed))
-        return lt_fail(err, LT_INVALID_ARGUMENT, "--seed takes a whole number, not '%s'", given);
-    if (!samples(args))
-        return LT_OK;
-    uint32_t fresh = (uint32_t)getpid();
-    if (!given && getrandom(&fresh, sizeof fresh, 0) < 0)
-        return lt_fail(err, LT_UNKNOWN, "the system gives no random numbers; add --seed");
-    *seed = given ? *seed : fresh;
-    return LT_OK;
-}
-
 static lt_code generate(const cli_args *args, lt_error *err) {
     cli_inputs inputs = {0};
-    uint64_t seed = 0;
+    cli_sampling sampling;
     LT_TRY(cli_read_taps(args, &inputs, err));
     LT_TRY(cli_read_prompts(args, &inputs, err));
-    LT_TRY(choose_seed(args, &seed, err));
+    LT_TRY(cli_read_sampling(args, &sampling, err));
     LT_TRY(check_flags(args, &inputs, err));
     LT_TRY(cli_check_destination(args, CLI_VALUE_EXTENSIONS, err));
+    const int samples = cli_flag_integer(args, CLI_FLAG_SAMPLES, 1);
+    if (samples > 1 && (int64_t)samples * inputs.prompts.count > MOST_SAMPLES)
+        return lt_fail(err, LT_INVALID_ARGUMENT, "--samples makes at most %d runs in all",
+                       MOST_SAMPLES);
+    repeat_prompts(&inputs, samples);
 
     cli_session session;
     cli_report report = {args, &session};
     layertap_request *request = cli_new_request();
-    add_runs(args, &inputs, seed, request, &report.run_names);
+    add_runs(&sampling, &inputs, request, &report.run_names);
     cli_add_referents(request, &inputs);
     LT_TRY(cli_session_open(args, &session, err));
     if (cli_given(args, CLI_FLAG_DRY_RUN))
         return cli_dry_run(args, &session, request, err);
     LT_TRY(run_and_print(&report, &inputs, request, err));
-    if (samples(args) && !cli_given(args, CLI_FLAG_SEED) && isatty(STDERR_FILENO))
-        fprintf(stderr, "(--seed %llu repeats this)\n", (unsigned long long)seed);
+    if (!sampling.is_greedy && !cli_given(args, CLI_FLAG_SEED) && isatty(STDERR_FILENO))
+        fprintf(stderr, "(--seed %llu repeats this)\n", (unsigned long long)sampling.seed);
     return cli_report_write(&report, err);
 }
 
@@ -236,10 +225,9 @@ const cli_command cli_generate_command = {
                 "layertap generate 'I think' -e 'layers.6.layer_output[-1:] = x + 8 * v' --operand "
                 "v=v.npy --compare",
     .flags = CLI_FLAGS(CLI_FLAG_CAPTURE, CLI_FLAG_EDIT, CLI_FLAG_OPERAND, CLI_FLAG_SOURCE,
-                       CLI_FLAG_DTYPE, CLI_FLAG_IDS, CLI_FLAG_PROMPTS, CLI_PROMPT_FILE_FLAGS,
-                       CLI_FLAG_NO_SPECIAL_TOKENS, CLI_FLAG_MAX_NEW_TOKENS, CLI_FLAG_TEMPERATURE,
-                       CLI_FLAG_TOP_K, CLI_FLAG_TOP_P, CLI_FLAG_SEED, CLI_FLAG_STOP,
-                       CLI_FLAG_IGNORE_EOS, CLI_FLAG_COMPARE, CLI_FLAG_OUT, CLI_FLAG_DECODE,
-                       CLI_FLAG_JSON, CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
+                       CLI_FLAG_FOLLOW, CLI_FLAG_DTYPE, CLI_FLAG_IDS, CLI_FLAG_PROMPTS,
+                       CLI_PROMPT_FILE_FLAGS, CLI_FLAG_NO_SPECIAL_TOKENS, CLI_SAMPLING_FLAGS,
+                       CLI_FLAG_COMPARE, CLI_FLAG_OUT, CLI_FLAG_DECODE, CLI_FLAG_JSON,
+                       CLI_FLAG_DRY_RUN, CLI_FLAG_COLOR, CLI_CONNECTION_FLAGS),
     .run = generate,
 };
