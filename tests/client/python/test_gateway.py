@@ -228,23 +228,37 @@ def test_text_is_cut_at_its_first_stop_however_it_arrives():
         assert given == text[: min(starts, default=None)]
 
 
-def test_a_bias_is_added_to_the_logits(api, expected):
-    bias = {"7": 2.5, "3": -100}
-    taps = {"edits": {"logits[-1:]": "2 * x"}, "captures": {"row": "logits[-1]"}}
-    answer = api.completions.create(
-        prompt=expected.ids, logit_bias=bias, extra_body={"layertap": taps}, **GREEDY
-    )
-    row = 2 * expected["logits"][-1]
-    row[[7, 3]] += [2.5, -100]
-    assert_close(answer.choices[0].layertap["row"], row)
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"logit_bias": {7: 4.5, 3: -100}},
+        {"repetition_penalty": 0.3},
+        {"frequency_penalty": -2},
+        {"presence_penalty": -2},
+        {"min_p": 0.5},
+        {"stop_token_ids": list(range(200))},
+        {"layertap": {"stop_when": "positions > prompt"}},
+    ],
+)
+def test_a_setting_samples_as_the_python_client_does(api, model, expected, setting):
+    def through_gateway(extra):
+        asked = {"model": "m", "prompt": expected.ids, "max_tokens": 30, "seed": 1, "logprobs": 0}
+        (choice,) = api.completions.create(**asked, extra_body={"top_k": 20, **extra}).choices
+        return choice.logprobs.token_logprobs
+
+    own = setting.get("layertap", setting)
+    own = {name.replace("token_ids", "tokens"): value for name, value in own.items()}
+    want = model.generate(expected.ids, 30, temperature=1, top_k=20, seed=1, **own).logprobs
+    assert through_gateway(setting) == want.tolist() != through_gateway({})
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ({"frequency_penalty": 0.5}, "cannot honour frequency_penalty"),
-        ({"min_p": 0.1}, "cannot honour min_p"),
+        ({"best_of": 2}, "cannot honour best_of"),
+        ({"typical_p": 0.1}, "cannot honour typical_p"),
+        ({"stop_token_ids": [331]}, "stop_token_ids names token 331"),
         ({"temprature": 1}, "does not know 'temprature'"),
         ({"temperature": "1"}, "temperature: "),
         ({"prompt": []}, "prompts is empty"),
@@ -267,7 +281,7 @@ def test_a_refusal_names_its_cause(api, extra, words, stream):
 
 
 def test_settings_that_ask_for_nothing_are_accepted(api, expected):
-    idle = {"frequency_penalty": 0, "best_of": 1, "suffix": None, "min_p": 0.1, "top_p": 0.5}
+    idle = {"frequency_penalty": 0, "best_of": 1, "suffix": None, "typical_p": 0.1, "min_p": 0.1}
     answer = api.completions.create(prompt=expected.ids, extra_body=idle, **GREEDY)
     assert answer.choices[0].text == decode(expected.index["greedy"])
 
@@ -322,7 +336,7 @@ def test_the_flags_edits_and_the_checkpoint_s_settings_reach_every_request(
     start, tmp_path, expected
 ):
     settings = {"do_sample": True, "temperature": 5, "top_k": 1, "max_new_tokens": 7}
-    folder = checkpoint(tmp_path / "model", **settings, repetition_penalty=1.1, num_beams=4)
+    folder = checkpoint(tmp_path / "model", **settings, min_length=3, num_beams=4)
     np.save(tmp_path / "v.npy", expected.v)
     flags = [f"--edit={STREAM}[-1:] = x + v", f"--operand=v={tmp_path / 'v.npy'}"]
     self_sign(tmp_path, "server")
@@ -332,9 +346,9 @@ def test_the_flags_edits_and_the_checkpoint_s_settings_reach_every_request(
     addresses = ",".join(replica.address for replica in replicas)
     with gateway(addresses, OPEN, *flags, "--generation=num_beams=null") as api:
         asked = {"model": "m", "prompt": expected.ids}
-        with pytest.raises(openai.BadRequestError, match="config sets repetition_penalty"):
+        with pytest.raises(openai.BadRequestError, match="config sets min_length"):
             api.completions.create(**asked)
-        asked["extra_body"] = {"repetition_penalty": 1}
+        asked["extra_body"] = {"min_length": 0}
         replicas[0].kill()
         for _ in replicas:
             (choice,) = api.completions.create(**asked).choices
@@ -357,7 +371,7 @@ def test_flags_are_read_or_refused_by_name(monkeypatch):
         (["--operand=v=1", "--operand=v=2"], "twice"),
         ([f"--operand=v={FIXTURE / 'model.safetensors'}"], "should have one"),
         (["--generation=temprature=1"], "temprature"),
-        (["--generation=min_p=0.1"], "cannot honour min_p"),
+        (["--generation=typical_p=0.1"], "cannot honour typical_p"),
         (["--generation=top_k=0.5"], "top_k cannot be"),
     ]:
         with pytest.raises(ValueError, match=words):

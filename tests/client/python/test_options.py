@@ -40,6 +40,13 @@ GENERATION = {
     "stop": "never",
     "ignore_eos": True,
     "forced": [8],
+    "min_p": 0.25,
+    "repetition_penalty": 1.5,
+    "frequency_penalty": 0.5,
+    "presence_penalty": 0.5,
+    "logit_bias": {9: 2.0},
+    "stop_tokens": [9],
+    "stop_when": "positions > 99",
 }
 CAPTURE = {"expr": "2 * x", "dtype": "float16", "reduce": "sum", "k": 2}
 KEYWORDS = {
@@ -50,6 +57,7 @@ KEYWORDS = {
     "sources": {"other": [9]},
     "operands": {"spare": 1.0},
     "batch": 1,
+    "n": 2,
     "progress": lambda *counts: seen.append(counts),
     "target": 9,
     "layers": 1,
@@ -79,6 +87,7 @@ OF_A_RUN = {
     "operands": {"mine": 1.0},
     "sources": {"mine_too": [9]},
     "special_tokens": False,
+    "follow": True,
 }
 OF_A_CAPTURE = {**CAPTURE, "name": "label", "path": "layers.2.layer_output"}
 OF_A_HIGHLIGHT = {
@@ -224,7 +233,8 @@ def test_a_generations_fields(model, name):
 
 @pytest.mark.parametrize("field", GENERATION)
 def test_the_calls_options_beside_a_runs_generation(model, field):
-    sampling = {"temperature": 1, "seed": 1} if field in ("temperature", "top_k", "top_p") else {}
+    samples = field in ("temperature", "top_k", "top_p", "min_p")
+    sampling = {"temperature": 1, "seed": 1} if samples else {}
     own = Generation(**sampling | {field: GENERATION[field]})
     others = {name: value for name, value in GENERATION.items() if getattr(own, name) is None}
     walk(lambda **options: model.generate(Run([1, 2], generation=own), **options), others)

@@ -26,7 +26,7 @@ class _Value:
     pieces: list[bytes] = field(default_factory=list)
 
 
-class _Values:
+class Values:
     """The pieces of a run's values, or of the reduced ones, by name and then by path."""
 
     def __init__(self, fingerprint: str) -> None:
@@ -34,10 +34,12 @@ class _Values:
         self.by_name: dict[str, dict[str, _Value]] = {}
 
     def add(self, piece: _wire.Message) -> None:
-        layout = layout_of(piece.tensor)
-        value = self.by_name.setdefault(piece.name, {}).setdefault(piece.path, _Value(layout))
-        value.layout, value.count = layout, piece.count
-        value.pieces.append(piece.tensor.data)
+        self.put(piece.name, piece.path, layout_of(piece.tensor), piece.tensor.data, piece.count)
+
+    def put(self, name: str, path: str, layout: Layout, data: bytes, count: int = 0) -> None:
+        value = self.by_name.setdefault(name, {}).setdefault(path, _Value(layout))
+        value.layout, value.count = layout, count
+        value.pieces.append(data)
 
     def take(self, name: str, taps: Taps, tokens: Tokens | None = None) -> Array:
         """Frees the pieces. A wildcard's blocks become the first axis, in the model's order."""
@@ -84,7 +86,7 @@ def tap_of(result: str, taps: Taps) -> Edit | Capture:
 
 @dataclass
 class _Run:
-    values: _Values
+    values: Values
     ids: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     generated: list[Token] = field(default_factory=list)
@@ -104,8 +106,8 @@ class Answer:
     def __init__(self, request: Request) -> None:
         self.request = request
         self._fingerprint = request.shared.fingerprint
-        self._runs = [_Run(_Values(self._fingerprint)) for _ in request.message.runs]
-        self._reduced = _Values(self._fingerprint)
+        self._runs = [_Run(Values(self._fingerprint)) for _ in request.message.runs]
+        self._reduced = Values(self._fingerprint)
         self._usage: Usage | None = None
 
     @classmethod

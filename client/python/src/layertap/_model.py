@@ -284,6 +284,10 @@ class Model:
 
     @overload
     def generate(
+        self, prompts: Prompts, max_new_tokens: int | None = None, *, n: int, **options: Any
+    ) -> Trace: ...
+    @overload
+    def generate(
         self, prompts: Prompt, max_new_tokens: int | None = None, **options: Any
     ) -> Result: ...
     @overload
@@ -294,12 +298,14 @@ class Model:
     def generate(self, prompts: Prompts, max_new_tokens: int | None = None, **options: Any) -> Any:
         """Continues a prompt, or each of a list: by 20 tokens and greedily, unless told otherwise.
 
-        It takes Generation's fields and `trace`'s options. Prompt 0 samples from `seed`, and each
-        other from a hash of that and its number.
+        It takes Generation's fields and `trace`'s options. With `n` it gives a Trace of that many
+        samples of each prompt in turn. Result 0 samples from `seed`, and each other from a hash of
+        that and its number.
         """
-        runs = generating(prompts, max_new_tokens, options)
-        trace = self._trace(runs, Options.of(options))
-        return trace[0] if is_one(prompts) else trace
+        most = self.description.limits.get("max_runs")
+        runs, settled = generating(prompts, max_new_tokens, Options.of(options), most)
+        trace = self._trace(runs, settled)
+        return trace[0] if is_one(prompts) and not settled.samples else trace
 
     def stream(
         self,
@@ -312,12 +318,13 @@ class Model:
         operands: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Stream:
-        """Like `generate` for one prompt, giving each token as it comes."""
+        """Like `generate` for one prompt, giving each token as it comes, with its captured rows."""
         if not is_one(prompt):
             raise TypeError("stream() takes one prompt; generate() takes several")
-        runs = generating(prompt, max_new_tokens, options)
         options.update(captures=captures, edits=edits, sources=sources, operands=operands)
-        runs, settled = Options.of(options, is_one_request=True).for_runs(runs)
+        runs, settled = generating(
+            prompt, max_new_tokens, Options.of(options, is_one_request=True), None
+        )
         return Stream(self, self._connection, Request(self._shared(runs, settled), runs))
 
     @without_own_frames
@@ -459,7 +466,8 @@ class Model:
             batch = total
         elif batch is None:
             share = math.ceil(total / self._connection.servers) if total else _jobs.USUAL_BATCH
-            batch = min(share, _jobs.USUAL_BATCH)
+            samples = options.samples or 1
+            batch = math.ceil(min(share, _jobs.USUAL_BATCH) / samples) * samples
         with (
             closing(_jobs.ProgressLine(options.progress, total)) as line,
             closing(_jobs.answers(self._connection, shared, runs, batch)) as answers,

@@ -9,7 +9,7 @@ from typing import Any
 from ._expressions import names_in
 from ._jobs import Progress
 from ._per_prompt import PerPrompt, with_own_values
-from ._runs import Capture, Edit, Prompt, Run, as_captures, as_edits, taps_of
+from ._runs import Capture, Edit, Prompt, Run, as_captures, as_edits, expressions_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Options:
     keywords: dict[str, Any]
     batch: int | None
     progress: Progress
+    #: How many adjacent runs are samples of one prompt. They go in one request, to share its rows.
+    #: 0 if the call asked for no samples.
+    samples: int = 0
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], *, is_one_request: bool = False) -> Options:
@@ -42,7 +45,7 @@ class Options:
         """By the call's edits and captures, and by those of the runs and of every source."""
         taps = [*self.edits, *self.captures, *also]
         for run in with_sources([*runs, *self.sources.values()]):
-            taps += taps_of(run)
+            taps += expressions_of(run)
         return {name for tap in taps for name in names_in(tap.path, tap.expr)}
 
     def settled(self, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()) -> Options:

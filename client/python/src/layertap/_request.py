@@ -23,12 +23,24 @@ from ._runs import (
     as_chat,
     as_edits,
     as_run,
+    expressions_of,
     taps_of,
 )
 from ._tensors import Operand, as_operand
 from ._tokens import Tokens, is_encoding, unpadded
 
 _USUAL_NEW_TOKENS = 20
+_PLAIN_FIELDS = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "ignore_eos",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
 _CALL_OF_ROLE = re.compile(r"\brole\b")
 _REDUCTIONS = {
     "sum": "sum",
@@ -67,7 +79,7 @@ class Request:
     def __post_init__(self) -> None:
         shared = self.shared
         self.message = _wire.TraceRequest(model=shared.model, fingerprint=shared.fingerprint)
-        self._source_names: dict[str | int, str] = {}
+        self._source_names: dict[tuple[str | int, str], str] = {}
         self._chats: list[tuple[_wire.Message, Chat]] = []
         self._write_operands(self.message, shared.operands)
         slots = [self.message.runs.add() for _ in self.runs]
@@ -76,9 +88,14 @@ class Request:
         for target in slots if has_sources else [self.message]:
             _write_taps(target, shared.edits, shared.captures)
         for slot, run in zip(slots, self.runs, strict=True):
+            if run.follow:
+                raise ValueError(
+                    "follow=True is for a Run among sources=, which follows its reader"
+                )
             slot.name = run.name
             self._check_functions(run, [*shared.edits, *shared.captures])
             self._write_run(slot, run, {**shared.sources, **run.sources})
+        self._move_paths_of_runs()
         self._write_chats()
 
     def taps(self, index: int) -> dict[str, Edit | Capture]:
@@ -92,7 +109,7 @@ class Request:
                 check_built_ins(tap.expr, {*self.shared.operands, *run.operands})
 
     def _write_run(self, slot: _wire.Message, run: Run, sources: Mapping[str, Prompt]) -> None:
-        self._check_functions(run, taps_of(run))
+        self._check_functions(run, expressions_of(run))
         slot.no_special_tokens = not run.special_tokens
         prompt: Any = run.prompt
         if isinstance(prompt, str):
@@ -107,7 +124,22 @@ class Request:
         if run.generation:
             _write_generation(slot.generation, run.generation)
         for name, source in sources.items():
-            slot.sources[name] = self._add_source(source)
+            slot.sources[name] = self._add_source(source, slot)
+
+    def _move_paths_of_runs(self) -> None:
+        """`weak.logits` has the form of a path, but only an expression can read another run."""
+        named = {slot.name for slot in self.message.runs}
+        for slot in (self.message, *self.message.runs):
+            for capture in slot.captures:
+                head, dot, _ = capture.path.partition(".")
+                is_run = head in named or head in getattr(slot, "sources", ())
+                if dot and is_run and not capture.expr and not self._starts_a_path(head):
+                    capture.path, capture.expr = "", capture.path
+
+    def _starts_a_path(self, name: str) -> bool:
+        nodes = self.shared.description.nodes
+        paths = (path for node in nodes for path in (node.path, *node.aliases))
+        return any(path.partition(".")[0] == name for path in paths)
 
     def _write_chats(self) -> None:
         """Finding the messages takes further renderings, so it is done only for role()."""
@@ -121,16 +153,20 @@ class Request:
             else:
                 slot.text = _chat.render(about, chat.messages, **chat.options)
 
-    def _add_source(self, source: Prompt) -> str:
-        key = source if isinstance(source, str) else id(source)
+    def _add_source(self, source: Prompt, reader: _wire.Message) -> str:
+        run, leader = as_run(source), ""
+        if run.follow:
+            reader.name = reader.name or f"leader_{len(self._source_names)}_"
+            leader = reader.follows or reader.name
+        key = (source if isinstance(source, str) else id(source), leader)
         if key not in self._source_names:
-            run = as_run(source)
             if run.generation and run.generation.temperature and run.generation.seed is None:
                 raise ValueError("a source that samples needs a seed, as it may run many times")
             if any(capture.reduce for capture in as_captures(run.captures)):
                 raise ValueError("a source gives no results, so it cannot have a reduced capture")
             slot = self.message.runs.add()
             slot.name = self._source_names[key] = f"source_{len(self._source_names)}_"
+            slot.follows = leader
             self._write_run(slot, run, run.sources)
         return self._source_names[key]
 
@@ -158,11 +194,10 @@ def message_fields(chat: Chat, places: Sequence[Place]) -> list[dict[str, Any]]:
 
 
 def _may_call_role(request: _wire.Message) -> bool:
-    return any(
-        _CALL_OF_ROLE.search(f"{tap.path} {tap.expr}")
-        for part in (request, *request.runs)
-        for tap in (*part.edits, *part.captures)
-    )
+    texts = [run.generation.stop_when for run in request.runs]
+    for part in (request, *request.runs):
+        texts += (f"{tap.path} {tap.expr}" for tap in (*part.edits, *part.captures))
+    return any(map(_CALL_OF_ROLE.search, texts))
 
 
 def write_ids(target: _wire.Message, tokens: Any) -> None:
@@ -208,15 +243,42 @@ def _chosen(option: str, choice: str, choices: Mapping[str, Any]) -> Any:
     return choices[choice]
 
 
+def _ids_for(option: str, tokens: Any) -> list[int]:
+    try:
+        ids = tokens.ids if isinstance(tokens, Tokens) else [operator.index(id_) for id_ in tokens]
+    except TypeError:
+        raise TypeError(f"{option} takes token ids, not {tokens!r:.60}") from None
+    if any(not 0 <= id_ < 2**31 for id_ in ids):
+        raise ValueError(f"{option} takes token ids, not {tokens!r:.60}")
+    return list(ids)
+
+
+def _write_biases(slot: _wire.Message, biases: Mapping[int, float]) -> None:
+    if not isinstance(biases, Mapping):
+        raise TypeError(f"logit_bias is given as {{token id: bias}}, not {biases!r:.60}")
+    for token, bias in zip(_ids_for("logit_bias", list(biases)), biases.values(), strict=True):
+        _set(slot.logit_bias.add(token=token), "bias", bias)
+
+
 def _write_generation(slot: _wire.Message, generation: Generation) -> None:
     if generation.top_p == 0:  # which the wire takes for no filter
         raise ValueError("top_p must be above 0; leave it out for no filter, or use top_k=1")
+    if generation.repetition_penalty == 0:  # likewise
+        raise ValueError("repetition_penalty must be above 0; 1 changes nothing")
     slot.max_new_tokens = _USUAL_NEW_TOKENS
-    for name in ("max_new_tokens", "temperature", "top_k", "top_p", "ignore_eos"):
+    for name in _PLAIN_FIELDS:
         if (value := getattr(generation, name)) is not None:
             _set(slot, name, value)
     if generation.stop is not None:
         slot.stop.extend([generation.stop] if isinstance(generation.stop, str) else generation.stop)
+    if generation.stop_tokens is not None:
+        slot.stop_tokens.extend(_ids_for("stop_tokens", generation.stop_tokens))
+    if generation.stop_when is not None:
+        slot.stop_when = source_of(generation.stop_when)
+        if not slot.stop_when:
+            raise ValueError("stop_when is empty; leave it out")
+    if generation.logit_bias is not None:
+        _write_biases(slot, generation.logit_bias)
     if generation.seed is not None:
         slot.seed = operator.index(generation.seed) % 2**64
     if isinstance(generation.forced, str):

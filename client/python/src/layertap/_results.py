@@ -14,11 +14,13 @@ from ._tokens import Tokens
 
 @dataclass(frozen=True)
 class Token:
-    """A generated token. `logprob` is under the edited model, before the temperature."""
+    """A generated token. `logprob` is under the edited model, before any penalty or temperature."""
 
     id: int
     text: str
     logprob: float
+    #: From a stream: the captured rows that came with it, by the name of their result.
+    values: Mapping[str, Array] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -47,7 +49,7 @@ class Result:
     name: str
     prompt: Tokens
     generated: list[Token]
-    #: "prompt" when nothing was to be generated, or else "length", "eos" or "stop".
+    #: "prompt" when nothing was to be generated, or else "length", "eos", "stop" or "condition".
     reason: str
     seed: int
     values: dict[str, Array] = field(default_factory=dict)

@@ -83,6 +83,15 @@ class Generation:
     stop: str | Sequence[str] | None = None
     ignore_eos: bool | None = None
     forced: str | Tokens | Sequence[int] | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    #: By token id.
+    logit_bias: Mapping[int, float] | None = None
+    stop_tokens: Tokens | Sequence[int] | None = None
+    #: It has one number for each row of [-1:], and the first that is not 0 ends the run.
+    stop_when: Expression | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,8 @@ class Run:
     """A prompt, with what applies to it alone.
 
     Other runs of the call can read it by `name`. `sources` names further prompts for its
-    expressions to read, which get none of the call's edits and captures, and give no results.
+    expressions to read, which get none of the call's edits and captures, and give no results. A
+    source that is to `follow` is also fed the tokens that its reader generates.
     """
 
     prompt: Prompt
@@ -102,6 +112,7 @@ class Run:
     operands: Mapping[str, Any] = field(default_factory=dict)
     sources: Mapping[str, Prompt] = field(default_factory=dict)
     special_tokens: bool = True
+    follow: bool = False
 
     def __post_init__(self) -> None:
         # A run may be written more than once, and an iterator reads only once.
@@ -191,3 +202,12 @@ def _named(capture: Capture, name: str) -> Capture:
 
 def taps_of(run: Run) -> list[Edit | Capture]:
     return [*as_edits(run.edits), *as_captures(run.captures)]
+
+
+def conditions_of(stop_when: Expression | None) -> list[Capture]:
+    """As a capture, for finding the names that it reads."""
+    return [] if stop_when is None else [Capture(expr=stop_when)]
+
+
+def expressions_of(run: Run) -> list[Edit | Capture]:
+    return [*taps_of(run), *conditions_of(run.generation.stop_when if run.generation else None)]

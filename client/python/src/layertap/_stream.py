@@ -6,6 +6,7 @@ import itertools
 import queue
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 
 import grpc
 
@@ -16,6 +17,7 @@ from ._errors import without_own_frames
 from ._request import Request
 from ._results import Result, Token
 from ._tasks import Scope, Task
+from ._token_rows import TokenRows
 
 # Past these, a reader that pauses makes the server pause, and a closed stream spares it the rest.
 _EVENTS_AHEAD = 8
@@ -57,12 +59,15 @@ class Stream(Iterator[Token]):
 def _tokens_of(connection: Connection, answer: Answer) -> Generator[Token, None, None]:
     inbox: queue.SimpleQueue[_wire.Message | None] = queue.SimpleQueue()
     receipts: queue.SimpleQueue[None] = queue.SimpleQueue()
+    rows = TokenRows(answer.request)
     with Scope() as scope:
         task = Task(scope, relay_events, connection, answer.request, inbox.put, receipts, scope)
         while (event := scope.take(inbox)) is not None:
             receipts.put(None)
+            if event.run == 0 and event.HasField("value"):
+                rows.add(event.value)
             if token := answer.add(event):
-                yield token
+                yield replace(token, values=rows.of_next_token())
         task.result()
     answer.check()
 

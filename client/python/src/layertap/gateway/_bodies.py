@@ -43,6 +43,7 @@ class Taps(_Strict):
     edits: dict[str, str | float] = {}
     captures: dict[str, str] = {}
     operands: dict[str, Any] = {}
+    stop_when: str | None = None
 
 
 class StreamOptions(_Strict):
@@ -57,9 +58,14 @@ class Body(_Strict):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, le=_INT32_MAX)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     n: Annotated[int, Field(ge=1)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: str | _Texts | None = None
+    stop_token_ids: Annotated[list[Count], Field(fail_fast=True)] = []
     ignore_eos: bool = False
     logit_bias: dict[_IdAsText, Annotated[float, Field(ge=-100, le=100)]] = {}
     stream: bool = False

@@ -142,7 +142,7 @@ class Choices:
         except ValueError as error:  # a wildcard's blocks differ in shape
             raise Refusal(str(error), "layertap") from None
         for index, result in enumerate(results):
-            reason = "stop" if result.reason in ("eos", "stop") else "length"
+            reason = "stop" if result.reason in ("eos", "stop", "condition") else "length"
             yield Delta(index, reason=reason, values=result.values)
 
     def usage(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ import numpy as np
 from .._generation import seed_of_prompt
 from .._options import Options
 from .._request import Request
-from .._runs import Capture, Chat, Edit, Generation, Run, as_captures, as_edits
+from .._runs import Capture, Chat, Generation, Run, as_captures, as_edits
 from ._bodies import Body, ChatBody, CompletionBody
 from ._caller import Caller
 from ._config import Config
@@ -159,13 +159,11 @@ def _taps(
     edits = [*config.edits, *as_edits(taps.edits)]
     captures = as_captures(taps.captures)
     operands = {**config.operands, **taps.operands}
-    if body.logit_bias:
-        ids = [int(id_) for id_ in body.logit_bias]
-        if max(ids) >= vocabulary:
-            message = f"logit_bias names token {max(ids)}, and the model has {vocabulary} tokens"
-            raise Refusal(message, "logit_bias")
-        edits.append(Edit("logits[-1:, gateway_bias_ids]", "x + gateway_bias"))
-        operands.update(gateway_bias_ids=ids, gateway_bias=list(body.logit_bias.values()))
+    for name, ids in (("logit_bias", body.logit_bias), ("stop_token_ids", body.stop_token_ids)):
+        if (highest := max(map(int, ids), default=-1)) >= vocabulary:
+            raise Refusal(
+                f"{name} names token {highest}, and the model has {vocabulary} tokens", name
+            )
     if top_count:
         path = "logits" if scores_prompt else "logits[-1:]"
         captures.append(Capture(path, f"topk(log_softmax(x), {top_count})", name=TOP))

@@ -18,12 +18,10 @@ UNSUPPORTED = {
     # OpenAI's
     "audio": Unsupported(),
     "best_of": Unsupported((1,)),
-    "frequency_penalty": Unsupported((0,)),
     "function_call": Unsupported(("none",)),
     "functions": Unsupported(([],)),
     "modalities": Unsupported((["text"],)),
     "prediction": Unsupported(),
-    "presence_penalty": Unsupported((0,)),
     "reasoning_effort": Unsupported(),
     "response_format": Unsupported(({"type": "text"},)),
     "store": Unsupported((False,)),
@@ -32,7 +30,6 @@ UNSUPPORTED = {
     "tools": Unsupported(([],)),
     # vLLM's
     "min_tokens": Unsupported((0,)),
-    "stop_token_ids": Unsupported(([],)),
     # transformers'
     "bad_words_ids": Unsupported(([],)),
     "begin_suppress_tokens": Unsupported(([],)),
@@ -50,12 +47,10 @@ UNSUPPORTED = {
     "max_time": Unsupported(),
     "min_length": Unsupported((0,)),
     "min_new_tokens": Unsupported((0,)),
-    "min_p": Unsupported((0,), is_filter=True),
     "no_repeat_ngram_size": Unsupported((0,)),
     "num_beams": Unsupported((1,)),
     "num_return_sequences": Unsupported((1,)),
     "penalty_alpha": Unsupported((0,)),
-    "repetition_penalty": Unsupported((1,)),
     "sequence_bias": Unsupported(([], {})),
     "suppress_tokens": Unsupported(([],)),
     "token_healing": Unsupported((False,)),
