@@ -4,7 +4,7 @@ import torch
 
 FEATURES = [
     "nested", "gradients", "generation", "modules", "heads", "routing", "cross", "reductions",
-    "formulas", "projections", "sweeps", "refusals", "texts", "vocabulary",
+    "formulas", "projections", "sweeps", "refusals", "texts", "vocabulary", "memory",
 ]  # fmt: skip
 
 

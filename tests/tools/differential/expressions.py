@@ -155,6 +155,8 @@ class Expression:
             return source.read(self.path, self.items(self.index, source)).detach()
         if name == "x":
             return run.read(self.path, self.items(self.index)) if self.x is None else self.x
+        if name == "positions" and self.path == "generated_ids":
+            return torch.arange(run.prompt - 1, len(run.ids))
         if name == "positions":
             return select(torch.arange(len(run.ids)), self.items(self.index)[:1], run.prompt, [0])
         return {"layer": self.block, "inf": math.inf, "prompt": run.prompt}[name]

@@ -7,10 +7,10 @@ import random
 import checkpoints
 import torch
 import torch.nn.functional as F
-from checkpoints import Q
 from maker import MUST_BE_REFUSED
 from oracle import Oracle
 from routing import NearTie
+from sampling import fault_of_tokens
 from tapped import TappedModel
 from taps import LONG
 from wire import DEVICE, SERVER, Answer, Server
@@ -91,6 +91,8 @@ class Bench(contextlib.ExitStack):
                 return "refused" if each.refusal.startswith("RESOURCE") else "failed", each.refusal
             if errors := [finish.error for finish in each.finish.values() if finish.error]:
                 return "failed", errors[0]
+            if each.late:
+                return "order", f"rows of {each.late} came after their token"
             if SAME_BITS and (fault := other_bits(answer, each)):
                 return "bits", fault
         if self.bits_only:
@@ -104,7 +106,7 @@ class Bench(contextlib.ExitStack):
     def compare(self, request, answer):
         oracle, exact = Oracle(self.model, self.shapes, request, answer.tokens), None
         for number, run in enumerate(oracle.runs):
-            if fault := self.check_tokens(run, answer.tokens[number]):
+            if fault := fault_of_tokens(run, answer.tokens[number], answer.finish[number]):
                 return "tokens", f"run {number}: {fault}"
         for key, want in oracle.values.items():
             got = answer.values.get(key)
@@ -130,25 +132,3 @@ class Bench(contextlib.ExitStack):
                 if gap > allowed + 20 * distance(oracle.values[key], exact.values[key]):
                     return "value", f"{key} is off by {gap:.3g}, in values of up to {scale:.3g}"
         return "same", ""
-
-    @staticmethod
-    def check_tokens(run, tokens):
-        generation = run.spec.get("generation", {})
-        forced = generation.get("forced_tokens", {}).get("ids", [])
-        ends = [Q] * ("stop" in generation) + [0] * (not generation.get("ignore_eos"))
-        stops = [i + 1 for i, token in enumerate(tokens) if token.id in ends]
-        if len(tokens) != min([*stops, generation.get("max_new_tokens", 0)]):
-            return f"{len(tokens)} tokens came"
-        for i, (token, logits) in enumerate(
-            zip(tokens, run.values["logits"][run.prompt - 1 :].detach(), strict=False)
-        ):
-            want = logits.log_softmax(-1)[token.id]
-            if abs(token.logprob - want) > 1e-3 * max(1, logits.abs().max()):
-                return f"token {i} has the logprob {token.logprob}, expected {want}"
-            choices = generation.get("top_k") or len(logits) if generation.get("temperature") else 1
-            if (
-                token.id != forced[i]
-                if i < len(forced)
-                else (logits > logits[token.id] + 1e-3).sum() >= choices
-            ):
-                return f"token {i} should not be {token.id}"

@@ -4,6 +4,7 @@ import copy
 
 from checkpoints import LAYERS, Q
 from formulas import Formulas
+from memory import Memory
 from taps import LONG, Taps
 from texts import Texts
 
@@ -16,6 +17,8 @@ class Maker(Taps):
             return Formulas(self.rng, self.bench, self.without).request()
         if self.chance(0.1, "texts"):
             return Texts(self.rng, self.bench, self.without).request()
+        if self.chance(0.15, "memory") and "generation" not in self.without:
+            return Memory(self.rng, self.bench, self.without).request()
         self.focus = [self.path() for _ in range(3)]
         if self.chance(0.15, "sweeps"):
             return self.sweep()

@@ -23,8 +23,12 @@ class Run:
         request, spec = oracle.request, oracle.request["runs"][number]
         self.oracle, self.model, self.spec = oracle, oracle.model, spec
         self.prompt = len(prompt_ids(spec))
-        self.ids = prompt_ids(spec) + [token.id for token in oracle.tokens[number]][:-1]
-        self.keys = self.prompt + spec.get("generation", {}).get("max_new_tokens", 1) - 1
+        names = [run.get("name") for run in request["runs"]]
+        chooser = names.index(spec["follows"]) if "follows" in spec else number
+        self.generated = [token.id for token in oracle.tokens[chooser]]
+        self.ids = prompt_ids(spec) + self.generated[:-1]
+        generation = request["runs"][chooser].get("generation", {})
+        self.keys = self.prompt + generation.get("max_new_tokens", 1) - 1
         self.edits = request.get("edits", []) + spec.get("edits", [])
         self.captures = {
             c["name"]: c for c in request.get("captures", []) + spec.get("captures", [])
@@ -44,7 +48,7 @@ class Run:
         )
 
     def has(self, path):
-        return path in self.model.weights or path in self.oracle.paths or path == "input_ids"
+        return path in self.model.weights or path in self.oracle.paths or path in self.values
 
     def index(self, path, tensor, items):
         axes = [0, 2] if is_pattern(path) else [0] if path in self.values else []
@@ -58,7 +62,10 @@ class Run:
         )
 
     def forward(self):
-        """The prompt first goes alone, if an edit of generated rows may read its later values."""
+        """The prompt first goes alone, if an edit of generated rows may read its later values.
+
+        If it may read those of generated rows, each further pass makes one more row right.
+        """
         taps = json.dumps(
             [self.edits, [c for c in self.captures.values() if "grad" in c.get("expr", "")]]
         )
@@ -68,8 +75,10 @@ class Run:
         self.model.scans.wanted = self.oracle.states
         self.model.tap = self.tap
         twice = any("[prompt:" in edit["path"] for edit in self.edits)
+        loops = any("[prompt:" in e["path"] and "output[positions" in e["expr"] for e in self.edits)
         self.values["input_ids"] = torch.tensor(self.ids)
-        for rows in [self.prompt] * twice + [len(self.ids)]:
+        self.values["generated_ids"] = torch.tensor(self.generated)
+        for rows in [self.prompt] * twice + [len(self.ids)] * (1 + loops * len(self.generated)):
             self.rows = rows
             self.model(self.ids[:rows])
 

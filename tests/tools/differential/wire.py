@@ -96,10 +96,13 @@ class Server:
 
 
 class Answer:
-    """`values[run, name, block]`, where a reduced value's run is None; or else a `refusal`."""
+    """`values[run, name, block]`, where a reduced value's run is None; or else a `refusal`.
+
+    `late` is the key of a value whose rows came after the token that they come with.
+    """
 
     def __init__(self, server, request):
-        self.refusal, self.finish, self.counts = None, {}, {}
+        self.refusal, self.late, self.finish, self.counts = None, None, {}, {}
         self.tokens, pieces = collections.defaultdict(list), collections.defaultdict(list)
         path = "/layertap.v1.TraceService/Trace"
         call = server.channel.unary_stream(
@@ -117,6 +120,8 @@ class Answer:
                     key = (event.run if kind == "value" else None, value.name, block_of(value.path))
                     pieces[key].append(value.tensor)
                     self.counts[key] = value.count
+                    if value.token_numbers and value.token_numbers[0] < len(self.tokens[event.run]):
+                        self.late = key
                 elif kind == "token":
                     self.tokens[event.run].append(event.token)
                 elif kind == "finish":
