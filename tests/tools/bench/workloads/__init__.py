@@ -1,3 +1,12 @@
 """Importing this registers every workload."""
 
-from . import experts, expressions, gateway, patching, quantised, scaling, serving  # noqa: F401
+from . import (  # noqa: F401
+    experts,
+    expressions,
+    gateway,
+    memory,
+    patching,
+    quantised,
+    scaling,
+    serving,
+)
