@@ -1,6 +1,7 @@
 """Runs the pages' blocks in order. A `text` block is what the block before it prints."""
 
 import contextlib
+import functools
 import io
 import re
 import subprocess
@@ -13,36 +14,37 @@ from harness import ROOT
 pytestmark = pytest.mark.gpt2
 
 GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HUB_UNREACHABLE = 4
 MEASURE = re.compile(r"-?\d+\.\d\d(?![\d:])")
 
 
 @pytest.fixture(scope="module")
-def gpt2():
-    try:
-        model = layertap.serve(GPT2, device="cpu")
-    except layertap.ServeError as error:
-        if error.status == HUB_UNREACHABLE:
-            pytest.skip("the hub cannot be reached, and GPT-2 is not in the cache")
-        raise
-    with model:
-        yield model
+def served():
+    """Serves each model once, for all the pages."""
+    serve = layertap.serve
+
+    @functools.cache
+    def serve_once(name):
+        try:
+            return servers.enter_context(serve(name, device="cpu"))
+        except layertap.ServeError as error:
+            if error.status == HUB_UNREACHABLE:
+                pytest.skip(f"the hub cannot be reached, and {name} is not in the cache")
+            raise
+
+    with contextlib.ExitStack() as servers:
+        yield serve_once
 
 
 @pytest.fixture
-def follow(gpt2, tmp_path, monkeypatch):
-    """Every block uses the one server, in place of loading the model again."""
-
-    def serve(model):
-        assert model == GPT2
-        return gpt2
-
+def follow(served, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LAYERTAP_ADDRESS", gpt2.address)
-    monkeypatch.setattr(layertap, "serve", serve)
+    monkeypatch.setattr(layertap, "serve", served)
 
-    def follow_page(name, library=""):
+    def follow_page(name, library="", model=GPT2):
         """With `library`, runs the blocks that are marked with it in place of ours."""
+        monkeypatch.setenv("LAYERTAP_ADDRESS", served(model).address)
         page = (ROOT / "docs" / name).read_text(encoding="utf-8")
         names, printed = {}, ""
         for block in re.finditer(r"^```(\w+) ?(\w*)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
@@ -91,6 +93,23 @@ def test_cookbook(follow):
 
 def test_positions_page(follow):
     assert len(follow("positions.md")["prompts"]) == 2
+
+
+def test_chat_cookbook(follow):
+    found = follow("chat-cookbook.md", model=SMOLLM2)
+    assert found["result"].reason == "condition"
+
+    # lm-eval's own back end, steered by a hook, must give what it got through the gateway.
+    harness = pytest.importorskip("lm_eval.models.huggingface")
+    local = harness.HFLM(SMOLLM2, device="cpu", dtype="float32")
+    verse = pytest.importorskip("torch").tensor(found["verse"])
+    local.model.model.layers[15].register_forward_hook(lambda block, given, stream: stream + verse)
+    want = [score for score, _ in local.loglikelihood(found["answers"])]
+    np.testing.assert_allclose([found["poetic"], found["prosaic"]], want, atol=2e-3, rtol=0)
+
+
+def test_generation_page(follow):
+    assert follow("generation.md")["result"].reason == "condition"
 
 
 def test_python_page(follow):
