@@ -73,7 +73,7 @@ static void judge(lt_lane_state *lane) {
 
 void lt_conditions_judge(lt_engine *engine, lt_lane_state *const *lanes, int count) {
     lt_backend *backend = engine->backend;
-    lt_evaluation **open = (lt_evaluation **)malloc((size_t)count * sizeof(lt_evaluation *));
+    lt_evaluation **open = (lt_evaluation **)calloc((size_t)count, sizeof(lt_evaluation *));
     int opened = 0;
     for (int i = 0; i < count; i++) {
         if (!open)
