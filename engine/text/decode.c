@@ -71,6 +71,19 @@ lt_code lt_text_stream_push(lt_text_stream *stream, const lt_tokenizer *tokenize
     return code;
 }
 
+lt_code lt_text_stream_end(lt_text_stream *stream, lt_text *text, lt_error *err) {
+    if (stream->pending_bytes == 0)
+        return LT_OK;
+    char *before = text->text;
+    lt_text_buffer whole = {0};
+    lt_text_buffer_add(&whole, before, text->bytes);
+    lt_unicode_repair((lt_chars){stream->pending, (size_t)stream->pending_bytes}, false, &whole);
+    LT_TRY(hand_over(&whole, text, err));
+    free(before);
+    stream->pending_bytes = 0;
+    return LT_OK;
+}
+
 lt_code lt_tokenizer_piece(const lt_tokenizer *tokenizer, int32_t id, lt_text *text,
                            lt_error *err) {
     lt_text_stream alone = {0};

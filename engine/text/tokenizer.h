@@ -100,6 +100,8 @@ typedef struct {
 // never become one. With `last`, nothing is held back.
 lt_code lt_text_stream_push(lt_text_stream *stream, const lt_tokenizer *tokenizer, int32_t id,
                             bool last, lt_text *text, lt_error *err);
+// For a token that turns out to be the last: adds what was held back to the text that it gave.
+lt_code lt_text_stream_end(lt_text_stream *stream, lt_text *text, lt_error *err);
 
 // The text that a stream makes of the ids. `offsets` has room for the characters that each of them
 // has any byte of.

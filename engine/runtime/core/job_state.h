@@ -69,7 +69,8 @@ typedef struct lt_run_state {
     bool ended;                 // it has had its last token
     lt_adjustment *adjustments; // by token
     int adjustment_count;
-    // Tokens that wait for the captured rows which come with them. NULL if there are no such rows.
+    // Tokens that wait for the captured rows which come with them, or for stop_when to be judged.
+    // NULL if there is neither.
     lt_token_event *held;
     int taken, sent; // how many tokens the steps have given, and how many have left
     lt_finish_reason reason;

@@ -64,7 +64,7 @@ static void judge(lt_lane_state *lane) {
         lt_error_set(&why, LT_OUT_OF_RANGE, "%s", lt_fault_text(condition->faults));
     } else if (condition->rows >= run->taken) {
         if (condition->values[run->taken - 1] != 0)
-            lt_run_meet_condition(run);
+            lt_run_meet_condition(lane->job, run);
         return;
     }
     lt_error_context(&why, "stop_when");

@@ -23,7 +23,7 @@ static lt_code prepare_sampling(lt_job *job, lt_run_state *run, uint64_t fresh_s
     const lt_generation_spec *generation = run->plan->spec->generation;
     // A fresh seed stays below 2^53, so that it survives a trip through JSON.
     run->seed = generation->seeded ? generation->seed : lt_mix(fresh_seed) >> 11;
-    if (streams_rows(run->plan) &&
+    if ((run->plan->stop_when || streams_rows(run->plan)) &&
         !(run->held = LT_NEW(&job->arena, lt_token_event, run->plan->new_tokens)))
         return lt_fail_memory(err);
     return lt_adjustments_prepare(job, run, err);
@@ -116,6 +116,12 @@ static void send_token(lt_job *job, const lt_run_state *run, lt_token_event toke
     }
 }
 
+static void end_text(lt_job *job, lt_run_state *run, lt_text *text) {
+    lt_error err;
+    if (lt_text_stream_end(&run->decoder, text, &err) != LT_OK)
+        lt_job_fail(job, &err);
+}
+
 void lt_run_release_tokens(lt_job *job, lt_run_state *run, int count) {
     for (; run->held && run->sent < lt_min(count, run->taken); run->sent++) {
         send_token(job, run, run->held[run->sent]);
@@ -147,6 +153,8 @@ void lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float l
                                                       last, &text, &err) != LT_OK)
         lt_job_fail(job, &err);
     stop |= sampled && generation->stop_count && text.text && completes_a_stop(job, run, text.text);
+    if (stop)
+        end_text(job, run, &text);
     if (run->held) {
         run->held[run->taken] = (lt_token_event){token, logprob, text.text};
     } else {
@@ -163,7 +171,11 @@ void lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float l
         lt_adjustments_count_sampled(run, token);
 }
 
-void lt_run_meet_condition(lt_run_state *run) {
+void lt_run_meet_condition(lt_job *job, lt_run_state *run) {
+    lt_token_event *latest = &run->held[run->taken - 1];
+    lt_text text = {(char *)latest->text, latest->text ? strlen(latest->text) : 0};
+    end_text(job, run, &text);
+    latest->text = text.text;
     run->ended = true;
     if (run->reason == LT_FINISH_LENGTH)
         run->reason = LT_FINISH_CONDITION;

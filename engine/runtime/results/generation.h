@@ -11,7 +11,7 @@ lt_sampling lt_run_sampling(const lt_run_state *run, int position);
 // Takes the token that follows a position, which may end the run or fail its lane.
 void lt_run_take_token(lt_lane_state *lane, int position, int32_t token, float logprob);
 // The run's stop_when holds for its latest token.
-void lt_run_meet_condition(lt_run_state *run);
+void lt_run_meet_condition(lt_job *job, lt_run_state *run);
 // Gives the latest token to the run's followers, and lets all of them run it unless it was the
 // last.
 void lt_run_feed_back(lt_job *job, lt_run_state *run);

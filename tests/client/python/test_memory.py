@@ -94,6 +94,16 @@ def test_no_forced_token_ends_a_run(model):
     assert (ids_of(got), got.reason) == ([4, 4, 4], "stop")
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_run_that_is_stopped_within_a_character_keeps_its_bytes(model, count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FIXTURE)
+    start = tokenizer.convert_tokens_to_ids("â")  # the first of a character's three bytes
+    got = model.generate(
+        IDS, 9, logit_bias={start: 99}, stop_when=f"positions >= prompt - 2 + {count}"
+    )
+    assert got.text == tokenizer.decode([start] * count) == "\ufffd" * count
+
+
 def test_contrastive_decoding(model):
     def contrast(so_far):
         mine, theirs = (forward(start + so_far)[0][-1] for start in (IDS, OTHER))
