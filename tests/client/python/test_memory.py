@@ -203,6 +203,19 @@ def test_a_keyword_that_an_expression_names_is_an_operand(model):
     assert got["c"].tolist() == [1, 3, 5, 7, 9, 11]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "captures"),
+    [
+        (IDS, {"c": "k = 1; n = 2\npositions * n"}),
+        (IDS, {"n": "positions * 2", "c": "1 * n"}),
+        (Run(IDS, operands={"n": 2}), {"c": "positions * n"}),
+    ],
+)
+def test_a_name_that_is_given_otherwise_leaves_the_keyword_an_option(model, prompt, captures):
+    got = model.generate(prompt, 1, captures=captures, n=3, temperature=1)
+    assert [each["c"].tolist() for each in got] == [[0, 2, 4, 6, 8]] * 3
+
+
 FOLLOWED = {"sources": {"weak": Run(OTHER, follow=True)}}
 LOOP = {f"{EARLY}[prompt:]": f"x + {STREAM}[positions - 1]"}
 

@@ -21,6 +21,7 @@ _PATH = re.compile(rf"[A-Za-z_]\w*(?:{_STEP})*(?:{_INDEX})?")
 _WILDCARD = re.compile(r"\.\*|(?:\[[^\]]*[:*][^\]]*|\]\s*)\]\s*\.")
 # Not a function, a keyword argument or the target of an assignment.
 _NAME = re.compile(r"(?:\.|(?<![\w.]))[A-Za-z_]\w*(?!\w|[ \t]*(?:\(|=(?!=)))")
+_ASSIGNED = re.compile(r"(?:^|;)[ \t]*(\w+(?:[ \t]*,[ \t]*\w+)*)[ \t]*=(?!=)", re.MULTILINE)
 _BUILT_IN_VARIABLES = ("layer", "positions", "prompt")
 
 _sources: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
@@ -66,6 +67,12 @@ def names_in(path: str, expr: Expression | None) -> frozenset[str]:
 @functools.lru_cache(maxsize=1024)
 def _names_in_text(text: str) -> frozenset[str]:
     return frozenset(_NAME.findall(_QUOTED.sub("0", text)))
+
+
+def locals_of(expr: Expression | None) -> set[str]:
+    """The names that its statements assign."""
+    targets = _ASSIGNED.findall(_QUOTED.sub("0", source_of(expr)))
+    return {name.strip() for names in targets for name in names.split(",")}
 
 
 def check_built_ins(expr: Expression | None, operands: Container[str]) -> None:

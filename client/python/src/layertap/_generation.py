@@ -69,7 +69,8 @@ def generating(
     """
     runs, keywords = list(as_runs(prompts)), dict(options.keywords)
     condition = conditions_of(keywords.get("stop_when"))
-    operands = options.names_read(runs, condition) - options.operands.keys() - _NEVER_OPERANDS
+    operands = options.names_read(runs, condition) - _NEVER_OPERANDS
+    operands -= options.names_given(runs, condition)
     names = [*_FIELDS, "n"] if most_samples else _FIELDS
     taken = {name: keywords.pop(name) for name in names if name in keywords.keys() - operands}
     n = taken.pop("n", None)

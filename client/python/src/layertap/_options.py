@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ._expressions import names_in
+from ._expressions import locals_of, names_in
 from ._jobs import Progress
 from ._per_prompt import PerPrompt, with_own_values
 from ._runs import Capture, Edit, Prompt, Run, as_captures, as_edits, expressions_of
@@ -43,10 +43,22 @@ class Options:
 
     def names_read(self, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()) -> set[str]:
         """By the call's edits and captures, and by those of the runs and of every source."""
+        return {name for tap in self._taps(runs, also) for name in names_in(tap.path, tap.expr)}
+
+    def names_given(self, runs: Sequence[Run], also: Iterable[Edit | Capture] = ()) -> set[str]:
+        """Those that no keyword can give as an operand, since they stand for something already."""
+        names = set(self.operands)
+        for run in with_sources([*runs, *self.sources.values()]):
+            names.update(run.operands)
+        for tap in self._taps(runs, also):
+            names.update(locals_of(tap.expr), [tap.name])
+        return names
+
+    def _taps(self, runs: Iterable[Run], also: Iterable[Edit | Capture]) -> list[Edit | Capture]:
         taps = [*self.edits, *self.captures, *also]
         for run in with_sources([*runs, *self.sources.values()]):
             taps += expressions_of(run)
-        return {name for tap in taps for name in names_in(tap.path, tap.expr)}
+        return taps
 
     def settled(self, runs: Iterable[Run], also: Iterable[Edit | Capture] = ()) -> Options:
         """With the keywords among the operands. A misspelt option must not pass for one."""
