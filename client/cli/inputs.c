@@ -134,6 +134,19 @@ static lt_code parse_source(const char *spec, cli_source *source, lt_error *err)
     return LT_OK;
 }
 
+// `clean.logits` has the form of a path, but only an expression can read another run.
+static void move_paths_of_source(cli_taps *captures, const char *name) {
+    const size_t length = strlen(name);
+    for (int i = 0; i < captures->count; i++) {
+        cli_tap *capture = &captures->items[i];
+        if (!*capture->expr && strncmp(capture->path, name, length) == 0 &&
+            capture->path[length] == '.') {
+            capture->expr = capture->path;
+            capture->path = "";
+        }
+    }
+}
+
 lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err) {
     const cli_strings *edits = &args->values[CLI_FLAG_EDIT];
     const cli_strings *captures = &args->values[CLI_FLAG_CAPTURE];
@@ -153,6 +166,10 @@ lt_code cli_read_taps(const cli_args *args, cli_inputs *inputs, lt_error *err) {
         LT_TRY(parse_source(sources->items[i], CLI_APPEND(&inputs->sources), err));
     for (int i = 0; i < followers->count; i++)
         LT_TRY(parse_source(followers->items[i], CLI_APPEND(&inputs->followers), err));
+    for (int i = 0; i < inputs->sources.count; i++)
+        move_paths_of_source(&inputs->captures, inputs->sources.items[i].name);
+    for (int i = 0; i < inputs->followers.count; i++)
+        move_paths_of_source(&inputs->captures, inputs->followers.items[i].name);
     for (int i = 0; i < operands->count; i++)
         LT_TRY(cli_operands_add(operands->items[i], &inputs->operands, err));
     return LT_OK;

@@ -302,3 +302,12 @@ def test_the_command_agrees(model, tmp_path):
         json.dumps({"runs": [leader, {"name": "weak", "text": "John", "follows": "a"}]})
     )
     assert command("trace", f"--request={file}")[0] == got[0]
+
+
+@pytest.mark.parametrize("flag", ["source", "follow"])
+def test_the_command_captures_a_path_of_another_run(model, tmp_path, flag):
+    file, path = tmp_path / "values.npy", "weak.logits[-1]"
+    flags = [f"--server={model.address}", f"--{flag}=weak=John", f"--out={file}"]
+    subprocess.run(["layertap", "generate", "Mary went", "-c", path, *flags], check=True)
+    ids = transformers.AutoTokenizer.from_pretrained(FIXTURE)("John").input_ids
+    assert_close(np.load(file), forward(ids)[0][-1])
