@@ -224,11 +224,16 @@ static lt_code review_read(lt_binder *b, const lt_term *term) {
                        "(a cycle); read it from another run, or edit [prompt:] and read it at "
                        "[positions - 1]",
                        read->path);
+    const char *remedy = read->predicted ? "the tokens so far from input_ids"
+                         : read->run == LT_OWN_RUN
+                             ? "[:prompt], or earlier rows as in [positions - 1]"
+                             : "a follower's [:prompt], or one of its rows for each edited row by "
+                               "a slice, and not by a computed index";
     if (needed == LT_NEEDS_LATER_ROWS)
         return lt_fail(b->err, LT_INVALID_ARGUMENT,
                        "it reads generated rows of %s that come after the one that it edits; read "
-                       "[:prompt], or earlier rows as in [positions - 1]",
-                       read->path);
+                       "%s",
+                       read->path, remedy);
     edit->feeds_back |= is_late && needed == LT_NEEDS_EARLIER_ROWS;
     edit->mixes_rows |=
         is_stored && !is_aligned(edit, term) && (edits_prompt || needed != LT_NEEDS_PROMPT);
