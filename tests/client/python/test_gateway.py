@@ -252,6 +252,16 @@ def test_a_setting_samples_as_the_python_client_does(api, model, expected, setti
     assert through_gateway(setting) == want.tolist() != through_gateway({})
 
 
+def test_the_text_leaves_a_stop_token_out_as_vllm_does(api, model, expected):
+    ids = [token.id for token in model.generate(expected.ids, 12, ignore_eos=True).generated]
+    count = next(i for i, id_ in enumerate(ids) if id_ != ids[0])
+    asked = {"model": "m", "prompt": expected.ids, "temperature": 0}
+    answer = api.completions.create(**asked, extra_body={"stop_token_ids": [ids[count]]})
+    (choice,) = answer.choices
+    assert (choice.text, choice.finish_reason) == (model.decode(ids[:count]), "stop")
+    assert answer.usage.completion_tokens == count + 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("extra", "words"),

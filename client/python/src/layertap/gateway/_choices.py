@@ -58,7 +58,11 @@ class _Choice:
         self.unread: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._echo = plan.echoes[index // plan.samples] if plan.echoes else None
         self._top_count = plan.top_count
-        self._cutter = StopCutter(plan.stop)
+        self._cutter, self._stop_tokens = StopCutter(plan.stop), plan.stop_tokens
+
+    def leaves_out(self, last: Token) -> bool:
+        """Whether the run ended with an EOS or a stop token, whose own text is not given."""
+        return bool(last.text) and (self.reason == "eos" or last.id in self._stop_tokens)
 
     def advance(self, pieces: Mapping[int, str]) -> Delta | None:
         """What can be said by now. The newest token waits, since it may turn out to be an EOS."""
@@ -73,8 +77,8 @@ class _Choice:
         while len(self.waiting) > (not has_ended) and self._has_top_rows(1):
             token, has_news = self.waiting.popleft(), True
             is_last, text = not self.waiting, token.text
-            if is_last and self.reason == "eos" and text:
-                # Bytes that were waiting for the rest of a character come with the EOS's text.
+            if is_last and self.leaves_out(token):
+                # Bytes that were waiting for the rest of a character come with its text.
                 text = text.removesuffix(pieces[token.id])
             delta.text += self._cutter.take(text, is_last=is_last)
             if self._top_count is not None:
@@ -129,7 +133,7 @@ class Choices:
             async for event in events:
                 choice = self._choices[event.run]
                 self._note(choice, event)
-                if choice.reason == "eos" and choice.waiting and choice.waiting[-1].text:
+                if choice.waiting and choice.leaves_out(choice.waiting[-1]):
                     await self._look_up([choice.waiting[-1].id])
                 if delta := choice.advance(self._caller.pieces):
                     await self._look_up(i for each in delta.tokens for i in (each.id, *each.top))

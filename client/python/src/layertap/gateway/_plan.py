@@ -44,6 +44,7 @@ class Plan:
     request: Request
     samples: int
     stop: Sequence[str]
+    stop_tokens: frozenset[int]
     #: As Body.top_count.
     top_count: int | None
     #: Each prompt's text, if it is to be echoed.
@@ -84,7 +85,8 @@ def _plan(body: Body, aside: Mapping[str, Any], caller: Caller, config: Config) 
     options = _taps(body, config, about.vocab_size, top_count, scores_prompt)
     request = Request(caller.model._shared(runs, options), runs)
     echoes = [_text_of(prompt, caller) for prompt in prompts] if echo else None
-    return Plan(request, body.n, generation.stop or (), top_count, echoes)
+    stop_tokens = frozenset(body.stop_token_ids)
+    return Plan(request, body.n, generation.stop or (), stop_tokens, top_count, echoes)
 
 
 def _prompts_of(body: Body) -> list[Run]:
