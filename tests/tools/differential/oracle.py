@@ -89,7 +89,7 @@ class Run:
             rows = F.pad(rows, (0, self.keys - self.rows), value=fill)
             if fill:
                 self.masks[block] = rows == fill
-        self.values[path] = rows
+        self.values.setdefault(path, rows)  # An edit reads earlier rows as the last pass left them.
         for edit in (
             edit for edit in self.edits if self.rows > self.prompt or "[prompt:" not in edit["path"]
         ):
