@@ -256,6 +256,8 @@ def test_refusals_of_the_server(model, options, message):
         ({"n": 0, "temperature": 1}, "n is a whole number"),
         ({"n": 10**9, "temperature": 1}, "n is a whole number"),
         ({"repetition_penalty": 0}, "above 0"),
+        ({"repetition_penalty": 1e-50}, "above 0"),
+        ({"top_p": 1e-50, "temperature": 1}, "above 0"),
         ({"logit_bias": {"a": 1}}, "logit_bias takes token ids"),
         ({"stop_tokens": "a"}, "stop_tokens takes token ids"),
         ({"stop_when": ""}, "stop_when is empty"),

@@ -261,14 +261,15 @@ def _write_biases(slot: _wire.Message, biases: Mapping[int, float]) -> None:
 
 
 def _write_generation(slot: _wire.Message, generation: Generation) -> None:
-    if generation.top_p == 0:  # which the wire takes for no filter
-        raise ValueError("top_p must be above 0; leave it out for no filter, or use top_k=1")
-    if generation.repetition_penalty == 0:  # likewise
-        raise ValueError("repetition_penalty must be above 0; 1 changes nothing")
     slot.max_new_tokens = _USUAL_NEW_TOKENS
     for name in _PLAIN_FIELDS:
         if (value := getattr(generation, name)) is not None:
             _set(slot, name, value)
+    # The wire takes 0 for no setting, and its float32 makes 0 of a tiny number.
+    if generation.top_p is not None and slot.top_p == 0:
+        raise ValueError("top_p must be above 0; leave it out for no filter, or use top_k=1")
+    if generation.repetition_penalty is not None and slot.repetition_penalty == 0:
+        raise ValueError("repetition_penalty must be above 0; 1 changes nothing")
     if generation.stop is not None:
         slot.stop.extend([generation.stop] if isinstance(generation.stop, str) else generation.stop)
     if generation.stop_tokens is not None:
