@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -108,6 +109,21 @@ class Hooked:
             tokens.append(ids)
             logprobs.append(logprob)
         return torch.cat(tokens, 1), torch.cat(logprobs, 1)
+
+
+class Routing(TorchFunctionMode):
+    """While it is entered, notes which tokens of a batch had two experts tie for the last place."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.tied = torch.zeros(tokens, dtype=torch.bool)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = function(*args, **kwargs or {})
+        if function is torch.topk and args[0].shape[:-1] == self.tied.shape:
+            last = found.values.amin(-1, keepdim=True)
+            self.tied |= torch.isclose(args[0], last, rtol=1e-6, atol=0).sum(-1) > 1
+        return found
 
 
 @contextmanager

@@ -57,6 +57,8 @@ def mamba2(layers: int, hidden: int, vocab: int) -> Any:
         "hidden_size": hidden,
         "num_heads": 2 * hidden // 64,
         "n_groups": 1,
+        "initializer_range": 0.02,  # As the others have. At 0.1, rounding grows through the blocks.
+        "chunk_size": 16,  # At the usual 256, transformers is four times slower on a CPU.
         "vocab_size": vocab,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
@@ -125,6 +127,11 @@ def checkpoint(shape: str, dtype: str, store: Path) -> Path:
         torch.manual_seed(0)
         config = AutoConfig.for_model(**SHAPES[shape])
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+        if config.model_type == "gemma4_text":
+            # Its scores have no scale but this norm's. At 1 they are so sharp that rounding grows
+            # a thousandfold through the blocks, in transformers as here.
+            for block in model.model.layers:
+                block.self_attn.q_norm.weight.data.fill_(block.self_attn.head_dim**-0.5)
         draft = folder.with_suffix(".incomplete")
         shutil.rmtree(draft, ignore_errors=True)
         model.save_pretrained(draft)

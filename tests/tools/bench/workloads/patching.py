@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from harness import Bench, Trial, workload
-from hooks import after, before, recording
+from harness import Bench, Disagreement, Trial, check_close, workload
+from hooks import Routing, after, before, recording
 from torch import Tensor
 
 from server import run
@@ -100,6 +100,19 @@ def from_edited_block(bench: Bench, pair: Pair, site: Site) -> Tensor:
     return torch.stack(rows)
 
 
+def check_sweep(bench: Bench, pair: Pair, site: Site, ours: Tensor, theirs: Tensor) -> None:
+    """Where two experts tie to within rounding, either may be chosen, and the cell has two values."""
+    try:
+        check_close(ours, theirs)
+    except Disagreement:
+        with Routing(theirs.numel() * LENGTH) as routing:
+            fully_batched(bench, pair, site)
+        certain = ~routing.tied.view(*theirs.shape, LENGTH).any(-1)
+        if certain.float().mean() < 0.9:
+            raise
+        check_close(ours[certain], theirs[certain])
+
+
 def with_nnsight(bench: Bench, pair: Pair, site: Site) -> Tensor:
     """One batched trace for each block, with the logits of the last position alone."""
     model = bench.nnsight
@@ -156,6 +169,7 @@ def patch_stream(bench: Bench) -> Trial:
     return Trial(
         ours=sweep(bench, pair, "layers.{}.layer_output[{}]", LENGTH),
         peers=peers(bench, pair, site, "resid_post", "layer_pos_patch_setter", "pos"),
+        check=functools.partial(check_sweep, bench, pair, site),
         flops=bench.flops(rows + (LENGTH + changed) * bench.blocks),
     )
 
