@@ -111,7 +111,7 @@ class Hooked:
         return torch.cat(tokens, 1), torch.cat(logprobs, 1)
 
 
-class Routing(TorchFunctionMode):
+class Routing(TorchFunctionMode):  # type: ignore[misc]
     """While it is entered, notes which tokens of a batch had two experts tie for the last place."""
 
     def __init__(self, tokens: int) -> None:

@@ -101,7 +101,7 @@ def from_edited_block(bench: Bench, pair: Pair, site: Site) -> Tensor:
 
 
 def check_sweep(bench: Bench, pair: Pair, site: Site, ours: Tensor, theirs: Tensor) -> None:
-    """Where two experts tie to within rounding, either may be chosen, and the cell has two values."""
+    """Where two experts tie to within rounding, either is right, so that cell is left out."""
     try:
         check_close(ours, theirs)
     except Disagreement:
