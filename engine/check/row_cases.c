@@ -143,7 +143,7 @@ static void check_samples(lt_trial *trial, lt_tensor logits, const lt_sampling *
 enum { ADJUSTED = 3 };
 
 // Of a row's likeliest token and the two after it, which a bias makes its rivals.
-static lt_adjustment *adjustments_for(lt_trial *trial, const double *logits, int64_t vocab) {
+static lt_tensor adjustments_for(lt_trial *trial, const double *logits, int64_t vocab) {
     int64_t top = 0;
     for (int64_t i = 1; i < vocab; i++)
         top = logits[i] > logits[top] ? i : top;
@@ -154,7 +154,7 @@ static lt_adjustment *adjustments_for(lt_trial *trial, const double *logits, int
             (lt_adjustment){(int32_t)token, (float)(logits[top] - logits[token] + 0.37 * i),
                             .generated = i == 0 ? 3 : 0, .in_prompt = i == 2};
     }
-    return table_address(trial, entries, sizeof entries);
+    return lt_trial_table(trial, entries, sizeof entries);
 }
 
 // A few logits stand far above the rest, so that no draw falls within a rounding of a boundary.
@@ -179,6 +179,8 @@ static void sample(lt_trial *trial, const void *setup) {
     };
     enum { ROWS = 2 * LT_COUNT(kinds) };
     const sample_setup *s = setup;
+    lt_tensor tables[ROWS];
+    int adjusted = 0;
     double *values = lt_trial_noise(trial, ROWS * s->vocab, 2, LT_F32);
     lt_sampling settings[ROWS];
     for (int row = 0; row < ROWS; row++) {
@@ -189,13 +191,21 @@ static void sample(lt_trial *trial, const void *setup) {
         }
         settings[row] = kinds[row % LT_COUNT(kinds)];
         settings[row].adjustment_count = (int32_t)lt_min(settings[row].adjustment_count, s->vocab);
-        if (settings[row].adjustment_count > 0)
-            settings[row].adjustments = adjustments_for(trial, logits, s->vocab);
+        if (settings[row].adjustment_count > 0) {
+            tables[adjusted] = adjustments_for(trial, logits, s->vocab);
+            settings[row].adjustments = lt_data(&tables[adjusted++]);
+        }
         settings[row].draw = (float)(lt_trial_pick(trial, 1000) + 1) / 1009;
     }
     check_samples(trial,
                   lt_trial_tensor(trial, values, LT_F32, s->layout, LT_SHAPE(ROWS, s->vocab)),
                   settings, ROWS);
+    // A kernel may write each entry's `original`, and nothing else of it.
+    for (int i = 0; i < adjusted * ADJUSTED; i++) {
+        const int64_t at =
+            (int64_t)(i % ADJUSTED * sizeof(lt_adjustment) + offsetof(lt_adjustment, original));
+        lt_trial_ignore(trial, lt_slice(tables[i / ADJUSTED], 0, at, sizeof(float), 1));
+    }
 }
 
 // The first and last draws pass over impossible tokens, and a broken row spoils no other.

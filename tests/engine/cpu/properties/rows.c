@@ -171,14 +171,14 @@ void choices_are_the_references(trial *t) {
     int64_t vocab = pick(t, 1, 1500), k = pick(t, 1, vocab);
     lt_tensor logits = lt_clone(t->ctx, noise(t, 8, LT_SHAPE(ROWS, vocab)), LT_BF16);
     logits = lt_clone(t->ctx, logits, LT_F32);
-    lt_sampling settings[ROWS];
+    lt_sampling settings[ROWS] = {0};
     for (int row = 0; row < ROWS; row++) {
         settings[row].temperature = (float)pick(t, 0, 4) / 2;
         settings[row].top_p = (float)pick(t, 0, 10) * 0.0973F;
         settings[row].draw = (float)pick(t, 0, 999) * 0.000997F;
         settings[row].top_k = row % 2 * (int32_t)pick(t, 1, 100);
         settings[row].forced = -1;
-        settings[row].skip = 0;
+        settings[row].min_p = row % 3 == 0 ? (float)pick(t, 0, 10) * 0.0931F : 0;
     }
     lt_tensor results[2][4];
     for (int side = 0; side < 2; side++) {
