@@ -142,9 +142,10 @@ static lt_tap_spec any_edit(maker *m, int run) {
 static lt_tap_spec new_capture(maker *m, int run) {
     if (chance(m, 8))
         return any_memory(m);
+    // A tolerance is a share of the result's largest element, which one difference may cancel to 0.
     if (chance(m, 8))
-        return TAP("", format("logits[-1, %d] - logits[-1, %d]", random_below(&m->seed, 9),
-                              random_below(&m->seed, 9)));
+        return TAP("", format("logits[-1, %d%s] - logits[-1, %d]", random_below(&m->seed, 9),
+                              is_exact() ? "" : ":12", random_below(&m->seed, 9)));
     if (chance(m, 3))
         return TAP(format("%s%s", stream_wide_value(m), any_index(m, false)),
                    ONE_OF(m, "topk(unembed(x), 3).values",
