@@ -1,7 +1,24 @@
 # ./dev bench: finds or makes a Python with the peers, and runs tests/tools/bench/main.py in it.
 
+# The benchmark goes on without a peer that will not install.
+try_peer() { (need_torch "$@") || say "Going on without $1."; }
+
+# The peers of the workloads that only run the model, which are also the default ones.
+need_engines() {
+    local names=" " argument previous=
+    for argument; do
+        [[ $argument == -* || ($previous == --* && $previous != --scaling && $previous != *=*) ]] ||
+            names+="$argument "
+        previous=$argument
+    done
+    [[ $names != " " && $names != " all " ]] || names=" prefill "
+    [[ $names != *" prefill"* ]] || try_peer openvino==2026.5.1
+    # pip compiles llama.cpp for this processor, which takes some minutes.
+    [[ ! $names =~ \ (prefill|decode-(1|mxfp)) ]] || try_peer llama-cpp-python==0.3.38 gguf
+}
+
 dev_bench() {
-    local python=${LAYERTAP_BENCH_PYTHON:-} wanted=()
+    local python=${LAYERTAP_BENCH_PYTHON:-}
     if [[ " $* " == *" --help "* || " $* " == *" -h "* ]]; then
         if [[ -z $python && ! -s .tools/torch/installed ]]; then
             has python3 || need python
@@ -11,9 +28,8 @@ dev_bench() {
         PYTHONPATH=client/python/src exec "${python:-$TORCH_PYTHON}" tests/tools/bench/formats.py --help
     fi
     if [[ -z $python ]]; then
-        # pip compiles llama.cpp for this processor, which takes some minutes.
-        if [[ $* == *ggml-* ]]; then wanted+=(llama-cpp-python==0.3.38 gguf); fi
-        need_torch "${wanted[@]}"
+        need_torch
+        need_engines "$@"
         python=$TORCH_PYTHON
     fi
     if [[ ${1:-} == formats ]]; then

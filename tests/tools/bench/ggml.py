@@ -11,9 +11,8 @@ import torch
 from harness import Bench, Disagreement, Unsuited
 from torch import Tensor
 
-# It rounds activations and its cache to 16 bits, and looks its GELU up in a table.
+# It rounds activations to 8 or 16 bits and its cache to 16, and looks its GELU up in a table.
 TOLERANCE = 0.05
-TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def interleave(weight: Tensor, heads: int) -> Tensor:
@@ -39,22 +38,40 @@ def describe(writer: Any, bench: Bench) -> None:
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
 
-def write(bench: Bench, dtype: str, path: Path) -> None:
-    model, stored = bench.hooked.model, gguf.GGMLQuantizationType[TYPES[dtype]]
+def is_matrix(native: str, weight: Tensor) -> bool:
+    """Whether a weight is stored in the file's type, and not in float32."""
+    return weight.dim() == 2 and ".wpe." not in native
+
+
+def by_output(native: str, weight: Tensor) -> Tensor:
+    """GPT-2's blocks keep their matrices the other way round. This is its own inverse."""
+    return weight.T.contiguous() if ".h." in native else weight
+
+
+def rounded_weights(bench: Bench, stored: Any) -> dict[str, Tensor]:
+    def rounded(weight: Tensor) -> Tensor:
+        return torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), stored), stored))
+
+    return {
+        native: by_output(native, rounded(by_output(native, weight)))
+        for native, weight in bench.hooked.model.named_parameters()
+        if is_matrix(native, weight)
+    }
+
+
+def write(bench: Bench, stored: Any, path: Path) -> None:
+    model = bench.hooked.model
     family = model.config.model_type
-    if family not in ("gpt2", "llama"):
-        raise Unsuited("only GPT-2 and Llama are written for llama.cpp")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], bench.blocks)
     writer = gguf.GGUFWriter(path.with_suffix(".incomplete"), family)
     describe(writer, bench)
     for native, weight in model.named_parameters():
         name = names.get_name(native, try_suffixes=(".weight", ".bias"))
-        if family == "gpt2" and name.startswith("blk.") and weight.dim() == 2:
-            weight = weight.T.contiguous()
         if family == "llama" and (".attn_q." in name or ".attn_k." in name):
             weight = interleave(weight, len(weight) * bench.heads // bench.hidden)
-        if weight.dim() == 2 and not name.startswith("position"):
-            writer.add_tensor(name, gguf.quantize(weight.numpy(), stored), raw_dtype=stored)
+        if is_matrix(native, weight):
+            codes = gguf.quantize(by_output(native, weight).numpy(), stored)
+            writer.add_tensor(name, codes, raw_dtype=stored)
         else:
             writer.add_tensor(name, weight.numpy())
     writer.write_header_to_file()
@@ -114,15 +131,19 @@ class LlamaCpp:
 
 
 @functools.cache
-def load(bench: Bench, dtype: str, runs: int, length: int) -> LlamaCpp:
-    """Its greedy tokens may part from ours at a near tie, so its logits are checked here."""
-    path = bench.store / f"{bench.folder.name}-as-{dtype}.gguf"
+def load(bench: Bench, form: str, runs: int, length: int) -> LlamaCpp:
+    """Its greedy tokens may part from ours, so its logits are checked here.
+
+    `form` is one of its types, and transformers gets the weights as that type rounds them.
+    """
+    path, stored = bench.store / f"{bench.folder.name}-{form}.gguf", gguf.GGMLQuantizationType[form]
     if not path.exists():
-        write(bench, dtype, path)
+        write(bench, stored, path)
     peer, ids = LlamaCpp(bench, path, runs, length), bench.prompts(runs, 8)
     peer.step(ids[:, :-1].tolist(), 0)
     theirs = torch.tensor(peer.step(ids[:, -1:].tolist(), 7))
-    expected = bench.hooked.model(ids).logits[:, -1]
+    weights = rounded_weights(bench, stored)
+    expected = torch.func.functional_call(bench.hooked.model, weights, ids).logits[:, -1]
     if not (theirs - expected).abs().max() <= TOLERANCE * expected.abs().max():
         raise Disagreement("llama.cpp and transformers give other logits")
     return peer

@@ -11,6 +11,7 @@ A workload is a function, called once a round, that draws fresh inputs and retur
 Only the trial's callables are timed.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -68,6 +69,7 @@ class Bench:
         self.threads = threads
         self.server_command = [str(server), "--model", str(folder), "--device", "cpu"]
         self.server_command += ["--threads", str(threads)]
+        self.has_peers = True
         self.running: Server | None = None
         self.other: Server | None = None
         self.companions = ExitStack()  # what a workload runs beside its server, and ends with it
@@ -92,6 +94,14 @@ class Bench:
         # A step reads every block's weights and the head's.
         parameters = sum(p.numel() for p in self.hooked.model.parameters())
         self.step_bytes: float = self.flops(self.blocks, 1) / 2 * self.weight_bytes / parameters
+
+    def with_threads(self, threads: int) -> "Bench":
+        """One with servers of its own, whose trials are only to be run on those."""
+        fewer = copy.copy(self)
+        fewer.server_command = [*self.server_command, "--threads", str(threads)]
+        fewer.running, fewer.other, fewer.companions = None, None, ExitStack()
+        fewer.has_peers = False
+        return fewer
 
     def server(self, *flags: str) -> Server:
         """The workload's server, started by its first call."""

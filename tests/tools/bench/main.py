@@ -8,12 +8,15 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 os.environ.setdefault("TQDM_DISABLE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+import engines
 import grpc
 import machine
 import shapes
@@ -46,6 +49,9 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"{sys.executable} has no {library}; install it there")
     if arguments.rounds < 0 or arguments.threads < 1:
         parser.error("--rounds is at least 0, and --threads at least 1")
+    if not arguments.workload:
+        arguments.workload, arguments.scaling = DEFAULT_WORKLOADS, True
+    arguments.peer = [LIBRARIES[0], *engines.installed(), *arguments.peer]
     return arguments
 
 
@@ -82,6 +88,11 @@ def print_times(trial: Trial, times: dict[str, list[float]]) -> None:
             ratios = [theirs / ours for theirs, ours in zip(seconds, times[OURS], strict=True)]
             line += f"  {statistics.median(ratios):5.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         print(line)
+    others = [name for name in times if not name.startswith(OURS)]
+    if len(others) > 1:
+        print(
+            f"  the fastest of the others: {min(others, key=lambda n: statistics.median(times[n]))}"
+        )
 
 
 def print_shares(trial: Trial, seconds: float, ceilings: machine.Ceilings | None) -> None:
@@ -107,16 +118,34 @@ def print_memory(bench: Bench, trial: Trial) -> None:
     print(f"  peak memory {peak:.0f} MiB (weights {weights:.0f}{one_round})")
 
 
+@contextmanager
+def with_fewer_threads(bench: Bench, wanted: bool) -> Iterator[dict[str, Bench]]:
+    """A bench for each power of two below the number of threads, by its name as a peer."""
+    counts = [2**power for power in range((bench.threads - 1).bit_length()) if wanted]
+    fewer = {f"{OURS}, {n} thread{'s' * (n > 1)}": bench.with_threads(n) for n in counts}
+    try:
+        yield fewer
+    finally:
+        for each in fewer.values():
+            each.stop_server()
+
+
+def draw(name: str, bench: Bench, turn: int) -> Trial:
+    torch.manual_seed(turn)
+    return WORKLOADS[name].draw(bench)
+
+
 def measure(
     bench: Bench, name: str, arguments: argparse.Namespace, ceilings: machine.Ceilings | None
 ) -> None:
     times = defaultdict(list)
-    for turn in range(arguments.rounds + 1):
-        torch.manual_seed(turn)
-        trial = WORKLOADS[name].draw(bench)
-        seconds = play_round(bench, trial, [OURS, LIBRARIES[0], *arguments.peer], turn)
-        for contender in seconds if turn else []:
-            times[contender].append(seconds[contender])
+    with with_fewer_threads(bench, arguments.scaling) as fewer:
+        for turn in range(arguments.rounds + 1):
+            trial = draw(name, bench, turn)
+            trial.peers |= {label: draw(name, each, turn).ours for label, each in fewer.items()}
+            seconds = play_round(bench, trial, [OURS, *arguments.peer], turn)
+            for contender in seconds if turn else []:
+                times[contender].append(seconds[contender])
     if times:
         print_times(trial, times)
         if ceilings:
@@ -132,7 +161,7 @@ def measure(
 
 
 def introduce(arguments: argparse.Namespace, ceilings: machine.Ceilings | None) -> None:
-    libraries = ["torch", LIBRARIES[0], *arguments.peer]
+    libraries = [engines.DISTRIBUTIONS.get(name, name) for name in ["torch", *arguments.peer]]
     print(f"{machine.processor()}, {arguments.threads} threads")
     if ceilings:
         print(
@@ -160,7 +189,7 @@ def main() -> int:
     introduce(arguments, ceilings)
 
     failed = False
-    for name in arguments.workload or DEFAULT_WORKLOADS:
+    for name in arguments.workload:
         print(f"\n{name}: {WORKLOADS[name].summary}", flush=True)
         try:
             with torch.inference_mode():

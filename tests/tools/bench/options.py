@@ -10,6 +10,8 @@ Times layertap over gRPC beside its peers, in turns, with fresh inputs each roun
 The first round warms everybody up and is not counted. Every round's results are checked. A ratio is
 the median, over the rounds, of the other's time divided by layertap's in the same round.
 
+With no workload named, it also reports the scaling from one thread to all.
+
 `./dev bench formats [MODEL...]` measures what the 8- and 4-bit formats cost in accuracy instead.
 """
 LIBRARIES = ["transformers", "nnsight", "transformer_lens", "sae_lens"]
@@ -31,6 +33,7 @@ def new_parser(epilog: str) -> argparse.ArgumentParser:
     add("--peer", action="append", default=[], choices=LIBRARIES[1:], help="time this one too")
     add("--rounds", type=int, default=5, help="how many are counted; 0 only checks")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for everybody")
+    add("--scaling", action="store_true", help="time layertap on 1, 2, 4... threads too")
     add("--build", type=Path, default=BUILD, help="the folder of layertap-server")
     return parser
 

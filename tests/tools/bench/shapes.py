@@ -96,7 +96,9 @@ DEEPSEEK = {
 
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2"},
+    "gpt2-long": {"model_type": "gpt2", "n_positions": 8192},
     "smollm2": llama(30, 576, 9, 3, 1536, 49152),
+    "llama-300m": llama(20, 1024, 16, 4, 3072, 49152),
     "llama-1b": llama(16, 2048, 32, 8, 8192, 128256),
     **mixture("mixture", llama(8, 1024, 16, 4, 3072, 16384), experts=64, chosen=8),
     "qwen3.5": delta_net(llama(12, 1024, 8, 2, 3584, 49152), heads=16, head_dim=128),

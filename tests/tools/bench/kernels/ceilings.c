@@ -69,6 +69,7 @@ double arithmetic_ceiling(lt_threads *pool, int threads, const char *instruction
 typedef struct {
     const char *memory;
     int64_t share, streams; // the bytes of one thread, and in how many places it reads at once
+    int64_t ahead;          // how far it prefetches; some processors do best on their own
 } reading;
 
 // A word of each line brings all of it from memory.
@@ -80,7 +81,7 @@ static void read_share(void *argument, int64_t index, int worker) {
     char sum = 0;
     for (int64_t at = 0; at < length; at += LINE) {
         for (const char *line = start + at; line < start + plan->share; line += length) {
-            __builtin_prefetch(line + 2048, 0, 2);
+            __builtin_prefetch(line + plan->ahead, 0, 2);
             sum ^= *line;
         }
     }
@@ -98,8 +99,9 @@ double memory_ceiling(lt_threads *pool, int threads) {
     (void)madvise(memory, bytes, MADV_HUGEPAGE);
     memset(memory, 1, bytes);
     double least = INFINITY;
-    for (reading plan = {memory, share, 1}; plan.streams <= 8; plan.streams *= 2)
-        least = fmin(least, least_seconds(pool, threads, read_share, &plan));
+    for (int64_t ahead = 0; ahead <= 2048; ahead += 2048)
+        for (reading plan = {memory, share, 1, ahead}; plan.streams <= 8; plan.streams *= 2)
+            least = fmin(least, least_seconds(pool, threads, read_share, &plan));
     munmap(memory, bytes);
     return (double)(share * threads) / least;
 }

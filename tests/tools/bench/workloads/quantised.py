@@ -7,6 +7,7 @@ So the two servers must agree to the bit.
 import shutil
 from pathlib import Path
 
+import engines
 import torch
 from harness import Bench, Disagreement, Trial, workload
 from rounding import round_weights
@@ -17,6 +18,7 @@ from server import Server, run
 from .serving import PROMPT, STEPS, Generated, generated
 
 BITS = {"mxfp8": 8.25, "mxfp4": 4.25}
+LLAMA_CPP_TYPES = {"mxfp8": "Q8_0", "mxfp4": "Q4_0"}  # its own, of 8.5 and 4.5 bits
 
 
 def dequantised(bench: Bench, form: str) -> Path:
@@ -51,6 +53,7 @@ def decode(bench: Bench, form: str) -> Trial:
     return Trial(
         ours=lambda: generate(narrow),
         peers={"layertap, dequantised": lambda: generate(wide)},
+        yardsticks=engines.llama_cpp(bench, ids[None], STEPS, LLAMA_CPP_TYPES[form]),
         check=check_same,
         tokens=STEPS,
         memory_bytes=STEPS * bench.flops(bench.blocks, 1) / 2 * BITS[form] / 8,

@@ -1,7 +1,5 @@
 """What any engine does: read prompts, generate, start. And the same with taps attached."""
 
-import functools
-import importlib.util
 import os
 import subprocess
 import sys
@@ -10,11 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import engines
 import torch
-from harness import Bench, Disagreement, Trial, Unsuited, check_close, workload
+from harness import Bench, Disagreement, Trial, check_close, workload
 from hooks import after, recording
 from torch import Tensor
-from transformers import AutoConfig
 
 from server import Result, operands, run
 
@@ -23,6 +21,7 @@ Generated = tuple[Tensor, Tensor]  # tokens and their log-probabilities, [runs, 
 
 
 @workload("prefill-8192", "the last logits of an 8,192-token prompt", length=8192)
+@workload("prefill-4096", "the last logits of a 4,096-token prompt", length=4096)
 @workload("prefill-2048", "the last logits of a 2,048-token prompt", length=2048)
 @workload("prefill", "the last logits of a 512-token prompt", length=512)
 def prefill(bench: Bench, length: int) -> Trial:
@@ -30,8 +29,10 @@ def prefill(bench: Bench, length: int) -> Trial:
     return Trial(
         ours=lambda: server.trace([run(ids[0])], captures=[{"path": "logits[-1]"}])[0].value(),
         peers={
-            "transformers": lambda: model(ids, use_cache=False, logits_to_keep=1).logits.flatten()
+            "transformers": lambda: model(ids, use_cache=False, logits_to_keep=1).logits.flatten(),
+            **engines.openvino(bench, ids),
         },
+        yardsticks=engines.llama_cpp(bench, ids, steps=1),
         tokens=length,
         # Of the last block, only the last row is needed whole.
         flops=bench.flops(length * (bench.blocks - 1) + 1, head_rows=1),
@@ -89,24 +90,8 @@ def decoding(
 @workload("decode-16", f"16 runs generate {STEPS} tokens each", runs=16)
 @workload("decode-1", f"one run generates {STEPS} tokens", runs=1)
 def decode(bench: Bench, runs: int) -> Trial:
-    return decoding(bench, runs)
-
-
-@workload("ggml-decode-16", "decode-16, beside llama.cpp", runs=16, steps=STEPS)
-@workload("ggml-decode-1", "decode-1, beside llama.cpp", runs=1, steps=STEPS)
-@workload("ggml-prefill", "prefill, beside llama.cpp", runs=1, steps=1)
-def beside_llama_cpp(bench: Bench, runs: int, steps: int) -> Trial:
-    """It gets the weights in their stored type, and in float16, which it is often faster with."""
-    if not importlib.util.find_spec("llama_cpp"):
-        raise Unsuited("llama-cpp-python is not installed")
-    import ggml
-
-    trial = prefill(bench, 512) if steps == 1 else decoding(bench, runs)
-    ids = bench.prompts(runs, 512 if steps == 1 else PROMPT)
-    stored = str(AutoConfig.from_pretrained(bench.folder).dtype).removeprefix("torch.")
-    for dtype in (stored, "float16"):
-        peer = ggml.load(bench, dtype, runs, ids.shape[1] + steps - 1)
-        trial.yardsticks[f"llama.cpp, {dtype}"] = functools.partial(peer.generate, ids, steps)
+    trial = decoding(bench, runs)
+    trial.yardsticks |= engines.llama_cpp(bench, bench.prompts(runs, PROMPT), STEPS)
     return trial
 
 
