@@ -53,6 +53,7 @@ GROUPS = {
     },
     "mixture": {"mixture": (script("benchmark.py", "mixture"), SECONDS)},
     "cards": {"cards": (script("cards.py"), SECONDS)},
+    "threads": {"threads": (script("threads.py"), SECONDS)},
     "tuning": {"tuning": (script("tuning.py"), SECONDS)},
     "sanitizers": {
         "memcheck": (sanitized("memcheck", ["--report-api-errors", "no"]), 300),

@@ -100,9 +100,11 @@ class Shape:
 
 if REHEARSAL:
     DENSE = Shape("toy", "llama", 2, 64, 96, 4, 2, 16, 331)
+    SMALL = DENSE
     BIASED = replace(DENSE, name="toy-biased", family="qwen2")
     MIXTURE = Shape("toy-mixture", "qwen3_moe", 2, 64, 32, 4, 2, 16, 331, 8, 2)
 else:
     DENSE = Shape("Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256)
+    SMALL = Shape("Llama-300M", "llama", 16, 1024, 3072, 16, 4, 64, 49152)
     BIASED = Shape("Qwen2.5-7B", "qwen2", 28, 3584, 18944, 28, 4, 128, 152064)
     MIXTURE = Shape("Qwen3-30B-A3B", "qwen3_moe", 48, 2048, 768, 32, 4, 128, 151936, 128, 8)
