@@ -75,7 +75,7 @@ void lt_shadow_add_some(lt_context *ctx, lt_shadow *shadow, lt_tensor view, int6
     gradient = sum_over_broadcasts(ctx, &view, gradient);
     const bool is_first = !lt_present(&shadow->memory);
     const bool covers = lt_elements(&view) == shadow->elements && count == shadow->seeds;
-    const bool in_order = shadow->seeds > 0 && covers && lt_is_contiguous(&view);
+    const bool in_order = shadow->shares && covers && lt_is_contiguous(&view);
     if (shadow->seeds > 0)
         shadow->nonzero = is_first ? band_of(&view) : joined(shadow->nonzero, band_of(&view));
     if (is_first && in_order && gradient.dtype == LT_F32 && lt_is_contiguous(&gradient)) {

@@ -2,8 +2,7 @@
 // gradient is the same view of that. Private to the tape.
 //
 // A pass with several seeds has one such gradient for each, one after the other, and every tensor
-// here then has a leading axis of seeds. Those shadows are large, so they are passed on without a
-// copy where they can be, and copied only when one of their holders writes.
+// here then has a leading axis of seeds.
 #ifndef LT_OPS_SHADOW_H
 #define LT_OPS_SHADOW_H
 
@@ -14,10 +13,12 @@ typedef struct {
     int64_t pitch, first, end;
 } lt_column_band;
 
-// Its owner sets the first two fields, and releases `memory`.
+// Its owner sets the first three fields, and releases `memory`.
 typedef struct {
     int64_t elements; // of the buffer
     int64_t seeds;    // 0: the pass has one seed, and its tensors no axis for it
+    // It takes a gradient over without a copy where it can, and copies only when a holder writes.
+    bool shares;
     lt_tensor memory; // contiguous and retained; absent while the gradient is 0
     bool may_be_shared;
     lt_column_band nonzero; // with seeds: all else is 0

@@ -40,7 +40,7 @@ struct lt_tape {
     int64_t seeds; // that it carries, or 0; see shadow.h
     bool first_order;
     unsigned rules;
-    lt_tensor foretold;
+    lt_recaller *foretold;
     lt_tensor taken[LT_MAX_OUTPUTS]; // shadows that the step at hand has taken whole
 };
 
@@ -194,19 +194,17 @@ lt_tensor lt_halve_gradient(lt_context *ctx, lt_tensor tensor) {
     return lt_with_number(ctx, LT_FN_MULTIPLY, twice, 0.5F, LT_NO_TENSOR);
 }
 
-void lt_tape_foretell(lt_tape *tape, lt_tensor result) {
-    tape->foretold = result;
+void lt_tape_foretell(lt_tape *tape, lt_recaller *known) {
+    tape->foretold = known;
 }
 
-static void run_unrecorded(lt_context *ctx, lt_call *call, lt_tensor known) {
+static void run_unrecorded(lt_context *ctx, lt_call *call, lt_recaller *known) {
     lt_tape *tape = ctx->tape;
     ctx->tape = NULL;
-    if (!lt_present(&known))
-        lt_run(ctx, call);
-    else if (lt_present(&call->outputs[0]))
-        lt_copy(ctx, call->outputs[0], known);
+    if (known)
+        call->outputs[0] = known->recall(known, ctx, call->outputs[0]);
     else
-        call->outputs[0] = lt_clone(ctx, known, LT_F32);
+        lt_run(ctx, call);
     ctx->tape = tape;
 }
 
@@ -238,8 +236,8 @@ static void record(lt_context *ctx, const lt_schema *schema, entry *draft) {
 void lt_tape_run(lt_context *ctx, lt_call *call) {
     const lt_schema *schema = lt_op_schema(call->op);
     entry draft = {.wanted = find_wanted(ctx->tape, schema, call)};
-    const lt_tensor known = call->op == LT_OP_GEMM ? ctx->tape->foretold : LT_NO_TENSOR;
-    ctx->tape->foretold = LT_NO_TENSOR;
+    lt_recaller *known = call->op == LT_OP_GEMM ? ctx->tape->foretold : NULL;
+    ctx->tape->foretold = NULL;
     if (draft.wanted && schema->expand && schema->expand(ctx, call))
         return;
     if (draft.wanted && !schema->gradient) {
@@ -317,7 +315,9 @@ static void differentiate(lt_context *ctx, lt_tape *tape, const entry *at) {
 static void begin_pass(lt_tape *tape, bool recorded, int64_t seeds) {
     forget_gradients(tape);
     for (buffer_state *state = tape->buffers; state; state = state->next)
-        state->shadow = (lt_shadow){.elements = state->shadow.elements, .seeds = seeds};
+        state->shadow = (lt_shadow){.elements = state->shadow.elements,
+                                    .seeds = seeds,
+                                    .shares = seeds > 0 || tape->first_order};
     tape->cursor = tape->entries.count;
     tape->recorded = recorded;
     tape->seeds = seeds;

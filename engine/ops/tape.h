@@ -35,8 +35,12 @@ unsigned lt_backward_rules(const lt_context *ctx);
 
 // Asks for the gradient at what a view holds now. NULL after a failure.
 lt_mark *lt_tape_watch(lt_context *ctx, lt_tensor view);
-// The next op is a product whose result is known to be this. It is recorded, and need not be run.
-void lt_tape_foretell(lt_tape *tape, lt_tensor result);
+// Writes a result that is known already to `out`, or else to a new tensor, and gives that.
+typedef struct lt_recaller {
+    lt_tensor (*recall)(struct lt_recaller *self, lt_context *ctx, lt_tensor out);
+} lt_recaller;
+// The next op is a product whose result `known` has. It is recorded, and need not be run.
+void lt_tape_foretell(lt_tape *tape, lt_recaller *known);
 // The same numbers, as a constant. Without a tape, the tensor itself.
 lt_tensor lt_detach(lt_context *ctx, lt_tensor tensor);
 // The same numbers, which pass back half of their gradient.

@@ -229,10 +229,16 @@ static lt_gradient_pass *take_inputs(lt_pass_state *state, lt_context *ctx) {
     for (int i = 0; pass && i < plan->inputs.count && !lt_failed(ctx); i++) {
         const lt_read *read = &plan->inputs.items[i].read;
         const int64_t rows = plan->inputs.items[i].stored ? final_rows(state, ctx, read) : 0;
+        if (rows <= 0)
+            continue;
+        // Recalled rows are most of a pass's, and joining them here would copy them once more.
+        const int64_t shared =
+            plan->inputs.items[i].recalled ? lt_reader_last_stretch(&state->reader, read, rows) : 0;
+        lt_evaluation *reader = &state->reader.evaluation;
         const lt_scope scope = lt_scope_open(ctx);
-        if (rows > 0)
-            pass->stored[i] =
-                lt_retain(lt_reader_read(&state->reader.evaluation, ctx, read, 0, rows));
+        if (shared > 0)
+            pass->shared_rows[i] = lt_retain(lt_reader_read(reader, ctx, read, 0, shared));
+        pass->stored[i] = lt_retain(lt_reader_read(reader, ctx, read, shared, rows));
         lt_scope_close(ctx, scope);
     }
     return pass;

@@ -114,6 +114,17 @@ lt_tensor lt_reader_read(lt_evaluation *evaluation, lt_context *ctx, const lt_re
     return all;
 }
 
+int64_t lt_reader_last_stretch(const lt_reader *reader, const lt_read *read, int64_t end) {
+    const origin from = find_origin(reader, read);
+    const int stage = lt_store_stage(&from.id);
+    const lt_lane *owner =
+        lt_lane_owner(from.through, (int)lt_pick_at(&read->rows, end - 1), stage);
+    while (end > 0 &&
+           lt_lane_owner(from.through, (int)lt_pick_at(&read->rows, end - 1), stage) == owner)
+        end--;
+    return end;
+}
+
 lt_tensor lt_reader_operand(lt_evaluation *evaluation, lt_context *ctx, int operand) {
     return lt_job_operand(((const lt_reader *)evaluation)->job, ctx, operand);
 }

@@ -23,4 +23,7 @@ lt_tensor lt_reader_read(lt_evaluation *evaluation, lt_context *ctx, const lt_re
                          int64_t begin, int64_t end);
 lt_tensor lt_reader_operand(lt_evaluation *evaluation, lt_context *ctx, int operand);
 
+// Of a read's stored rows before `end`: where the last stretch that one lane has computed begins.
+int64_t lt_reader_last_stretch(const lt_reader *reader, const lt_read *read, int64_t end);
+
 #endif

@@ -29,7 +29,7 @@ static void survey_rows(lt_gradient_pass *pass) {
     for (int i = 0; i < plan->inputs.count; i++) {
         const lt_pass_input *input = &plan->inputs.items[i];
         if (input->stored && lt_input_is_rows(input))
-            pass->is_whole &= pass->stored[i].shape[0] == input->read.rows.count;
+            pass->is_whole &= lt_stored_row_count(pass, i) == input->read.rows.count;
     }
 }
 
@@ -116,7 +116,7 @@ void lt_gradient_batch_free(lt_gradient_batch *batch) {
     }
     for (int i = 0; i < batch->count; i++)
         for (int j = 0; j < batch->passes[i]->plan->inputs.count; j++)
-            lt_release(&batch->passes[i]->stored[j]);
+            lt_gradient_pass_release(batch->passes[i], j);
     lt_arena_free(&batch->arena);
     free(batch);
 }
@@ -163,7 +163,7 @@ static void replay_part(lt_gradient_batch *batch, lt_context *ctx) {
         const lt_gradient_plan *plan = batch->passes[i]->plan;
         for (int j = 1; j < plan->inputs.count; j++)
             if (!plan->inputs.items[j].asked && plan->inputs.items[j].part == batch->part)
-                lt_release(&batch->passes[i]->stored[j]);
+                lt_gradient_pass_release(batch->passes[i], j);
     }
     batch->part++;
 }

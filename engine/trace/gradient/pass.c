@@ -5,21 +5,27 @@
 #include <stdlib.h>
 
 lt_gradient_pass *lt_gradient_pass_new(const lt_gradient_plan *plan) {
-    const size_t tensors = (size_t)plan->inputs.count + (size_t)plan->gradients.count;
+    const size_t tensors = 2 * (size_t)plan->inputs.count + (size_t)plan->gradients.count;
     lt_gradient_pass *pass = calloc(1, sizeof *pass + tensors * sizeof(lt_tensor));
     if (!pass)
         return NULL;
     pass->plan = plan;
     pass->stored = (lt_tensor *)(pass + 1);
-    pass->totals = pass->stored + plan->inputs.count;
+    pass->shared_rows = pass->stored + plan->inputs.count;
+    pass->totals = pass->shared_rows + plan->inputs.count;
     return pass;
+}
+
+void lt_gradient_pass_release(lt_gradient_pass *pass, int input) {
+    lt_release(&pass->stored[input]);
+    lt_release(&pass->shared_rows[input]);
 }
 
 void lt_gradient_pass_free(lt_gradient_pass *pass) {
     if (!pass)
         return;
     for (int i = 0; i < pass->plan->inputs.count; i++)
-        lt_release(&pass->stored[i]);
+        lt_gradient_pass_release(pass, i);
     for (int i = 0; i < pass->plan->gradients.count; i++)
         lt_release(&pass->totals[i]);
     free(pass->failure);

@@ -10,6 +10,8 @@
 typedef struct {
     const lt_gradient_plan *plan;
     lt_tensor *stored; // by input, [rows, width]; the batch releases each after its last use
+    // By input. A recalled one's first rows are here instead, if the run shares them with another.
+    lt_tensor *shared_rows;
     lt_tensor *totals; // by gradient; LT_NO_TENSOR is zeros; a Jacobian's is [seeds, rows, width]
     lt_error *failure; // a failure of its own formulas, which spoils no other pass
 
@@ -22,6 +24,13 @@ typedef struct {
 // NULL if memory runs out.
 lt_gradient_pass *lt_gradient_pass_new(const lt_gradient_plan *plan);
 void lt_gradient_pass_free(lt_gradient_pass *pass);
+
+// How many rows of an input it holds.
+static inline int64_t lt_stored_row_count(const lt_gradient_pass *pass, int input) {
+    return pass->shared_rows[input].shape[0] + pass->stored[input].shape[0];
+}
+
+void lt_gradient_pass_release(lt_gradient_pass *pass, int input);
 
 // These serve an evaluation's host, when it reads a gradient that the pass has finished. A
 // Jacobian comes as [rows, seeds, width].

@@ -19,6 +19,7 @@ typedef struct {
     lt_keys_and_values attended;
     int frozen_site; // whose value a rule makes a constant, before any edit of it; or -1
     lt_tensor nudge; // zeros that stand for a change in each head's contribution
+    lt_stored_site foreseen;
 } replay;
 
 // Taps
@@ -106,8 +107,8 @@ static void tap(lt_forward_hooks *forward, int site, lt_tensor value) {
 }
 
 static void foresee(lt_forward_hooks *forward, int site) {
-    const lt_gradient_batch *batch = ((const replay *)forward)->batch;
-    lt_tape_foretell(batch->tape, lt_batch_stored(batch, forward->ctx, site));
+    replay *r = (replay *)forward;
+    lt_tape_foretell(r->batch->tape, lt_batch_stored(r->batch, site, &r->foreseen));
 }
 
 static void adapt(lt_forward_hooks *forward, const lt_adapting *what) {

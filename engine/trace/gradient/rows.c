@@ -109,6 +109,12 @@ static int own_input_at(const lt_gradient_plan *plan, int site) {
     return -1;
 }
 
+static void load_rows(lt_context *ctx, lt_tensor flat, int64_t start, lt_tensor rows,
+                      int64_t count) {
+    if (count > 0)
+        lt_copy(ctx, lt_slice(flat, 0, start, count, 1), lt_slice(rows, 0, 0, count, 1));
+}
+
 void lt_batch_load(const lt_gradient_batch *batch, lt_context *ctx, int site, lt_tensor flat) {
     for (int i = 0; i < batch->cohorts.count && !lt_failed(ctx); i++) {
         const lt_cohort *cohort = &batch->cohorts.items[i];
@@ -117,24 +123,28 @@ void lt_batch_load(const lt_gradient_batch *batch, lt_context *ctx, int site, lt
             lt_zone_at(cohort->plan, lt_stage_of(&cohort->plan->inputs.items[input].read));
         for (int j = 0; j < cohort->count; j++) {
             const lt_gradient_pass *pass = cohort->passes[j];
-            const int64_t rows = lt_pass_rows(pass, zone);
-            lt_copy(ctx, lt_slice(flat, 0, pass->starts[zone], rows, 1),
-                    lt_slice(pass->stored[input], 0, 0, rows, 1));
+            const int64_t rows = lt_pass_rows(pass, zone), start = pass->starts[zone];
+            const int64_t shared = lt_min(rows, pass->shared_rows[input].shape[0]);
+            load_rows(ctx, flat, start, pass->shared_rows[input], shared);
+            load_rows(ctx, flat, start + shared, pass->stored[input], rows - shared);
         }
     }
 }
 
-lt_tensor lt_batch_stored(const lt_gradient_batch *batch, lt_context *ctx, int site) {
-    const int input = own_input_at(batch->plan, site);
-    if (input < 0)
-        return LT_NO_TENSOR;
-    const lt_read *read = &batch->plan->inputs.items[input].read;
-    const int64_t rows = batch->rows[lt_zone_at(batch->plan, lt_stage_of(read))];
-    if (batch->count == 1)
-        return lt_slice(batch->passes[0]->stored[input], 0, 0, rows, 1);
-    const lt_tensor flat = lt_empty(ctx, LT_F32, LT_SHAPE(rows, read->width));
-    lt_batch_load(batch, ctx, site, flat);
-    return flat;
+static lt_tensor recall(lt_recaller *self, lt_context *ctx, lt_tensor out) {
+    const lt_stored_site *stored = (const lt_stored_site *)self;
+    const lt_gradient_plan *plan = stored->batch->plan;
+    const lt_read *read = &plan->inputs.items[own_input_at(plan, stored->site)].read;
+    const int64_t rows = stored->batch->rows[lt_zone_at(plan, lt_stage_of(read))];
+    if (!lt_present(&out))
+        out = lt_empty(ctx, LT_F32, LT_SHAPE(rows, read->width));
+    lt_batch_load(stored->batch, ctx, stored->site, out);
+    return out;
+}
+
+lt_recaller *lt_batch_stored(const lt_gradient_batch *batch, int site, lt_stored_site *room) {
+    *room = (lt_stored_site){{recall}, batch, site};
+    return own_input_at(batch->plan, site) < 0 ? NULL : &room->recaller;
 }
 
 // Gradients

@@ -26,8 +26,15 @@ lt_flat_rows lt_find_flat_rows(lt_context *ctx, lt_gradient_pass *const *passes,
 lt_tensor lt_take_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows);
 void lt_put_flat_rows(lt_context *ctx, lt_tensor flat, const lt_flat_rows *rows, lt_tensor values);
 
-// What the steps have stored of a site, for the replay itself: as flat rows, or copied into them.
-lt_tensor lt_batch_stored(const lt_gradient_batch *batch, lt_context *ctx, int site);
+typedef struct {
+    lt_recaller recaller;
+    const lt_gradient_batch *batch;
+    int site;
+} lt_stored_site;
+
+// What the steps have stored of a site for the replay itself, or NULL. It lasts as `room` does.
+lt_recaller *lt_batch_stored(const lt_gradient_batch *batch, int site, lt_stored_site *room);
+// Copies that into flat rows.
 void lt_batch_load(const lt_gradient_batch *batch, lt_context *ctx, int site, lt_tensor flat);
 
 // Marks the gradients that are asked for at a site, whose flat rows `value` has.
