@@ -26,6 +26,7 @@ list_skips() {
 ALLOWED_SKIPS=(
     "no GPU"
     "this processor lacks the instructions"
+    "this process cannot choose its memory nodes"
     "the hub cannot be reached"
 )
 ((EUID == 0)) || ALLOWED_SKIPS+=("only root can")

@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 
+#include <glob.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -98,6 +99,25 @@ int lt_usable_cpus(void) {
                        ? CPU_COUNT(&allowed)
                        : sysconf(_SC_NPROCESSORS_ONLN);
     return (int)lt_min(lt_max(cpus, 1), own_limits().cpus);
+}
+
+uint64_t lt_usable_nodes(const char *folder) {
+    char pattern[PATH_MAX];
+    snprintf(pattern, sizeof pattern, "%s/node[0-9]*/cpu[0-9]*", folder);
+    cpu_set_t allowed;
+    glob_t links = {0};
+    uint64_t nodes = 0;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        (void)glob(pattern, GLOB_NOSORT, NULL, &links);
+    for (size_t i = 0; i < links.gl_pathc; i++) {
+        char *rest;
+        const unsigned long node =
+            strtoul(links.gl_pathv[i] + strlen(folder) + strlen("/node"), &rest, 10);
+        if (node < 64 && CPU_ISSET(strtoul(rest + strlen("/cpu"), NULL, 10), &allowed))
+            nodes |= UINT64_C(1) << node;
+    }
+    globfree(&links);
+    return nodes;
 }
 
 // `column` is that of /proc/self/statm which counts what the limit applies to, in pages.

@@ -10,6 +10,10 @@ int lt_usable_cpus(void);
 // those of its control groups.
 int64_t lt_usable_memory(void);
 
+// A bit for each of the first 64 memory nodes that has a CPU of the process's affinity. The
+// argument is "/sys/devices/system/node".
+uint64_t lt_usable_nodes(const char *folder);
+
 // What the control groups, of either version, allow; INT64_MAX where they set no limit.
 typedef struct {
     int64_t cpus; // rounded up

@@ -23,8 +23,9 @@ typedef void lt_thread_task(void *argument, int64_t index, int worker);
 lt_code lt_threads_open(int size, lt_threads **pool, lt_error *err);
 void lt_threads_close(lt_threads *pool);
 
-// Runs tasks 0 to count - 1, begun in that order, and returns when all are done. Unless `workers`
-// is 0, only the workers below it take part.
+// Runs tasks 0 to count - 1, and returns when all are done. Unless `workers` is 0, only the workers
+// below it take part. Each has an equal share of adjacent tasks, which it takes in order before it
+// helps with the others' shares. So loops that cut the same data leave it in the same caches.
 void lt_threads_run(lt_threads *pool, int64_t count, int workers, lt_thread_task *task,
                     void *argument);
 

@@ -106,6 +106,7 @@ lt_code lt_cpu_open(const lt_cpu_options *options, lt_backend **backend, lt_erro
     if (!cpu)
         return lt_fail_memory(err);
     cpu->threads = asked.threads ? asked.threads : (int)lt_min(lt_usable_cpus(), LT_MAX_THREADS);
+    cpu->nodes = lt_usable_nodes("/sys/devices/system/node");
     lt_code code = fill_in(cpu, set, err);
     if (code == LT_OK)
         *backend = &cpu->backend;

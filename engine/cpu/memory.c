@@ -1,7 +1,12 @@
 #include "cpu/memory.h"
 
+#include "cpu/workers.h"
+
+#include <linux/mempolicy.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 // Tensors that come and go are best left to malloc, which reuses their pages. Larger ones, such as
 // the cache, are often mostly untouched, and huge pages would make much of them resident.
@@ -40,9 +45,22 @@ void *lt_cpu_allocate(lt_backend *backend, int64_t bytes) {
     return bytes < SPARSE_BYTES ? from_heap(bytes) : from_system(bytes, MADV_NOHUGEPAGE);
 }
 
+// Every thread reads each matrix. On the node of the thread that loaded it, that one node's memory
+// would serve them all. A policy that the process was started with, as by numactl, stands.
+static void interleave(void *data, int64_t bytes, unsigned long nodes) {
+    int policy;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) == 0 && policy == MPOL_DEFAULT)
+        (void)syscall(SYS_mbind, data, bytes, MPOL_INTERLEAVE, &nodes, 8 * sizeof nodes + 1, 0U);
+}
+
 void *lt_cpu_allocate_packed(lt_backend *backend, int64_t bytes) {
-    (void)backend;
-    return bytes < DENSE_BYTES ? from_heap(bytes) : from_system(bytes, MADV_HUGEPAGE);
+    if (bytes < DENSE_BYTES)
+        return from_heap(bytes);
+    void *data = from_system(bytes, MADV_HUGEPAGE);
+    const uint64_t nodes = lt_cpu_of(backend)->nodes;
+    if (data && __builtin_popcountll(nodes) > 1)
+        interleave(data, bytes, nodes);
+    return data;
 }
 
 void lt_cpu_free(lt_backend *backend, void *data, int64_t bytes) {

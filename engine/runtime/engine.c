@@ -19,7 +19,12 @@
 #include <signal.h>
 #include <stdlib.h>
 
-enum { CPU_STEP_ROWS = 512, CUDA_STEP_ROWS = 2048, UNSENT_BYTES = 32 << 20 };
+enum {
+    CPU_STEP_ROWS = 512,
+    STEP_ROWS_A_THREAD = 32,
+    CUDA_STEP_ROWS = 2048,
+    UNSENT_BYTES = 32 << 20
+};
 enum { LEAST_HELD_BYTES = 64 << 20, LEAST_STEP_ROWS = 16 };
 
 #define LEAST_BURST_WORK (1LL << 36)
@@ -103,10 +108,14 @@ static void divide_host_memory(lt_engine *engine) {
                        options->operand_cache_bytes,      options->max_total_held_memory,
                        limits->max_held_memory,           limits->max_expression_memory,
                        options->max_step_rows * row_bytes};
+    // Many threads need more rows between two of a step's barriers.
+    const int64_t threads = or_else(options->threads, lt_usable_cpus());
+    const int64_t rows =
+        lt_min(lt_max(threads * STEP_ROWS_A_THREAD, CPU_STEP_ROWS), CUDA_STEP_ROWS);
     const lt_budget most = {.cache = lt_residents_most_cache_bytes(engine),
                             .held = MOST_HELD_BYTES,
                             .expression = MOST_EXPRESSION_BYTES,
-                            .step = CPU_STEP_ROWS * row_bytes};
+                            .step = rows * row_bytes};
     if (!engine->backend->host_memory)
         given = (lt_budget){given.admitted, -1, -1, -1, -1, -1, -1};
     const lt_budget parts = lt_budget_divide(lt_usable_memory(), given, most);

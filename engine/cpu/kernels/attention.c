@@ -2,6 +2,7 @@
 // steps on them: attention only keeps the steps' results to itself.
 #include "cpu/kernels/head_terms.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/long_rows.h"
 #include "cpu/kernels/queries.h"
 #include "cpu/kernels/rows.h"
 
@@ -27,11 +28,6 @@ typedef struct {
     int64_t row_span_count, head_span_count;
 } attending;
 
-static interval seen_from(const lt_key_row *row, int32_t window, int64_t keys) {
-    int64_t end = (int64_t)row->position + 1, first = window > 0 ? lt_max(end - window, 0) : 0;
-    return (interval){lt_min(first, keys), lt_min(end, keys)};
-}
-
 static interval seen_at(const attending *all, int64_t row) {
     return seen_from(&all->rows[row], all->how->form.window, all->keys);
 }
@@ -45,13 +41,6 @@ static void copy_floats(float *to, const float *from, interval part) {
     memcpy(to + part.first, from + part.first, (size_t)(part.end - part.first) * sizeof *to);
 }
 
-// Starts on a whole unit, to sum as a softmax of the whole row does.
-static void normalise(float *scores, interval seen, float sink) {
-    int64_t start = seen.first / SUM_UNIT * SUM_UNIT;
-    row_fill(scores + start, seen.first - start, -INFINITY);
-    row_softmax(scores + start, scores + start, seen.end - start, true, sink);
-}
-
 // From products to scores, and for the attention op on to probabilities.
 static void weigh(const attending *all, const bundle *queries, span heads) {
     const lt_tensor *inputs = all->call->inputs;
@@ -63,7 +52,7 @@ static void weigh(const attending *all, const bundle *queries, span heads) {
         add_alibi(scores + seen.first, seen.first, seen.end - 1, &all->how->form,
                   &inputs[LT_SLOPES_INPUT], head);
         if (all->call->op == LT_OP_ATTENTION)
-            normalise(scores, seen, sink_of(&inputs[LT_SINKS_INPUT], head));
+            normalise_scores(scores, seen, sink_of(&inputs[LT_SINKS_INPUT], head));
     }
 }
 
@@ -101,11 +90,15 @@ static void attend(const attending *all, bundle *queries, span rows, span heads)
     }
 }
 
-// A head's bundles follow each other, while its keys are in cache, and the longest go first.
+// In long sequences a head's bundles follow each other, while its keys are in cache, and the
+// longest go first. Short ones go by rows, as the products before and after do.
 static void run_bundle(void *argument, int64_t index, int worker) {
     const attending *all = argument;
-    span rows = all->row_spans[all->row_span_count - 1 - index % all->row_span_count];
-    span heads = all->head_spans[index / all->row_span_count];
+    const bool by_head = all->stride > MIX_BLOCK;
+    const span rows = all->row_spans[by_head ? all->row_span_count - 1 - index % all->row_span_count
+                                             : index / all->head_span_count];
+    const span heads =
+        all->head_spans[by_head ? index / all->row_span_count : index % all->head_span_count];
     bundle queries;
     queries.cache = head_cache_of(&all->call->inputs[1], all->how,
                                   (all->how->first_head + heads.first) / all->group);
@@ -178,6 +171,8 @@ static lt_code run_bundles(lt_backend *backend, const lt_call *call, int64_t key
 }
 
 lt_code KERNEL(ATTENTION)(lt_backend *backend, const lt_call *call, lt_error *err) {
+    if (has_long_rows(lt_cpu_of(backend), call))
+        return attend_long_rows(lt_cpu_of(backend), call, err);
     return run_bundles(backend, call, INT64_MAX, err);
 }
 

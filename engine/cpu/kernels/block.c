@@ -5,9 +5,9 @@
 
 // From this many tiles on, widening a panel's lines once is cheaper than widening them in each.
 enum { TILES_WORTH_WIDENING = 4 };
-// The distance to prefetch. On an Ice Lake, anything up to 1 KiB did equally well, 2 KiB was 4%
-// slower and 4 KiB 7%.
-enum { WIDE_AHEAD_BYTES = 512 };
+// The distance to prefetch. An Ice Lake does equally well with anything up to 1 KiB. A Zen 3 is 5%
+// slower with 512 bytes, and 20% with 2 KiB.
+enum { WIDE_AHEAD_BYTES = 256 };
 
 bool lies_in_panels(const slab *b) {
     int64_t columns = b->in->packed_columns;
@@ -33,18 +33,42 @@ static const float *rows_at(const factors *block, int64_t k, block_memory *memor
     return memory->a;
 }
 
-// Runs every tile of the rows on the same lines. Each prefetches its share of the `ahead_bytes` at
-// `work.ahead`, in several streams, which memory serves faster than one.
-static void multiply_lines(tile work, int64_t rows, lt_dtype dtype, int64_t ahead_bytes) {
-    int64_t height = tile_height(rows), turns = lt_div_up(rows, height) * lt_max(work.depth, 1);
-    work.ahead_gap = ahead_bytes / (line_bytes(dtype) > CACHE_LINE ? 4 : 2);
+// What the tiles on some lines do beside multiplying, with an equal share for each.
+typedef struct {
+    // They prefetch so many bytes at the tile's `ahead`, in several streams, which memory serves
+    // faster than one.
+    int64_t ahead_bytes;
+    // If the lines complete their sums, those go through this ending.
+    const ending *ending;
+    int64_t column, columns;
+} chores;
+
+static chores chores_at(const factors *block, int64_t column, int64_t k) {
+    return (chores){.ending = k + DEPTH >= block->a.depth ? block->ending : NULL,
+                    .column = column,
+                    .columns = lt_min(PANEL, block->b.rows - column)};
+}
+
+// Runs every tile of the rows on the same lines.
+static void multiply_lines(tile work, int64_t rows, lt_dtype dtype, const chores *also) {
+    const int64_t height = tile_height(rows), tiles = lt_div_up(rows, height);
+    const bool shared = dtype == LT_F32 && work.depth % SHARED_STEP == 0 &&
+                        2 * tiles * (work.depth / SHARED_STEP) * CACHE_LINE > also->ahead_bytes;
+    const int64_t moves =
+        lt_max(1, work.depth / (shared ? SHARED_STEP : 2)); // a stream's, in a tile
+    work.ahead_gap = also->ahead_bytes / (!shared && line_bytes(dtype) > CACHE_LINE ? 4 : 2);
     work.twin_gap = 2 * work.ahead_gap;
-    work.ahead_step = lt_div_up(2 * work.ahead_gap, turns);
+    work.ahead_step = lt_div_up(work.ahead_gap, tiles * moves);
     for (int64_t row = 0; row < rows; row += height) {
-        tile_kernel_for(lt_min(height, rows - row), false, dtype)(&work);
+        const tile_place place = {row, also->column, lt_min(height, rows - row), also->columns};
+        if (also->ending)
+            prepare_ending(also->ending, &place);
+        (shared ? shared_tile_for(place.rows) : tile_kernel_for(place.rows, false, dtype))(&work);
+        if (also->ending)
+            end_tile(also->ending, &place, (float_rows){work.c, work.c_stride});
         work.a += height * work.depth;
         work.c += height * work.c_stride;
-        work.ahead += work.ahead_step * work.depth / 2;
+        work.ahead += work.ahead_step * moves;
     }
 }
 
@@ -93,8 +117,9 @@ static void multiply_copied(const factors *block, block_memory *memory) {
             if (!across)
                 read_panel(lines, PANEL, &piece);
             tile work = {a, (char *)lines, b.depth, 0, memory->sums + column, SUMS_STRIDE, k > 0};
-            int64_t ahead_bytes = aim_down(&work, &block->b, k + DEPTH + column);
-            multiply_lines(work, block->a.rows, LT_F32, ahead_bytes);
+            chores also = chores_at(block, column, k);
+            also.ahead_bytes = aim_down(&work, &block->b, k + DEPTH + column);
+            multiply_lines(work, block->a.rows, LT_F32, &also);
         }
     } while ((k += DEPTH) < block->a.depth);
 }
@@ -127,13 +152,12 @@ static void multiply_streaming(const factors *block, const panel_run *panels,
         width = panel + wide_panels(rows) <= panels->count ? wide_panels(rows) : 1;
         for (int64_t k = 0; k < panels->depth; k += DEPTH) {
             tile work = tile_at(panels, panel, k, rows_at(block, k, memory), memory);
-            int64_t left = (panels->count - panel) * panels->depth - k - work.depth;
             if (width > 1) {
                 multiply_wide(work, rows, panels->dtype);
                 continue;
             }
-            work.ahead += left > 0 ? work.depth * line : 0;
-            multiply_lines(work, rows, panels->dtype, lt_min(work.depth, left) * line);
+            work.ahead += work.depth * line; // Past the block lies the thread's next one.
+            multiply_lines(work, rows, panels->dtype, &(chores){work.depth * line});
         }
     }
 }
@@ -155,8 +179,9 @@ static void multiply_blocked(const factors *block, const panel_run *panels, bloc
                 widen_lines(memory->b, work.b, panels->dtype, work.depth);
                 work.b = (const char *)memory->b;
             }
-            multiply_lines(work, rows, widens ? LT_F32 : panels->dtype,
-                           next.depth * line_bytes(panels->dtype));
+            chores also = chores_at(block, panel * PANEL, k);
+            also.ahead_bytes = next.depth * line_bytes(panels->dtype);
+            multiply_lines(work, rows, widens ? LT_F32 : panels->dtype, &also);
         }
     }
 }
@@ -170,17 +195,13 @@ static scaled_lines scaled_lines_at(const slab *b, int64_t panel, int64_t k, int
                           next_panel - panel, column + next_k};
 }
 
-// `width` panels by one tile, or with a width of 0 one panel by any number of them.
-static void multiply_scaled_lines(const scaled_tile *work, int64_t rows, int64_t width,
-                                  block_memory *memory) {
-    if (width > 0) {
-        multiply_scaled_tile(work, rows, width > 1);
-        return;
-    }
+// One panel, by any number of tiles.
+static void multiply_widened(const scaled_tile *work, int64_t rows, chores also,
+                             block_memory *memory) {
     widen_scaled(memory->b, &work->b);
     tile widened = {work->a, (char *)memory->b, work->b.depth, 0,
                     work->c, work->c_stride,    work->adds,    (uintptr_t)memory->b};
-    multiply_lines(widened, rows, LT_F32, 0);
+    multiply_lines(widened, rows, LT_F32, &also);
 }
 
 static void multiply_scaled_streaming(const factors *block, int64_t panels, block_memory *memory) {
@@ -196,8 +217,10 @@ static void multiply_scaled_streaming(const factors *block, int64_t panels, bloc
                 rows_at(block, k, memory),
                 scaled_lines_at(&block->b, panel, k, panel + last * width, last ? 0 : k + DEPTH),
                 memory->sums + panel * PANEL, SUMS_STRIDE, k > 0};
-            if (!readied || taken < 2 || !multiply_mx_row(&work, memory->a + k))
-                multiply_scaled_lines(&work, rows, taken, memory);
+            if (taken == 0)
+                multiply_widened(&work, rows, (chores){0}, memory);
+            else if (!readied || taken < 2 || !multiply_mx_row(&work, memory->a + k))
+                multiply_scaled_tile(&work, rows, taken > 1);
         }
     }
 }
@@ -210,31 +233,32 @@ static void multiply_scaled_blocked(const factors *block, int64_t panels, block_
             scaled_tile work = {
                 a, scaled_lines_at(&block->b, panel, k, last ? 0 : panel + 1, k + last * DEPTH),
                 memory->sums + panel * PANEL, SUMS_STRIDE, k > 0};
-            multiply_scaled_lines(&work, block->a.rows, 0, memory);
+            multiply_widened(&work, block->a.rows, chores_at(block, panel * PANEL, k), memory);
         }
     }
 }
 
-float *multiply_block(const factors *block, block_memory *memory) {
-    if (!lies_in_panels(&block->b)) {
-        if (!multiply_turned(block, memory))
-            multiply_copied(block, memory);
-        return memory->sums;
+float *multiply_block(const factors *given, block_memory *memory) {
+    if (!lies_in_panels(&given->b)) {
+        if (multiply_turned(given, memory))
+            return memory->sums;
+        multiply_copied(given, memory);
+        return given->ending ? NULL : memory->sums;
     }
-    const storage *matrix = block->b.in;
-    int64_t row = block->b.offset / matrix->packed_columns, skipped = row % PANEL;
-    int64_t count = lt_div_up(skipped + block->b.rows, PANEL);
-    bool streams = block->a.rows <= STREAMING_ROWS && block->laid_out;
+    factors block = *given;
+    const storage *matrix = block.b.in;
+    const int64_t row = block.b.offset / matrix->packed_columns, skipped = row % PANEL;
+    const int64_t count = lt_div_up(skipped + block.b.rows, PANEL);
+    const bool streams = block.a.rows <= STREAMING_ROWS && block.laid_out;
+    if (streams || skipped > 0)
+        block.ending = NULL;
     if (matrix->scaled) {
-        (streams ? multiply_scaled_streaming : multiply_scaled_blocked)(block, count, memory);
-        return memory->sums + skipped;
+        (streams ? multiply_scaled_streaming : multiply_scaled_blocked)(&block, count, memory);
+    } else {
+        const panel_run panels = {packed_line(matrix, row, block.b.offset % matrix->packed_columns),
+                                  matrix->dtype, count, block.b.depth,
+                                  matrix->packed_columns * line_bytes(matrix->dtype)};
+        (streams ? multiply_streaming : multiply_blocked)(&block, &panels, memory);
     }
-    panel_run panels = {packed_line(matrix, row, block->b.offset % matrix->packed_columns),
-                        matrix->dtype, count, block->b.depth,
-                        matrix->packed_columns * line_bytes(matrix->dtype)};
-    if (streams)
-        multiply_streaming(block, &panels, memory);
-    else
-        multiply_blocked(block, &panels, memory);
-    return memory->sums + skipped;
+    return block.ending ? NULL : memory->sums + skipped;
 }

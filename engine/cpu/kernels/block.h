@@ -2,6 +2,7 @@
 #ifndef LT_CPU_KERNELS_BLOCK_H
 #define LT_CPU_KERNELS_BLOCK_H
 
+#include "cpu/kernels/ending.h"
 #include "cpu/kernels/tile.h"
 
 enum {
@@ -19,10 +20,13 @@ enum {
 typedef struct {
     slab a, b;
     const float *laid_out; // a as lay_out_tile leaves it, or NULL
+    const ending *ending;  // whose tensors start at the block's first element, or NULL
 } factors;
 
 typedef struct {
     float sums[BLOCK_ROWS * SUMS_STRIDE];
+    // A block of 2 to STREAMING_ROWS rows leaves this alone, if those are laid out and b lies in
+    // panels. So they can be laid out here.
     float a[BLOCK_ROWS * DEPTH];
     float b[BLOCK_COLUMNS * DEPTH];
 } block_memory;
@@ -50,7 +54,8 @@ bool lies_in_panels(const slab *b) PER_SET(lies_in_panels);
 // Lays out the tile that starts at `row` of a block's rows, within `a->rows * a->depth` floats.
 void lay_out_tile(float *block, const slab *a, int64_t row) PER_SET(lay_out_tile);
 
-// Gives the first of the sums, whose rows are SUMS_STRIDE apart.
+// Gives the first of the sums, whose rows are SUMS_STRIDE apart, or NULL if they have gone through
+// the block's ending.
 float *multiply_block(const factors *block, block_memory *memory) PER_SET(multiply_block);
 
 #endif

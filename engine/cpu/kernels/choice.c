@@ -85,6 +85,7 @@ lt_code KERNEL(TOPK)(lt_backend *backend, const lt_call *call, lt_error *err) {
 // logit of -inf and no weight.
 typedef struct {
     float *logits, *weights;
+    float *tops; // no logit of a unit is above its top
     int64_t count;
 } candidates;
 
@@ -92,6 +93,8 @@ typedef struct {
 static double measure(const candidates *tokens, float floor, bool by_weight) {
     double total = 0;
     for (int64_t first = 0; first < tokens->count; first += SUM_UNIT) {
+        if (tokens->tops[first / SUM_UNIT] < floor)
+            continue;
         vec unit[UNIT_VECTORS];
         UNROLLED for (int64_t i = 0; i < UNIT_VECTORS; i++) {
             vec each = by_weight ? load(tokens->weights + first + i * LANES) : splat(1);
@@ -107,6 +110,8 @@ static double measure(const candidates *tokens, float floor, bool by_weight) {
 static void keep_likeliest(const candidates *tokens, float largest, double wanted, bool by_weight) {
     uint32_t enough = rank_of(-INFINITY), too_high = rank_of(largest) + 1;
     double kept = 0; // the measure at `too_high`
+    for (int64_t first = 0; first < tokens->count; first += SUM_UNIT)
+        tokens->tops[first / SUM_UNIT] = row_max(tokens->logits + first, SUM_UNIT);
     while (too_high - enough > 1) {
         uint32_t middle = enough + (too_high - enough) / 2;
         double reached = measure(tokens, value_of(middle), by_weight);
@@ -201,7 +206,7 @@ static void sample_range(void *argument, int64_t begin, int64_t end, int worker)
     const lt_call *call = job->call;
     int64_t vocab = call->inputs[0].shape[1], padded = lt_round_up(vocab, SUM_UNIT);
     float *scratch = lt_worker_scratch(job->cpu, worker);
-    const candidates tokens = {scratch, scratch + padded, padded};
+    const candidates tokens = {scratch, scratch + padded, scratch + 2 * padded, padded};
     for (int64_t at = begin; at < end; at++) {
         const lt_sampling *how = (const lt_sampling *)lt_data(&call->inputs[1]) + at;
         const float *row = row_of(&call->inputs[0], at);
@@ -225,7 +230,7 @@ static void sample_range(void *argument, int64_t begin, int64_t end, int worker)
 
 lt_code KERNEL(SAMPLE)(lt_backend *backend, const lt_call *call, lt_error *err) {
     const int64_t *shape = call->inputs[0].shape;
-    int64_t bytes = 2 * lt_round_up(shape[1], SUM_UNIT) * (int64_t)sizeof(float);
+    int64_t bytes = (2 * SUM_UNIT + 1) * lt_div_up(shape[1], SUM_UNIT) * (int64_t)sizeof(float);
     LT_TRY(lt_cpu_reserve(lt_cpu_of(backend), 0, bytes, err));
     return split_call(backend, call, shape[0], 2.0 * (double)shape[1], sample_range);
 }

@@ -14,16 +14,50 @@ INLINE vec polynomial(vec x, const float *coefficients, int count) {
     return sum;
 }
 
-INLINE vec vec_exp(vec x) {
+enum { EXP_VECTORS = 4 };
+
+// Adding this to a small number leaves the nearest whole one in the low bits.
+static const float ROUNDER = 0x1.8p23F;
+
+// exp(x) is the result times 2^n, and `rounded` is n + ROUNDER. Each step goes over all the
+// vectors, since a processor does not look far enough ahead to overlap their long chains.
+INLINE void exp_parts(vec *x, vec *rounded, int count) {
     static const float series[] = {
         0.0013814558F, 0.00836873613F, 0.041668389F, 0.166665211F, 0.49999994F, 1, 1};
+    vec rest[EXP_VECTORS];
+    UNROLLED for (int i = 0; i < count; i++) {
+        rounded[i] = fused(x[i], splat((float)M_LOG2E), splat(ROUNDER));
+        const vec n = rounded[i] - ROUNDER;
+        rest[i] = fused(n, splat(-LN2_LOW), fused(n, splat(-LN2_HIGH), x[i]));
+        x[i] = splat(series[0]);
+    }
+    UNROLLED for (int term = 1; term < LT_COUNT(series); term++) {
+        UNROLLED for (int i = 0; i < count; i++) x[i] = fused(x[i], rest[i], splat(series[term]));
+    }
+}
+
+INLINE vec vec_exp(vec x) {
     // Lanes that come to 0 are not computed: an underflow costs some processors a hundred cycles.
-    ivec vanishes = x < -104.0F;
+    const ivec vanishes = x < -104.0F;
+    vec rounded;
     x = smaller(splat(89), (vec)((ivec)x & ~vanishes));
-    vec n = fused(x, splat((float)M_LOG2E), splat(0x1.8p23F)) - 0x1.8p23F;
-    vec rest = fused(n, splat(-LN2_LOW), fused(n, splat(-LN2_HIGH), x));
-    vec power = times_power_of_two(polynomial(rest, series, LT_COUNT(series)), n);
-    return (vec)((ivec)power & ~vanishes);
+    exp_parts(&x, &rounded, 1);
+    return (vec)((ivec)times_power_of_two(x, rounded - ROUNDER) & ~vanishes);
+}
+
+// vec_exp of EXP_VECTORS vectors, in place. Where every result is a normal number, a power of two
+// can be added to its exponent's bits.
+INLINE void exp_together(vec x[EXP_VECTORS]) {
+    ivec normal = ~(ivec){0};
+    UNROLLED for (int i = 0; i < EXP_VECTORS; i++) normal &= magnitude(x[i]) < 86.0F;
+    if (__builtin_expect(any(~normal), 0)) {
+        UNROLLED for (int i = 0; i < EXP_VECTORS; i++) x[i] = vec_exp(x[i]);
+        return;
+    }
+    vec rounded[EXP_VECTORS];
+    exp_parts(x, rounded, EXP_VECTORS);
+    UNROLLED for (int i = 0; i < EXP_VECTORS; i++) x[i] =
+        (vec)((uvec)x[i] + ((uvec)rounded[i] << 23));
 }
 
 INLINE vec vec_log(vec x) {

@@ -35,6 +35,32 @@ static strided row_in(const product_view *view, const region *part, int64_t row)
                      view->column_stride};
 }
 
+static bool find_rows(float_rows *to, const product_view *view, const region *block) {
+    *to = (float_rows){row_in(view, block, 0).data, view->row_stride};
+    return view->column_stride == 1;
+}
+
+bool find_ending(const epilogue *plan, const region *block, ending *found) {
+    const lt_program *program = &plan->how->program;
+    *found = (ending){.function = LT_FN_IDENTITY};
+    int result = 0;
+    for (int i = 0; i < program->length; result = LT_PROGRAM_INPUTS + i++) {
+        const lt_instruction *step = &program->code[i];
+        if (step->function == LT_FN_CONSTANT || step->arguments[0] != result ||
+            found->function != LT_FN_IDENTITY)
+            return false;
+        const int other = step->arguments[1];
+        if (lt_function_arguments(step->function) == 1)
+            found->function = step->function;
+        else if (step->function != LT_FN_ADD || other == 0 || other >= program->inputs ||
+                 found->addend_count == MOST_ADDENDS ||
+                 !find_rows(&found->addends[found->addend_count++], &plan->inputs[other], block))
+            return false;
+    }
+    return program->outputs == 1 && program->results[0] == result && !plan->reduces &&
+           find_rows(&found->out, &plan->outputs[0], block);
+}
+
 static void combine(strided total, strided items, int64_t count, lt_reduction reduction) {
     static const lt_program programs[] = {
         [LT_SUM] = {2, 1, 1, .results = {LT_PROGRAM_INPUTS}, .code = {{LT_FN_ADD, {0, 1}}}},

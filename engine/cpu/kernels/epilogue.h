@@ -6,7 +6,7 @@
 #ifndef LT_CPU_KERNELS_EPILOGUE_H
 #define LT_CPU_KERNELS_EPILOGUE_H
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/ending.h"
 #include "ops/kernel.h"
 
 // A tensor of the product's shape.
@@ -34,6 +34,8 @@ typedef struct {
 } partials;
 
 void plan_epilogue(epilogue *plan, const lt_call *call) PER_SET(plan_epilogue);
+// Whether the epilogue is no more than an ending. If so, it fills in the block's.
+bool find_ending(const epilogue *plan, const region *block, ending *found) PER_SET(find_ending);
 // `folded` starts at the block's first unit.
 void finish_block(const epilogue *plan, const region *block, float *sums, int64_t sums_stride,
                   partials folded) PER_SET(finish_block);

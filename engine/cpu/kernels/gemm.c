@@ -9,6 +9,8 @@ enum {
     LAID_OUT_FLOATS = 2 << 20, // the most of a that is laid out at once for all threads
     SMALL_PROBLEM_CYCLES = 200000,
     WAVE_GROUPS = 64,
+    // Threads divide the rows before the columns, while each has enough to be worth reading b for.
+    LEAST_OWN_ROWS = 96,
     // From this many rows on, a b that blocks would each have to copy is packed once for them all.
     ROWS_WORTH_PACKING = 3 * BLOCK_ROWS,
     PACKED_FLOATS = 4 << 20,
@@ -35,6 +37,9 @@ typedef struct {
     region place;
     int64_t block_rows, block_columns, row_blocks;
     float *laid_out; // NULL: each block lays out its own rows
+    // Or each worker lays them all out, once, and notes that here. For a few rows that is sooner
+    // done than one more parallel loop.
+    bool *has_own_rows;
 } batch;
 
 static batch problem_of(const product *whole, int64_t index) {
@@ -83,24 +88,36 @@ static void choose_blocks(batch *work, int threads) {
     // start its own stream of reads.
     int64_t wanted = threads > 1 ? threads * (m <= STREAMING_ROWS ? 2 : 4) : 1;
     int64_t multiple = whole->finish.folding_outputs ? SUM_UNIT : PANEL;
-    int64_t row_pieces = whole->finish.reduces ? 1 : wanted / lt_div_up(n, multiple);
-    work->block_rows = piece_length(m, row_pieces, BLOCK_ROWS, TILE_ROWS);
+    if (n >= wanted * wide_panels(m) * PANEL)
+        multiple = lt_max(multiple, (int64_t)wide_panels(m) * PANEL);
+    int64_t row_pieces = lt_max(wanted / lt_div_up(n, multiple), m / LEAST_OWN_ROWS);
+    if (m >= threads * LEAST_OWN_ROWS)
+        row_pieces = lt_round_up(lt_div_up(m, BLOCK_ROWS), threads);
+    work->block_rows =
+        piece_length(m, whole->finish.reduces ? 1 : row_pieces, BLOCK_ROWS, TILE_ROWS);
     work->row_blocks = lt_div_up(m, work->block_rows);
     int64_t blocks = lt_max(wanted, work->row_blocks * lt_div_up(n, BLOCK_COLUMNS));
     int64_t column_pieces = lt_div_up(lt_round_up(blocks, threads), work->row_blocks);
     work->block_columns = piece_length(n, column_pieces, BLOCK_COLUMNS, multiple);
 }
 
+// An item is one DEPTH of a tile.
+static int64_t items_to_lay_out(const batch *work) {
+    return work->row_blocks * lt_div_up(work->block_rows, TILE_ROWS) *
+           lt_div_up(work->a.depth, DEPTH);
+}
+
 static void lay_out_range(void *argument, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const batch *work = argument;
-    int64_t tiles = lt_div_up(work->block_rows, TILE_ROWS);
-    for (int64_t index = begin; index < end; index++) {
-        int64_t first = index / tiles * work->block_rows;
-        slab a = slab_rows(work->a, first, work->block_rows);
-        int64_t row = index % tiles * tile_height(a.rows);
+    const int64_t tiles = lt_div_up(work->block_rows, TILE_ROWS), depth = work->a.depth;
+    for (int64_t item = begin, depths = lt_div_up(depth, DEPTH); item < end; item++) {
+        const int64_t index = item / depths, k = item % depths * DEPTH;
+        const int64_t first = index / tiles * work->block_rows;
+        const slab a = slab_depth(slab_rows(work->a, first, work->block_rows), k, DEPTH);
+        const int64_t row = index % tiles * tile_height(a.rows);
         if (row < a.rows)
-            lay_out_tile(work->laid_out + first * a.depth, &a, row);
+            lay_out_tile(work->laid_out + first * depth + k * a.rows, &a, row);
     }
 }
 
@@ -108,34 +125,60 @@ static partials partials_of(const batch *work, int64_t column) {
     return (partials){work->whole->partials + column / SUM_UNIT, lt_div_up(work->b.rows, SUM_UNIT)};
 }
 
-// Blocks that run together have the same columns, so b comes from memory once.
+// The block of rows that starts at `row`, laid out, or NULL.
+static const float *laid_out_rows(const batch *work, int64_t row, int worker) {
+    batch own = *work;
+    if (work->has_own_rows) {
+        own.laid_out = ((block_memory *)lt_worker_scratch(work->whole->cpu, worker))->a;
+        if (!work->has_own_rows[worker]) {
+            lay_out_range(&own, 0, items_to_lay_out(work), worker);
+            work->has_own_rows[worker] = true;
+        }
+    }
+    return own.laid_out ? own.laid_out + row * work->a.depth : NULL;
+}
+
+// A thread's blocks have the same rows where they can, so those stay in its cache from op to op.
 static void run_block(void *argument, int64_t index, int worker) {
     const batch *work = argument;
-    int64_t row = index % work->row_blocks * work->block_rows;
-    int64_t column = index / work->row_blocks * work->block_columns;
+    const int64_t column_blocks = lt_div_up(work->b.rows, work->block_columns);
+    const int64_t row = index / column_blocks * work->block_rows;
+    const int64_t column = index % column_blocks * work->block_columns;
     factors block = {slab_rows(work->a, row, work->block_rows),
                      slab_rows(work->b, column, work->block_columns),
-                     work->laid_out ? work->laid_out + row * work->a.depth : NULL};
-    float *sums = multiply_block(&block, lt_worker_scratch(work->whole->cpu, worker));
+                     laid_out_rows(work, row, worker)};
     region place = {work->place.batch, work->place.row + row, work->place.column + column,
                     block.a.rows, block.b.rows};
-    finish_block(&work->whole->finish, &place, sums, SUMS_STRIDE, partials_of(work, column));
+    ending end;
+    if (find_ending(&work->whole->finish, &place, &end))
+        block.ending = &end;
+    float *sums = multiply_block(&block, lt_worker_scratch(work->whole->cpu, worker));
+    if (sums)
+        finish_block(&work->whole->finish, &place, sums, SUMS_STRIDE, partials_of(work, column));
 }
 
 static int64_t block_count(const batch *work) {
     return work->row_blocks * lt_div_up(work->b.rows, work->block_columns);
 }
 
-static void run_batch(batch *work) {
+static void run_batch(batch given) {
+    batch *work = &given;
     const product *whole = work->whole;
     int64_t m = work->a.rows, n = work->b.rows, k = work->a.depth;
     int threads = cycles_of(m, n, k) < LT_PARALLEL_CYCLES ? 1 : whole->cpu->threads;
     choose_blocks(work, threads);
-    if (m <= whole->laid_out_rows && (n > work->block_columns || m <= STREAMING_ROWS) && k > 0) {
+    bool has_own_rows[LT_MAX_THREADS];
+    if (m == 1 && k > 0 && whole->a.dtype == LT_F32 && !whole->a.packed_columns &&
+        work->a.depth_stride == 1) {
+        work->laid_out = (float *)(void *)whole->a.data + work->a.offset;
+    } else if (m > 1 && m <= STREAMING_ROWS && m * k <= BLOCK_ROWS * DEPTH &&
+               lies_in_panels(&work->b)) {
+        work->has_own_rows = memset(has_own_rows, 0, (size_t)threads);
+    } else if (m <= whole->laid_out_rows && (n > work->block_columns || m <= STREAMING_ROWS) &&
+               k > 0) {
         work->laid_out = whole->laid_out;
-        int64_t tiles = work->row_blocks * lt_div_up(work->block_rows, TILE_ROWS);
-        double cycles = threads == whole->cpu->threads ? (double)(tile_height(m) * k) : 0;
-        lt_cpu_split(whole->cpu, tiles, cycles, lay_out_range, work);
+        const double cycles = threads > 1 ? (double)(tile_height(m) * lt_min(k, DEPTH)) : 0;
+        lt_cpu_split(whole->cpu, items_to_lay_out(work), cycles, lay_out_range, work);
     }
     lt_threads_run(whole->cpu->pool, block_count(work), threads, run_block, work);
     fold_partials(&whole->finish, &work->place, partials_of(work, 0));
@@ -154,7 +197,7 @@ static void share_problem(const product *whole, int64_t index) {
         work.a = slab_rows(problem.a, row, rows);
         work.place.row += row;
         work.place.rows = work.a.rows;
-        run_batch(&work);
+        run_batch(work);
     }
 }
 
@@ -169,7 +212,7 @@ typedef struct {
 
 static void lay_out_groups(void *argument, int64_t begin, int64_t end, int worker) {
     for (batch *work = ((wave *)argument)->groups + begin; begin < end; begin++, work++)
-        lay_out_range(work, 0, work->row_blocks * lt_div_up(work->block_rows, TILE_ROWS), worker);
+        lay_out_range(work, 0, items_to_lay_out(work), worker);
 }
 
 static void run_wave_block(void *argument, int64_t index, int worker) {

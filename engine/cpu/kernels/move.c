@@ -28,7 +28,7 @@ static void plan_movement(movement *move, const lt_call *call, unsigned axes) {
 static double element_cycles(const movement *move) {
     if (move->ends[FROM].packed_columns)
         return 8; // each is on a cache line of its own
-    return move->tensors.steps[TO] == 1 && move->tensors.steps[FROM] == 1 ? 0.3 : 2;
+    return move->tensors.steps[TO] == 1 && move->tensors.steps[FROM] == 1 ? 1 : 2;
 }
 
 static run run_at(const movement *move, const cursor *at, int end, int64_t shift) {

@@ -156,7 +156,7 @@ static lt_code run_norm(lt_backend *backend, const lt_call *call, lt_error *err)
     float *shared = lt_shared_scratch(cpu);
     all.gain = as_row(&all, &call->inputs[1], shared);
     all.bias = as_row(&all, &call->inputs[2], shared + all.padded);
-    lt_cpu_split(cpu, all.rows.elements, 200 + (double)all.width, norm_range, &all);
+    lt_cpu_split(cpu, all.rows.elements, 200 + 2 * (double)all.width, norm_range, &all);
     return LT_OK;
 }
 

@@ -137,6 +137,10 @@ LT_FUNCTIONS(DEFINE_LOOP)
 #define LIST_LOOP(constant, name, arguments) apply_##constant,
 static function_loop *const LOOPS[] = {LT_FUNCTIONS(LIST_LOOP)};
 
+void apply_in_place(lt_function function, float *values, int64_t count) {
+    LOOPS[function](values, values, values, values, count);
+}
+
 typedef struct {
     const lt_program *program;
     const float *values[REGISTERS]; // each is in `own`, or is an input where it lies

@@ -14,6 +14,8 @@ typedef struct {
 
 void run_program(const lt_program *program, const strided *inputs, const strided *outputs,
                  int64_t count) PER_SET(run_program);
+// A function of one argument, on whole vectors.
+void apply_in_place(lt_function function, float *values, int64_t count) PER_SET(apply_in_place);
 // About the cycles that an element takes, its loads and stores included.
 double program_cycles(const lt_program *program) PER_SET(program_cycles);
 

@@ -29,13 +29,34 @@ typedef struct {
     float *scratch; // bundle_scratch_floats of them
 } bundle;
 
+// What a row sees, of the first `keys` positions.
+static inline interval seen_from(const lt_key_row *row, int32_t window, int64_t keys) {
+    int64_t end = (int64_t)row->position + 1, first = window > 0 ? lt_max(end - window, 0) : 0;
+    return (interval){lt_min(first, keys), lt_min(end, keys)};
+}
+
+static inline interval overlap(interval a, interval b) {
+    return (interval){lt_max(a.first, b.first), lt_min(a.end, b.end)};
+}
+
+static inline bool is_empty(interval positions) {
+    return positions.first >= positions.end;
+}
+
+// What any of `count` queries sees.
+static inline interval seen_by(const bundle *queries, int64_t first, int64_t count) {
+    return (interval){queries->seen[first].first, queries->seen[first + count - 1].end};
+}
+
 // `head_dim` is the larger of the two widths.
 static inline int64_t bundle_scratch_floats(int64_t head_dim) {
-    return (BUNDLE + 2 * LT_PAGE_SLOTS) * lt_round_up(head_dim, LINE_FLOATS);
+    return lt_max(BUNDLE + 2 * LT_PAGE_SLOTS, MIX_BLOCK) * lt_round_up(head_dim, LINE_FLOATS);
 }
 
 // The scores of the positions that a query does not see are left undefined.
 void score_bundle(const bundle *queries, float scale, float soft_cap) PER_SET(score_bundle);
+// From one query's scores to its probabilities. `sink` is as in row_softmax.
+void normalise_scores(float *scores, interval seen, float sink) PER_SET(normalise_scores);
 void mix_bundle(const bundle *queries) PER_SET(mix_bundle);
 
 #endif

@@ -80,39 +80,80 @@ lt_code KERNEL(ROTARY)(lt_backend *backend, const lt_call *call, lt_error *err) 
     return split_call(backend, call, shape[0], (double)(shape[2] * (20 + shape[1])), rotary_range);
 }
 
-static void write_row(const lt_call *call, int64_t row, float *scratch) {
+// A task writes some heads of a stretch of rows that lie on one page. A key's elements are each on
+// a cache line of their own, which the page's other keys share.
+typedef struct {
+    const lt_cpu *cpu;
+    const lt_call *call;
+    const int32_t *starts; // the first row of each stretch, and then the count of rows
+    int64_t head_pieces;
+} cache_job;
+
+static void write_head(const lt_call *call, int64_t row, int64_t head, const rotation *turn,
+                       float *rotated) {
     const lt_key_row *place = (const lt_key_row *)lt_data(&call->inputs[0]) + row;
-    const lt_tensor *keys = &call->inputs[1], *values = &call->inputs[2];
-    const lt_tensor *queries = &call->outputs[1];
-    const lt_attention_attributes *how = call->attributes;
-    if (place->position < 0)
-        return;
-    int64_t head_dim = keys->shape[2];
-    int32_t slot = place->slots[place->position];
-    rotation turn =
-        rotation_at(scratch + head_dim, place->position, &call->inputs[3], &how->rotary);
-    for (int64_t head = 0; head < keys->shape[1]; head++) {
-        head_cache cache = head_cache_of(&call->outputs[0], how, head);
-        float *key = key_at(&cache, slot);
-        rotate(scratch, head_of(keys, row, head), head_dim, &turn);
-        for (int64_t i = 0; i < head_dim; i++)
-            key[i * LT_PAGE_SLOTS] = scratch[i];
-        memcpy(value_at(&cache, slot), head_of(values, row, head),
-               (size_t)cache.value_dim * sizeof *key);
-    }
-    for (int64_t head = 0; lt_present(queries) && head < queries->shape[1]; head++)
-        rotate(head_of(queries, row, head), head_of(queries, row, head), head_dim, &turn);
+    const lt_tensor *keys = &call->inputs[1], *queries = &call->outputs[1];
+    const head_cache cache = head_cache_of(&call->outputs[0], call->attributes, head);
+    const int32_t slot = place->slots[place->position];
+    float *key = key_at(&cache, slot);
+    rotate(rotated, head_of(keys, row, head), cache.key_dim, turn);
+    for (int64_t i = 0; i < cache.key_dim; i++)
+        key[i * LT_PAGE_SLOTS] = rotated[i];
+    memcpy(value_at(&cache, slot), head_of(&call->inputs[2], row, head),
+           (size_t)cache.value_dim * sizeof *key);
+    const int64_t heads = lt_present(queries) ? queries->shape[1] : 0, kv_heads = keys->shape[1];
+    for (int64_t i = head * heads / kv_heads; i < (head + 1) * heads / kv_heads; i++)
+        rotate(head_of(queries, row, i), head_of(queries, row, i), cache.key_dim, turn);
 }
 
 static void cache_write_range(void *argument, int64_t begin, int64_t end, int worker) {
-    const kernel_job *job = argument;
-    for (int64_t row = begin; row < end; row++)
-        write_row(job->call, row, lt_worker_scratch(job->cpu, worker));
+    const cache_job *job = argument;
+    const lt_tensor *inputs = job->call->inputs;
+    const lt_attention_attributes *how = job->call->attributes;
+    const lt_key_row *places = lt_data(&inputs[0]);
+    const int64_t heads = inputs[1].shape[1], head_dim = inputs[1].shape[2];
+    float *scratch = lt_worker_scratch(job->cpu, worker);
+    for (int64_t task = begin; task < end; task++) {
+        const int64_t stretch = task / job->head_pieces, piece = task % job->head_pieces;
+        const int64_t first = job->starts[stretch], count = job->starts[stretch + 1] - first;
+        if (places[first].position < 0)
+            continue;
+        rotation turns[LT_PAGE_SLOTS];
+        for (int64_t i = 0; i < count; i++)
+            turns[i] = rotation_at(scratch + (1 + 2 * i) * head_dim, places[first + i].position,
+                                   &inputs[3], &how->rotary);
+        for (int64_t head = piece * heads / job->head_pieces;
+             head < (piece + 1) * heads / job->head_pieces; head++)
+            for (int64_t i = 0; i < count; i++)
+                write_head(job->call, first + i, head, &turns[i], scratch);
+    }
+}
+
+// -1 for a row of padding.
+static int32_t page_of(const lt_key_row *place) {
+    return place->position < 0 ? -1 : place->slots[place->position] / LT_PAGE_SLOTS;
 }
 
 lt_code KERNEL(CACHE_WRITE)(lt_backend *backend, const lt_call *call, lt_error *err) {
-    const int64_t *shape = call->inputs[1].shape;
-    LT_TRY(lt_cpu_reserve(lt_cpu_of(backend), 0, 3 * shape[2] * (int64_t)sizeof(float), err));
-    return split_call(backend, call, shape[0], (double)(shape[2] * (20 + 8 * shape[1])),
-                      cache_write_range);
+    enum { CYCLES_A_LINE = 20 }; // that comes from memory
+    lt_cpu *cpu = lt_cpu_of(backend);
+    const lt_key_row *places = lt_data(&call->inputs[0]);
+    const int64_t *shape = call->inputs[1].shape, rows = shape[0];
+    LT_TRY(lt_cpu_reserve(cpu, (rows + 1) * (int64_t)sizeof(int32_t),
+                          (1 + 2 * LT_PAGE_SLOTS) * shape[2] * (int64_t)sizeof(float), err));
+    int32_t *starts = lt_shared_scratch(cpu);
+    int64_t count = 0;
+    for (int32_t row = 0; row < rows; row++)
+        if (row == 0 || row - starts[count - 1] == LT_PAGE_SLOTS ||
+            page_of(&places[row]) != page_of(&places[row - 1]))
+            starts[count++] = row;
+    starts[count] = (int32_t)rows;
+    if (count == 0)
+        return LT_OK;
+    cache_job job = {cpu, call, starts, lt_max(1, lt_min(cpu->threads / count, shape[1]))};
+    const int64_t tasks = count * job.head_pieces;
+    const int64_t cycles =
+        shape[2] * (rows * (20 + 4 * shape[1]) + count * shape[1] * CYCLES_A_LINE);
+    lt_cpu_split(cpu, tasks, (double)cycles / (double)tasks, cache_write_range, &job);
+    return LT_OK;
 }

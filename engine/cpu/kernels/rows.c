@@ -21,7 +21,15 @@ double row_sum(const float *row, int64_t count) {
 INLINE float extreme(const float *row, int64_t count, float sign) {
     vec best = splat(-INFINITY), other = best;
     ivec unordered = {0};
-    for (int64_t at = 0; at < count; at += (int64_t)2 * LANES) {
+    int64_t at = 0;
+    for (; at + (int64_t)4 * LANES <= count; at += (int64_t)4 * LANES) {
+        vec x[4];
+        UNROLLED for (int64_t i = 0; i < 4; i++) x[i] = load(row + at + i * LANES) * sign;
+        unordered |= is_nan(x[0]) | is_nan(x[1]) | is_nan(x[2]) | is_nan(x[3]);
+        best = larger(larger(x[0], x[1]), best);
+        other = larger(larger(x[2], x[3]), other);
+    }
+    for (; at < count; at += (int64_t)2 * LANES) {
         vec x = load_padded(row + at, count - at, -sign * INFINITY) * sign;
         vec y = load_padded(row + at + LANES, count - at - LANES, -sign * INFINITY) * sign;
         unordered |= is_nan(x) | is_nan(y);
@@ -69,11 +77,23 @@ INLINE float exp_unit(float *terms, const float *from, int64_t count, float shif
     return add_unit(unit);
 }
 
+INLINE float exp_whole_unit(float *terms, const float *from, float shift) {
+    vec unit[UNIT_VECTORS];
+    UNROLLED for (int64_t first = 0; first < UNIT_VECTORS; first += EXP_VECTORS) {
+        UNROLLED for (int64_t i = first; i < first + EXP_VECTORS; i++) unit[i] =
+            load(from + i * LANES) - shift;
+        exp_together(unit + first);
+        UNROLLED for (int64_t i = first; i < first + EXP_VECTORS; i++) if (terms)
+            store(terms + i * LANES, unit[i]);
+    }
+    return add_unit(unit);
+}
+
 double row_exp(float *terms, const float *row, int64_t count, float shift) {
     double total = 0;
     int64_t at = 0;
     for (; at + SUM_UNIT <= count; at += SUM_UNIT)
-        total += exp_unit(terms ? terms + at : NULL, row + at, SUM_UNIT, shift);
+        total += exp_whole_unit(terms ? terms + at : NULL, row + at, shift);
     if (at < count)
         total += exp_unit(terms ? terms + at : NULL, row + at, count - at, shift);
     return total;
@@ -88,11 +108,17 @@ void row_softmax(float *to, const float *row, int64_t count, bool empty_is_zero,
     }
     const double sunk = sink == -INFINITY ? 0 : exp((double)sink - largest);
     float share = (float)(1 / (row_exp(to, row, count, largest) + sunk));
-    for (int64_t at = 0; at < count; at += LANES)
+    int64_t at = 0;
+    for (; at + SUM_UNIT <= count; at += SUM_UNIT)
+        UNROLLED for (int64_t i = at; i < at + SUM_UNIT; i += LANES)
+            store(to + i, load(to + i) * share);
+    for (; at < count; at += LANES)
         store_part(to + at, load_part(to + at, count - at) * share, count - at);
 }
 
 void row_fill(float *row, int64_t count, float value) {
-    for (int64_t at = 0; at < count; at += LANES)
+    int64_t at = 0;
+    UNROLLED_TWICE for (; at + LANES <= count; at += LANES) store(row + at, splat(value));
+    if (at < count)
         store_part(row + at, splat(value), count - at);
 }

@@ -32,4 +32,10 @@ void row_softmax(float *to, const float *row, int64_t count, bool empty_is_zero,
     PER_SET(row_softmax);
 void row_fill(float *row, int64_t count, float value) PER_SET(row_fill);
 
+INLINE void row_add(float *to, const float *row, int64_t count) {
+    for (int64_t at = 0; at < count; at += LANES)
+        store_part(to + at, load_part(to + at, count - at) + load_part(row + at, count - at),
+                   count - at);
+}
+
 #endif

@@ -162,10 +162,11 @@ bool move_run(run to, run from, int64_t count) {
 
 // Transposes the whole squares of a slab whose runs are contiguous, and gives the depth done. A
 // vector may spill into the places of later k, so the last rows go first.
-INLINE int64_t transpose_runs(float *to, int64_t width, const slab *from, lt_dtype dtype) {
+INLINE int64_t transpose_runs(float *to, int64_t width, const slab *from, int64_t first_k,
+                              lt_dtype dtype) {
     const char *data = from->in->data;
     int64_t depth = from->depth / LANES * LANES, rows = from->rows, stride = from->row_stride;
-    for (int64_t k = 0; k < depth; k += LANES) {
+    for (int64_t k = first_k; k < depth; k += LANES) {
         for (int64_t at = 0; at < LANES * width; at += LINE_FLOATS)
             prefetch((uintptr_t)to + ((k + STORES_AHEAD) * width + at) * sizeof *to);
         for (int64_t row = (width - 1) / LANES * LANES; row >= 0; row -= LANES) {
@@ -181,8 +182,26 @@ INLINE int64_t transpose_runs(float *to, int64_t width, const slab *from, lt_dty
     return depth;
 }
 
-// The same for a slab whose runs go down a packed matrix's columns, as in a backward pass.
-INLINE void transpose_lines(float *to, const slab *from, lt_dtype dtype) {
+// The same for a whole tile's rows of floats, which is most of what a product lays out. The spills
+// stay inside the slab, since the last square is left to the general case.
+static int64_t transpose_tile(float *to, const slab *from) {
+    const float *rows = (const float *)(const void *)from->in->data + from->offset;
+    const int64_t depth = (from->depth - 1) / LANES * LANES, stride = from->row_stride;
+    for (int64_t k = 0; k < depth; k += LANES, to += LANES * TILE_ROWS) {
+        UNROLLED for (int64_t row = (TILE_ROWS - 1) / LANES * LANES; row >= 0; row -= LANES) {
+            vec square[LANES];
+            UNROLLED for (int64_t i = 0; i < LANES; i++) square[i] =
+                row + i < TILE_ROWS ? load(rows + (row + i) * stride + k) : splat(0);
+            transpose(square);
+            UNROLLED for (int64_t i = 0; i < LANES; i++) store(to + i * TILE_ROWS + row, square[i]);
+        }
+    }
+    return depth;
+}
+
+// The same for a slab whose runs go down a packed matrix's columns, as in a backward pass. It is
+// `whole` if it cuts no square.
+INLINE void transpose_lines(float *to, const slab *from, lt_dtype dtype, bool whole) {
     int64_t top = from->offset / from->in->packed_columns, rows = from->rows;
     int64_t column = from->offset % from->in->packed_columns, depth = from->depth;
     for (int64_t k = -(top % LANES); k < depth; k += LANES) {
@@ -195,10 +214,11 @@ INLINE void transpose_lines(float *to, const slab *from, lt_dtype dtype) {
                 prefetch((uintptr_t)lines + bytes + quarter * bytes / 4 + at);
             vec square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] =
-                row + i < rows ? load_line(lines + (row + i) * line_bytes(dtype), dtype, half)
-                               : splat(0);
+                whole || row + i < rows
+                    ? load_line(lines + (row + i) * line_bytes(dtype), dtype, half)
+                    : splat(0);
             transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) if (k + i >= 0 && k + i < depth)
+            UNROLLED for (int i = 0; i < LANES; i++) if (whole || (k + i >= 0 && k + i < depth))
                 store(to + (k + i) * PANEL + row, square[i]);
         }
     }
@@ -216,17 +236,21 @@ INLINE void read_lines(float *to, const slab *from, lt_dtype dtype) {
 // Does as much of the depth as it can with vectors, and says how much.
 INLINE int64_t read_panel_typed(float *to, int64_t width, const slab *from, lt_dtype dtype) {
     int64_t columns = from->in->packed_columns;
-    if (!columns && from->depth_stride == 1)
-        return transpose_runs(to, width, from, dtype);
+    if (!columns && from->depth_stride == 1) {
+        const bool is_tile = dtype == LT_F32 && width == TILE_ROWS && from->rows == width;
+        return transpose_runs(to, width, from, is_tile ? transpose_tile(to, from) : 0, dtype);
+    }
     if (width != PANEL || from->row_stride != 1)
         return 0;
     if (!columns && from->rows == PANEL)
         read_lines(to, from, dtype);
-    else if (columns && from->depth_stride == columns &&
-             from->offset % columns + from->rows <= columns)
-        transpose_lines(to, from, dtype);
-    else
+    else if (!columns || from->depth_stride != columns ||
+             from->offset % columns + from->rows > columns)
         return 0;
+    else if (from->rows == PANEL && (from->offset / columns | from->depth) % LANES == 0)
+        transpose_lines(to, from, dtype, true);
+    else
+        transpose_lines(to, from, dtype, false);
     return from->depth;
 }
 

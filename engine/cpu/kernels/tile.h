@@ -51,6 +51,11 @@ INLINE void store_sums(float *c, int64_t c_stride, bool adds, const vec *sums, i
     }
 }
 
+// A float32 tile on lines that other tiles share, and so with less to prefetch. Its two streams
+// have no twins, and both move once in SHARED_STEP lines. The depth is a multiple of that.
+enum { SHARED_STEP = 4 };
+tile_kernel *shared_tile_for(int64_t height) PER_SET(shared_tile_for);
+
 tile_kernel *tile_kernel_for(int64_t height, bool wide, lt_dtype dtype) PER_SET(tile_kernel_for);
 
 // Widens lines of a 16-bit panel.

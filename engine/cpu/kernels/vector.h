@@ -300,7 +300,25 @@ INLINE void unzip_columns(vec *vectors, int width) {
 }
 
 INLINE void transpose(vec square[LANES]) {
+#if defined(LT_SET_AVX2)
+    // A zip crosses the halves of a vector, which is slow. Only the last round here does.
+    vec pairs[LANES], fours[LANES];
+    UNROLLED for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+    }
+    UNROLLED for (int i = 0; i < LANES; i += 2) {
+        const int at = i / 4 * 4 + i / 2 % 2;
+        fours[i] = _mm256_shuffle_ps(pairs[at], pairs[at + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(pairs[at], pairs[at + 2], 0xee);
+    }
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+        square[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        square[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+#else
     unzip_columns(square, LANES);
+#endif
 }
 
 #endif

@@ -1,9 +1,12 @@
 #include "properties/properties.h"
 
 #include "cpu/cpu.h"
+#include "cpu/workers.h"
 
 #include <criterion/criterion.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static void hold_on_every_set(void (*property)(trial *), int rounds) {
@@ -50,6 +53,31 @@ Test(backend, allocates_every_size_aligned) {
     }
     cr_assert_null(backend->allocate(backend, INT64_C(1) << 60));
     backend->close(backend);
+}
+
+static int policy_of_weights(uint64_t nodes) {
+    enum { BYTES = 4 << 20 };
+    lt_backend *backend;
+    lt_error err;
+    cr_assert_eq(lt_cpu_open(&(lt_cpu_options){1}, &backend, &err), LT_OK);
+    lt_cpu_of(backend)->nodes = nodes;
+    void *weights = backend->allocate_packed(backend, BYTES);
+    int policy = -1;
+    syscall(SYS_get_mempolicy, &policy, NULL, 0UL, weights, (unsigned long)MPOL_F_ADDR);
+    backend->free(backend, weights, BYTES);
+    backend->close(backend);
+    return policy;
+}
+
+// Linux leaves out the nodes that the machine lacks.
+Test(backend, weights_are_interleaved_over_several_nodes) {
+    int policy;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) != 0 || policy != MPOL_DEFAULT)
+        cr_skip_test("this process cannot choose its memory nodes");
+    cr_assert_eq(policy_of_weights(UINT64_MAX), MPOL_INTERLEAVE);
+    cr_assert_eq(policy_of_weights(1), MPOL_DEFAULT);
+    cr_assert_eq(syscall(SYS_set_mempolicy, MPOL_LOCAL, NULL, 0UL), 0);
+    cr_assert_eq(policy_of_weights(UINT64_MAX), MPOL_DEFAULT, "the process's own policy stands");
 }
 
 Test(backend, a_cache_is_resident_only_where_written) {

@@ -4,6 +4,7 @@
 
 #include <criterion/criterion.h>
 #include <ftw.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -70,6 +71,55 @@ Test(threads, sleeping_threads_are_woken) {
     lt_threads_close(pool);
 }
 
+enum { TURNS = 3 };
+
+typedef struct {
+    pthread_barrier_t turn;
+    int64_t tasks[WORKERS][TURNS];
+    int taken[WORKERS];
+} shares;
+
+// No worker gets ahead of another, so none has any to help with.
+static void take_turns(void *argument, int64_t index, int worker) {
+    shares *seen = argument;
+    seen->tasks[worker][seen->taken[worker]++] = index;
+    pthread_barrier_wait(&seen->turn);
+}
+
+Test(threads, each_worker_takes_its_own_share_in_order) {
+    lt_threads *pool;
+    lt_error err;
+    cr_assert_eq(lt_threads_open(WORKERS, &pool, &err), LT_OK);
+    for (int round = 0; round < 20; round++) {
+        shares seen = {0};
+        pthread_barrier_init(&seen.turn, NULL, WORKERS);
+        lt_threads_run(pool, (int64_t)WORKERS * TURNS, 0, take_turns, &seen);
+        pthread_barrier_destroy(&seen.turn);
+        for (int task = 0; task < WORKERS * TURNS; task++)
+            cr_assert_eq(seen.tasks[task / TURNS][task % TURNS], task);
+    }
+    lt_threads_close(pool);
+}
+
+// The last worker is held in its first task until all the others are done.
+static void hold_up(void *argument, int64_t index, int worker) {
+    (void)worker;
+    atomic_int *done = argument;
+    while (index == (int64_t)(WORKERS - 1) * TURNS && *done < WORKERS * TURNS - 1)
+        usleep(100);
+    ++*done;
+}
+
+Test(threads, others_finish_a_slow_workers_share, .timeout = 60) {
+    lt_threads *pool;
+    lt_error err;
+    cr_assert_eq(lt_threads_open(WORKERS, &pool, &err), LT_OK);
+    atomic_int done = 0;
+    lt_threads_run(pool, (int64_t)WORKERS * TURNS, 0, hold_up, &done);
+    cr_assert_eq(done, WORKERS * TURNS);
+    lt_threads_close(pool);
+}
+
 Test(machine, cpus_follow_the_affinity) {
     cpu_set_t one;
     CPU_ZERO(&one);
@@ -83,19 +133,40 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return remove(path);
 }
 
-// `files` is paths and their contents in turn, and "self" is the membership.
-static lt_group_limits limits_of(const char *const *files) {
-    char mount[] = "/tmp/layertap-groups-XXXXXX", path[256];
+// Makes a temporary folder. `files` is paths and their contents in turn.
+static void make_files(char *mount, const char *const *files) {
+    char path[256];
     cr_assert_not_null(mkdtemp(mount));
     for (; *files; files += 2) {
         snprintf(path, sizeof path, "%s/%s", mount, files[0]);
-        for (char *slash = path + sizeof mount; (slash = strchr(slash, '/')); *slash++ = '/') {
+        for (char *slash = path + strlen(mount) + 1; (slash = strchr(slash, '/')); *slash++ = '/') {
             *slash = '\0';
             mkdir(path, 0700);
         }
         FILE *file = fopen(path, "w");
         cr_assert(file && fputs(files[1], file) >= 0 && fclose(file) == 0);
     }
+}
+
+Test(machine, nodes_follow_the_affinity) {
+    const int cpu = sched_getcpu();
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(cpu, &one);
+    cr_assert_eq(sched_setaffinity(0, sizeof one, &one), 0);
+    char folder[] = "/tmp/layertap-nodes-XXXXXX", ours[32], theirs[32];
+    snprintf(ours, sizeof ours, "node12/cpu%d", cpu);
+    snprintf(theirs, sizeof theirs, "node0/cpu%d", cpu + 1);
+    make_files(folder, (const char *const[]){ours, "", theirs, "", "node1/cpulist", "", NULL});
+    cr_expect_eq(lt_usable_nodes(folder), 1 << 12);
+    nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    cr_assert_eq(lt_usable_nodes(folder), 0);
+}
+
+// The file "self" is the membership.
+static lt_group_limits limits_of(const char *const *files) {
+    char mount[] = "/tmp/layertap-groups-XXXXXX", path[256];
+    make_files(mount, files);
     snprintf(path, sizeof path, "%s/self", mount);
     lt_group_limits limits = lt_read_group_limits(path, mount);
     nftw(mount, remove_entry, 8, FTW_DEPTH | FTW_PHYS);

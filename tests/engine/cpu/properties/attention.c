@@ -1,6 +1,6 @@
 #include "properties.h"
 
-enum { MOST_POSITIONS = 288, FORKS = 3, MOST_ROWS = 64 };
+enum { SHORT = 288, MOST_POSITIONS = 1408, FORKS = 3, MOST_ROWS = 64 };
 
 typedef struct {
     int32_t slots[MOST_POSITIONS];
@@ -51,7 +51,7 @@ void attention_ignores_batch_and_pages(trial *t) {
     static const int64_t head_dims[] = {2, 6, 16, 20, 64, 80};
     lt_context *ctx = t->ctx;
     int64_t head_dim = head_dims[t->round % LT_COUNT(head_dims)], kv_heads = pick(t, 1, 2);
-    int64_t heads = kv_heads * pick(t, 1, 4), length = pick(t, 1, MOST_POSITIONS);
+    int64_t heads = kv_heads * pick(t, 1, 4), length = pick(t, 1, SHORT);
     sequence forked = {
         .at.how = {.form = {.scale = 0.4F}, .heads = (int32_t)heads, .rotary = {.scale = 1.1F}}};
     forked.at.how.rotary.interleaved = pick(t, 0, 1);
@@ -103,4 +103,39 @@ void attention_ignores_batch_and_pages(trial *t) {
         expect_close(t, "reference", result,
                      attend(t, t->reference, &plain, first + row, query, false), 1e-5F);
     }
+}
+
+// The threads outnumber one row's heads, and so divide its keys. A batch mixes whole blocks.
+void long_attention_ignores_threads_and_batch(trial *t) {
+    const int64_t length = pick(t, 1200, MOST_POSITIONS), heads = pick(t, 1, 2);
+    const int64_t kv_heads = pick(t, 1, heads), value_dim = t->round % 4 ? 64 : pick(t, 1, 20);
+    sequence forked = {.at.how = {.form = {.scale = 0.4F, .window = t->round % 3 ? 0 : 1030},
+                                  .heads = (int32_t)heads,
+                                  .value_dim = (int32_t)value_dim}};
+    if (t->round % 2) {
+        forked.at.terms.sinks = noise(t, 4, LT_SHAPE(heads));
+        forked.at.terms.slopes = noise(t, 0.002F, LT_SHAPE(heads));
+    } else {
+        forked.at.how.form.soft_cap = 3;
+    }
+    sequence plain = forked;
+    const lt_tensor keys = noise(t, 1, LT_SHAPE(length, kv_heads, 8));
+    const lt_tensor values = noise(t, 1, LT_SHAPE(length, kv_heads, value_dim));
+    fill_cache(t, t->ctx, &forked, FORKS, keys, values, LT_NO_TENSOR, LT_NO_TENSOR);
+    fill_cache(t, t->reference, &plain, 1, keys, values, LT_NO_TENSOR, LT_NO_TENSOR);
+
+    int32_t positions[MOST_ROWS];
+    const int64_t count = pick(t, 25, 40), few = 2 / heads, row = pick(t, 0, count - few);
+    for (int64_t i = 0; i < count; i++)
+        positions[i] = (int32_t)(length - count + i);
+    const lt_tensor queries = noise(t, 1, LT_SHAPE(count, heads, 8));
+    const lt_tensor some = lt_slice(queries, 0, row, few, 1);
+    const lt_tensor got = attend(t, t->ctx, &forked, positions + row, some, false);
+    expect_same_bits(t, "one thread", got,
+                     attend(t, t->alone, &forked, positions + row, some, false));
+    expect_same_bits(
+        t, "a batch", got,
+        lt_slice(attend(t, t->ctx, &forked, positions, queries, false), 0, row, few, 1));
+    expect_close(t, "reference", got, attend(t, t->reference, &plain, positions + row, some, false),
+                 1e-5F);
 }

@@ -154,6 +154,44 @@ void epilogues_are_maps_and_reductions(trial *t) {
     expect_close(t, "reference", fused[3], lt_reduce(t->reference, reduction, steps, 3), 1e-3F);
 }
 
+// Such an epilogue is applied to each tile, unless its strides rule that out.
+void chains_of_steps_are_maps(trial *t) {
+    lt_context *ctx = t->ctx;
+    const int64_t m = pick(t, 33, t->round % 4 ? 80 : 300), n = pick(t, 1, 100);
+    const int64_t k = t->round % 3 ? pick(t, 1, 40) : 4 * pick(t, 60, 80);
+    const lt_dtype dtype = t->round % 2 ? pick_float_type(t) : LT_F32;
+    const lt_tensor b = noise(t, 1, LT_SHAPE(k, n));
+    lt_epilogue epilogue = {{.inputs = 1, .outputs = 1}};
+    lt_gemm_arguments call = {noise(t, 1, LT_SHAPE(m, k)), .epilogue = &epilogue};
+    call.b = t->round % 5 ? transposed(packed(t, transposed(b), dtype, t->round % 7 ? 0 : 3))
+                          : packed(t, b, dtype, 0);
+    // A few rows at a time are finished by the interpreter.
+    lt_tensor steps = lt_empty(ctx, LT_F32, LT_SHAPE(m, n));
+    for (int64_t row = 0; row < m; row += 4)
+        lt_copy(ctx, lt_slice(steps, 0, row, lt_min(4, m - row), 1),
+                product(t->alone, lt_slice(call.a, 0, row, lt_min(4, m - row), 1), call.b));
+
+    lt_program *program = &epilogue.program;
+    for (int64_t left = pick(t, 0, 3); left > 0; left--) {
+        const int64_t kind = pick(t, 0, 7);
+        if (kind < 2) {
+            const lt_function function = kind ? LT_FN_GELU_TANH : LT_FN_RELU;
+            program->results[0] =
+                (uint8_t)lt_program_apply(program, function, program->results[0], 0, 0);
+            steps = lt_unary(ctx, function, steps);
+            continue;
+        }
+        const lt_tensor addend = noise(t, 1, LT_SHAPE(kind < 5 ? 1 : m, kind < 7 ? n : 1));
+        steps = lt_binary(ctx, LT_FN_ADD, steps, addend);
+        call.inputs[program->inputs - 1] = addend;
+        program->results[0] = (uint8_t)lt_program_apply(program, LT_FN_ADD, program->results[0],
+                                                        program->inputs++, 0);
+        if (kind == 6) // as a residual stream is updated
+            call.outputs[0] = addend;
+    }
+    expect_same_bits(t, "the chain", lt_gemm(ctx, &call), steps);
+}
+
 // In four pieces, in any order, from a source at an odd address.
 void packing_keeps_every_element(trial *t) {
     lt_context *ctx = t->ctx;

@@ -25,14 +25,17 @@ typedef struct {
     X(groups_are_separate_products, 24)               \
     X(experts_are_separate_products, 2)               \
     X(epilogues_are_maps_and_reductions, 16)          \
+    X(chains_of_steps_are_maps, 24)                   \
     X(packing_keeps_every_element, 24)                \
     X(functions_are_accurate, LT_FUNCTION_COUNT)      \
     X(functions_ignore_their_path, LT_FUNCTION_COUNT) \
     X(folds_ignore_their_neighbours, 24)              \
+    X(exponentials_ignore_their_neighbours, 6)        \
     X(fused_norms_are_their_steps, 24)                \
     X(choices_are_the_references, 12)                 \
     X(scans_ignore_their_neighbours, 16)              \
-    X(attention_ignores_batch_and_pages, 30)
+    X(attention_ignores_batch_and_pages, 30)          \
+    X(long_attention_ignores_threads_and_batch, 8)
 
 #define DECLARE_PROPERTY(name, rounds) void name(trial *t);
 PROPERTIES(DECLARE_PROPERTY)

@@ -195,3 +195,16 @@ void choices_are_the_references(trial *t) {
     expect_same_bits(t, "tokens", results[0][2], results[1][2]);
     expect_close(t, "log-probabilities", results[0][3], results[1][3], 1e-6F);
 }
+
+// A softmax takes a short cut for neighbours whose exponentials are all normal numbers. Here every
+// term but one is too small to count in the total, so the shares are the exponentials themselves.
+void exponentials_ignore_their_neighbours(trial *t) {
+    const int64_t count = pick(t, 500, 700);
+    const float reach = (float[]){25, 28, 40}[t->round % 3];
+    lt_tensor row = noise(t, reach, LT_SHAPE(1, count));
+    lt_with_number(t->ctx, LT_FN_SUBTRACT, row, reach + 32, row);
+    ((float *)lt_data(&row))[pick(t, 0, count - 1)] = 0;
+    expect_same_bits(t, "the shares",
+                     lt_softmax(t->ctx, row, (lt_softmax_attributes){0}, LT_NO_TENSOR),
+                     lt_unary(t->ctx, LT_FN_EXP, row));
+}
