@@ -106,7 +106,10 @@ lt_code lt_cpu_open(const lt_cpu_options *options, lt_backend **backend, lt_erro
     if (!cpu)
         return lt_fail_memory(err);
     cpu->threads = asked.threads ? asked.threads : (int)lt_min(lt_usable_cpus(), LT_MAX_THREADS);
-    cpu->nodes = lt_usable_nodes("/sys/devices/system/node");
+    // A few threads fit on one node, and Linux moves their pages to it.
+    const uint64_t nodes = lt_usable_nodes("/sys/devices/system/node");
+    if ((int64_t)cpu->threads * __builtin_popcountll(nodes) > lt_usable_cpus())
+        cpu->nodes = nodes;
     lt_code code = fill_in(cpu, set, err);
     if (code == LT_OK)
         *backend = &cpu->backend;

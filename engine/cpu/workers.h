@@ -9,7 +9,7 @@ typedef struct {
     lt_backend backend;
     lt_threads *pool;
     int threads;
-    uint64_t nodes; // of memory, that the threads can run on
+    uint64_t nodes; // the memory nodes to interleave weights over
     char *scratch;
     int64_t scratch_bytes, shared_bytes, worker_bytes;
     uint64_t fences;

@@ -25,8 +25,6 @@ typedef struct {
 
 typedef struct {
     float sums[BLOCK_ROWS * SUMS_STRIDE];
-    // A block of 2 to STREAMING_ROWS rows leaves this alone, if those are laid out and b lies in
-    // panels. So they can be laid out here.
     float a[BLOCK_ROWS * DEPTH];
     float b[BLOCK_COLUMNS * DEPTH];
 } block_memory;

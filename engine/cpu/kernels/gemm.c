@@ -14,7 +14,13 @@ enum {
     // From this many rows on, a b that blocks would each have to copy is packed once for them all.
     ROWS_WORTH_PACKING = 3 * BLOCK_ROWS,
     PACKED_FLOATS = 4 << 20,
+    OWN_FLOATS = 64 << 10, // the most of a that each worker lays out for itself
 };
+
+typedef struct {
+    block_memory block;
+    float own_rows[OWN_FLOATS];
+} worker_memory;
 
 typedef struct {
     const lt_cpu *cpu;
@@ -125,11 +131,15 @@ static partials partials_of(const batch *work, int64_t column) {
     return (partials){work->whole->partials + column / SUM_UNIT, lt_div_up(work->b.rows, SUM_UNIT)};
 }
 
+static worker_memory *memory_of(const batch *work, int worker) {
+    return lt_worker_scratch(work->whole->cpu, worker);
+}
+
 // The block of rows that starts at `row`, laid out, or NULL.
 static const float *laid_out_rows(const batch *work, int64_t row, int worker) {
     batch own = *work;
     if (work->has_own_rows) {
-        own.laid_out = ((block_memory *)lt_worker_scratch(work->whole->cpu, worker))->a;
+        own.laid_out = memory_of(work, worker)->own_rows;
         if (!work->has_own_rows[worker]) {
             lay_out_range(&own, 0, items_to_lay_out(work), worker);
             work->has_own_rows[worker] = true;
@@ -152,7 +162,7 @@ static void run_block(void *argument, int64_t index, int worker) {
     ending end;
     if (find_ending(&work->whole->finish, &place, &end))
         block.ending = &end;
-    float *sums = multiply_block(&block, lt_worker_scratch(work->whole->cpu, worker));
+    float *sums = multiply_block(&block, &memory_of(work, worker)->block);
     if (sums)
         finish_block(&work->whole->finish, &place, sums, SUMS_STRIDE, partials_of(work, column));
 }
@@ -171,8 +181,7 @@ static void run_batch(batch given) {
     if (m == 1 && k > 0 && whole->a.dtype == LT_F32 && !whole->a.packed_columns &&
         work->a.depth_stride == 1) {
         work->laid_out = (float *)(void *)whole->a.data + work->a.offset;
-    } else if (m > 1 && m <= STREAMING_ROWS && m * k <= BLOCK_ROWS * DEPTH &&
-               lies_in_panels(&work->b)) {
+    } else if (m > 1 && m <= STREAMING_ROWS && m * k <= OWN_FLOATS && lies_in_panels(&work->b)) {
         work->has_own_rows = memset(has_own_rows, 0, (size_t)threads);
     } else if (m <= whole->laid_out_rows && (n > work->block_columns || m <= STREAMING_ROWS) &&
                k > 0) {
@@ -324,7 +333,7 @@ static lt_code reserve_scratch(product *whole, lt_cpu *cpu, lt_error *err) {
                      lt_div_up(whole->n, SUM_UNIT);
     const int64_t packed = floats_to_pack(whole);
     LT_TRY(lt_cpu_reserve(cpu, end_bytes + (packed + laid_out + folded) * (int64_t)sizeof(float),
-                          sizeof(block_memory), err));
+                          sizeof(worker_memory), err));
     whole->ends = lt_shared_scratch(cpu);
     whole->packed = (storage){(char *)whole->ends + end_bytes, LT_F32};
     whole->laid_out = (float *)((char *)whole->ends + end_bytes) + packed;

@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.h"
 #include "cpu/workers.h"
+#include "ops/scaled.h"
 
 #include <criterion/criterion.h>
 #include <linux/mempolicy.h>
@@ -28,6 +29,40 @@ static void hold_on_every_set(void (*property)(trial *), int rounds) {
         hold_on_every_set(name, rounds); \
     }
 PROPERTIES(PROPERTY_TEST)
+
+// Many threads cut even a few rows into blocks, and then take blocks from each other's shares, in
+// another order each time.
+Test(kernels, products_of_few_rows_ignore_many_threads) {
+    enum { THREADS = 16, MOST_ROWS = 33, N = 128, K = 1024, REPEATS = 12 };
+    static uint8_t codes[N * K / 2], scales[N * K / 32];
+    for (size_t i = 0; i < sizeof codes; i++)
+        codes[i] = (uint8_t)lt_mix(i);
+    memset(scales, 120, sizeof scales);
+    lt_backend *many, *one;
+    lt_error err;
+    cr_assert_eq(lt_cpu_open(&(lt_cpu_options){THREADS}, &many, &err), LT_OK);
+    cr_assert_eq(lt_cpu_open(&(lt_cpu_options){1}, &one, &err), LT_OK);
+    lt_context ctx = {many}, alone = {one};
+    trial t = {&ctx, &alone, &alone};
+    const lt_tensor matrices[] = {
+        packed(&t, noise(&t, 1, LT_SHAPE(N, K)), LT_BF16, 0),
+        lt_upload_scaled(&ctx,
+                         &(lt_scaled_operand){LT_E2M1, N, K, codes, sizeof codes, LT_SCALE_E8M0, 1,
+                                              32, false, scales, sizeof scales, 1})};
+    for (int64_t rows = 1; rows <= MOST_ROWS && !lt_failed(&ctx); rows += 6) {
+        const lt_tensor a = noise(&t, 1, LT_SHAPE(rows, K));
+        for (int i = 0; i < LT_COUNT(matrices); i++) {
+            const lt_tensor b = lt_transpose(matrices[i], 0, 1), expected = lt_matmul(&alone, a, b);
+            for (int repeat = 0; repeat < REPEATS; repeat++)
+                expect_same_bits(&t, "the product", lt_matmul(&ctx, a, b), expected);
+        }
+    }
+    cr_expect(!lt_failed(&ctx), "%s", ctx.error.message);
+    lt_context_free(&ctx);
+    lt_context_free(&alone);
+    many->close(many);
+    one->close(one);
+}
 
 Test(backend, refuses_what_it_cannot_do) {
     lt_backend *backend;

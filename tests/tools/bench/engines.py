@@ -35,6 +35,15 @@ class LastLogits(torch.nn.Module):  # type: ignore[misc]
 
 
 @functools.cache
+def try_loading(name: str, load: Callable[..., Any], *arguments: Any) -> Any:
+    """None if the peer cannot take the model or gives wrong logits, which is no fault of ours."""
+    try:
+        return load(*arguments)
+    except Exception as error:
+        print(f"  going on without {name}: {error!r:.200}")
+        return None
+
+
 def compile_with_openvino(bench: Bench, length: int) -> Any:
     """For this one length, in float32. Left alone, it takes bfloat16 where a processor has that."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or it reports its use
@@ -56,21 +65,25 @@ def openvino(bench: Bench, ids: Tensor) -> Jobs:
     """The last logits of one prompt."""
     if not can_run("openvino", bench):
         return {}
-    model = compile_with_openvino(bench, ids.shape[1])
-    return {"openvino": lambda: torch.tensor(model(ids.numpy())[0])}
+    model = try_loading("openvino", compile_with_openvino, bench, ids.shape[1])
+    return {"openvino": lambda: torch.tensor(model(ids.numpy())[0])} if model else {}
+
+
+def load_llama_cpp(bench: Bench, form: str, runs: int, length: int) -> Any:
+    import ggml
+
+    return ggml.load(bench, form, runs, length)
 
 
 def llama_cpp(bench: Bench, ids: Tensor, steps: int, *forms: str) -> Jobs:
     """Generation, by default with the stored type and with float16, which is often its faster."""
     if not can_run("llama_cpp", bench):
         return {}
-    import ggml
-
     runs, length = ids.shape
-    stored = LLAMA_CPP_TYPES[AutoConfig.from_pretrained(bench.folder).dtype]
-    return {
-        f"llama.cpp, {form}": functools.partial(
-            ggml.load(bench, form, runs, length + steps - 1).generate, ids, steps
-        )
-        for form in forms or (stored, "F16")
-    }
+    stored = LLAMA_CPP_TYPES.get(AutoConfig.from_pretrained(bench.folder).dtype, "F32")
+    jobs: Jobs = {}
+    for form in forms or (stored, "F16"):
+        name = f"llama.cpp, {form}"
+        if peer := try_loading(name, load_llama_cpp, bench, form, runs, length + steps - 1):
+            jobs[name] = functools.partial(peer.generate, ids, steps)
+    return jobs

@@ -1,6 +1,5 @@
 """llama.cpp as a peer: the benchmark's model as a GGUF file, run through llama-cpp-python."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +129,6 @@ class LlamaCpp:
         return logits
 
 
-@functools.cache
 def load(bench: Bench, form: str, runs: int, length: int) -> LlamaCpp:
     """Its greedy tokens may part from ours, so its logits are checked here.
 

@@ -88,7 +88,8 @@ class Server:
         if not line.startswith("listening on "):
             status = self.process.wait()
             raise RuntimeError(f"the server ended with status {status}: {self.log.read()}")
-        self.metrics = re.search(r'"metrics": ?"([^"]+)"', self.log.read())[1]
+        self.opening_log = self.log.read()
+        self.metrics = re.search(r'"metrics": ?"([^"]+)"', self.opening_log)[1]
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
         self.channel = grpc.insecure_channel(line.split()[-1], options)
         self.call = self.channel.unary_stream("/layertap.v1.TraceService/Trace")
